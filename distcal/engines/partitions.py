@@ -1,0 +1,68 @@
+"""A value in pieces, each where a runner keeps it."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from distcal.engines.runner import Recipe, Ref, Runner
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+_FAN_IN = 16
+
+
+class Partitions(Generic[T_co]):
+    """Implements the solvers' `Chunked`, and adds what engines and tables need."""
+
+    def __init__(self, runner: Runner, parts: Iterable[Any]) -> None:
+        self.runner = runner
+        self.parts = list(parts)
+        """Anything that `Runner.call` takes as an argument."""
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def map(self, function: Callable[..., T], *args: Any) -> "Partitions[T]":
+        return self.like(self.runner.call(function, *row) for row in self._aligned(args))
+
+    def view(self, function: Callable[..., T], *args: Any) -> "Partitions[T]":
+        return self.like(Recipe(function, *row) for row in self._aligned(args))
+
+    def sum(self, function: Callable[..., T], *args: Any) -> Ref[T]:
+        terms: list[Ref[T]] = self.map(function, *args).parts
+        while len(terms) > 1:  # The tree's shape, and so its rounding, ignores the workers.
+            starts = range(0, len(terms), _FAN_IN)
+            terms = [self.runner.call(_add, terms[start : start + _FAN_IN]) for start in starts]
+        return terms[0]
+
+    def collect(self, function: Callable[..., T], *args: Any) -> list[T]:
+        """Bring a result for each partition to this process."""
+        return self.runner.call(list, self.map(function, *args).parts).get()
+
+    def exchange(self, destinations: int) -> "Partitions[list[Any]]":
+        """All to all: each partition is a packet a destination, and each result a packet a source.
+
+        A task picks out each packet where its source is, so that only the packet travels.
+        """
+        return self.like(
+            [self.runner.call(operator.getitem, source, destination) for source in self.parts]
+            for destination in range(destinations)
+        )
+
+    def like(self, parts: Iterable[Any]) -> "Partitions[Any]":
+        return Partitions(self.runner, parts)
+
+    def _aligned(self, args: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+        columns = [arg.parts if type(arg) is Partitions else [arg] * len(self) for arg in args]
+        return zip(self.parts, *columns, strict=True)
+
+
+def partition_count(rows: int, rows_per_task: int) -> int:
+    """How many partitions a shuffle needs, with room for their sizes to vary by chance."""
+    return 1 if rows <= rows_per_task else -(-rows * 11 // (rows_per_task * 10))
+
+
+def _add(terms: list[Any]) -> Any:
+    return functools.reduce(operator.add, terms)

@@ -1,0 +1,1 @@
+"""Array functions. They know nothing of solvers, Dask or files."""

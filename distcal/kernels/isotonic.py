@@ -1,0 +1,132 @@
+"""Weighted isotonic regression along a chain, by pooling adjacent violators (PAV)."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distcal.kernels.arrays import Integers, Positions, Vector, compiled
+from distcal.kernels.order import Chain
+
+_INSERTION_SORT_LIMIT = 24
+
+
+class Blocks(NamedTuple):
+    """The constant stretches of an isotonic fit, in rising order."""
+
+    mean: Vector
+    mass: Vector
+
+
+def fit_chain(values: Vector, chain: Chain, ranked_mass: Vector, out: Vector) -> Blocks:
+    """Minimise Σ mass·(x − values)² over the x that keep the chain's order, exactly.
+
+    `ranked_mass` is positive and already in the chain's order, since one set of masses serves
+    many fits. The fit is written to `out` at the chain's positions, and nowhere else.
+    """
+    return Blocks(*_fit(values, chain.order, chain.tie_groups, chain.ties_equal, ranked_mass, out))
+
+
+@compiled
+def _fit(
+    values: Vector,
+    order: Positions,
+    tie_groups: Integers,
+    ties_equal: bool,
+    mass: Vector,
+    out: Vector,
+) -> tuple[Vector, Vector]:
+    n = len(order)
+    ranked = np.empty(n)
+    for k in range(n):  # A loop of its own lets the cache misses overlap.
+        ranked[k] = values[order[k]]
+    if len(tie_groups) and ties_equal:
+        _average_groups(ranked, mass, tie_groups)
+    elif len(tie_groups):
+        order, mass = order.copy(), mass.copy()
+        _sort_groups(ranked, mass, order, tie_groups)
+
+    total, weight, starts = np.empty(n), np.empty(n), np.empty(n + 1, np.uint32)
+    count = _pool_descents(ranked, mass, total, weight, starts)
+    count = _pool_violators(total, weight, starts, count)
+
+    # A running maximum spreads each mean over its block with no branch to mispredict. It also
+    # makes the order exact where division rounds two close means the wrong way round.
+    ranked[:] = -np.inf
+    level = -np.inf
+    for b in range(count):
+        level = max(level, total[b] / weight[b])
+        ranked[starts[b]] = total[b] = level
+    level = -np.inf
+    for k in range(n):
+        level = max(level, ranked[k])
+        out[order[k]] = level
+    return total[:count], weight[:count]
+
+
+@compiled
+def _average_groups(ranked: Vector, mass: Vector, tie_groups: Integers) -> None:
+    for g in range(len(tie_groups)):
+        start, stop = tie_groups[g, 0], tie_groups[g, 1]
+        total = weight = 0.0
+        for k in range(start, stop):
+            total += ranked[k] * mass[k]
+            weight += mass[k]
+        ranked[start:stop] = total / weight
+
+
+@compiled
+def _sort_groups(ranked: Vector, mass: Vector, order: Positions, tie_groups: Integers) -> None:
+    """Sort each free group by its values: the best fit keeps that order of its own accord."""
+    for g in range(len(tie_groups)):
+        start, stop = tie_groups[g, 0], tie_groups[g, 1]
+        if stop - start > _INSERTION_SORT_LIMIT:
+            rank = np.argsort(ranked[start:stop], kind="mergesort")
+            values, masses = ranked[start:stop].copy(), mass[start:stop].copy()
+            members = order[start:stop].copy()
+            for k in range(stop - start):
+                ranked[start + k] = values[rank[k]]
+                mass[start + k] = masses[rank[k]]
+                order[start + k] = members[rank[k]]
+            continue
+        for k in range(start + 1, stop):
+            value, weight, member = ranked[k], mass[k], order[k]
+            at = k
+            while at > start and ranked[at - 1] > value:
+                ranked[at], mass[at], order[at] = ranked[at - 1], mass[at - 1], order[at - 1]
+                at -= 1
+            ranked[at], mass[at], order[at] = value, weight, member
+
+
+@compiled
+def _pool_descents(
+    ranked: Vector, mass: Vector, total: Vector, weight: Vector, starts: Positions
+) -> int:
+    """Pool every stretch that does not rise, without branching. Equal values thus stay equal."""
+    b = -1
+    previous = -np.inf
+    block_total = block_weight = 0.0
+    for k in range(len(ranked)):
+        rises = k == 0 or ranked[k] > previous
+        starts[b + 1] = k
+        b += rises
+        kept = 1.0 - rises
+        block_total = block_total * kept + ranked[k] * mass[k]
+        block_weight = block_weight * kept + mass[k]
+        total[b], weight[b], previous = block_total, block_weight, ranked[k]
+    return b + 1
+
+
+@compiled
+def _pool_violators(total: Vector, weight: Vector, starts: Positions, count: int) -> int:
+    """PAV on the first `count` blocks, in place. Returns how many remain."""
+    top = 0
+    for b in range(count):
+        block_total, block_weight, start = total[b], weight[b], starts[b]
+        while top > 0 and total[top - 1] * block_weight >= block_total * weight[top - 1]:
+            top -= 1
+            block_total += total[top]
+            block_weight += weight[top]
+            start = starts[top]
+        total[top], weight[top], starts[top] = block_total, block_weight, start
+        top += 1
+    return top

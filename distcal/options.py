@@ -1,0 +1,89 @@
+"""Every setting that shapes a result, with its default and its legal range."""
+
+import difflib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, Literal, Self, get_args
+
+from distcal.errors import InputError
+
+InputKind = Literal["probabilities", "percent", "logits", "scores"]
+SolverName = Literal["auto", "admm", "dykstra", "qp"]
+Ties = Literal["free", "equal", "stable"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Settings shared by the command line and the Python API: `max_iter` is `--max-iter`."""
+
+    columns: Sequence[str] | None = None
+    """The score columns. By default, those that the targets name."""
+    weight: str | None = None
+    """The column of row weights. By default every row weighs 1."""
+    input_kind: InputKind = "probabilities"
+    input_prefix: str = "p_"
+    output_prefix: str = "q_"
+    rescale_targets: bool = False
+    """Use the totals as proportions, whatever they sum to."""
+    ties: Ties = "free"
+    """Rows with equal scores: in any order, kept equal, or ordered by position."""
+    solver: SolverName = "auto"
+    momentum: bool = True
+    """Accelerate `dykstra`. Without it, the solver is the paper's Algorithm 1."""
+    gap: float | None = None
+    """The largest certified (cost − optimum) / cost. By default it follows the table's size."""
+    tol: float = 1e-9
+    """The largest error in a row's sum or a class's share."""
+    max_iter: int = 20_000
+    min_spread: float = 0.1
+    """A result that keeps less of the input's spread than this is `flattened`."""
+    partition_rows: int | None = None
+    """The rows that one task holds. By default, four million cells' worth."""
+    seed: int = 0
+    """Seeds the sample that balances a distributed sort."""
+
+    def __post_init__(self) -> None:
+        for name, kind in ("input_kind", InputKind), ("solver", SolverName), ("ties", Ties):
+            if getattr(self, name) not in get_args(kind):
+                raise self._illegal(name, "one of " + ", ".join(get_args(kind)))
+        self._require_number("tol", float, 1e-13, 1e-2)
+        self._require_number("min_spread", float, 0, 1)
+        self._require_number("max_iter", int, 1, math.inf)
+        self._require_number("seed", int, 0, math.inf)
+        if self.gap is not None:
+            self._require_number("gap", float, 1e-12, 1)
+        if self.partition_rows is not None:
+            self._require_number("partition_rows", int, 1, math.inf)
+        if isinstance(self.columns, str):
+            raise self._illegal("columns", "a list of column names")
+        if self.columns is not None:
+            object.__setattr__(self, "columns", [str(name) for name in self.columns])
+        if not self.momentum and self.solver != "dykstra":
+            raise InputError("--no-momentum applies only to dykstra; add --solver dykstra.")
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        """Build options, suggesting the nearest name for an unknown one."""
+        known = [field.name for field in fields(cls)]
+        for name in keywords:
+            if name not in known:
+                nearest = difflib.get_close_matches(name, known, n=1)
+                advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Use one of {known}."
+                raise InputError(f"There is no option {name!r}. {advice}")
+        return cls(**keywords)
+
+    def _require_number(self, name: str, kind: type, low: float, high: float) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, Integral if kind is int else Real) or not (
+            low <= float(value) <= high
+        ):
+            noun = "a whole number" if kind is int else "a number"
+            span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+            raise self._illegal(name, f"{noun} {span}")
+        object.__setattr__(self, name, kind(value))  # NumPy scalars do not serialise as JSON
+
+    def _illegal(self, name: str, legal: str) -> InputError:
+        flag = "--" + name.replace("_", "-")
+        return InputError(f"{flag} must be {legal}, not {getattr(self, name)!r}.")

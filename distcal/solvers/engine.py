@@ -1,0 +1,68 @@
+"""All that a solver may ask of the machinery under it.
+
+A solver holds handles, never arrays. It works on rows through pure functions of one chunk, and on
+columns through `Engine.isotonic`. Functions must not change their arguments: a task may run twice.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.options import Ties
+
+T_co = TypeVar("T_co", covariant=True)
+U = TypeVar("U")
+
+
+class Scores(NamedTuple):
+    """A chunk of a checked table."""
+
+    p: Matrix
+    """The probabilities to stay near. They never fall as `keys` rise."""
+    keys: Matrix
+    """The numbers whose order is kept. Usually `p` itself."""
+    weight: Vector
+
+
+class Pending(Protocol[T_co]):
+    """A small value. Passing it to a chunk function, unlike `get`, does not wait for it."""
+
+    def get(self) -> T_co: ...
+
+
+class Chunked(Protocol[T_co]):
+    """One value for each chunk of rows.
+
+    Each method calls `function(chunk, *args)` on every chunk. A `Chunked` argument arrives as its
+    matching chunk, a `Pending` one as its value, and any other as it is.
+    """
+
+    def __len__(self) -> int: ...
+
+    def map(self, function: Callable[..., U], *args: Any) -> "Chunked[U]":
+        """Compute the results once, and keep them."""
+
+    def view(self, function: Callable[..., U], *args: Any) -> "Chunked[U]":
+        """Keep nothing: compute each result inside whichever task uses it."""
+
+    def sum(self, function: Callable[..., U], *args: Any) -> Pending[U]:
+        """Combine the results with `+`, in a fixed order."""
+
+
+Projection = Callable[[Chunked[Matrix]], Chunked[Matrix]]
+
+
+class Engine(Protocol):
+    """A table, and the operations that need its columns in order."""
+
+    @property
+    def scores(self) -> Chunked[Scores]: ...
+
+    @property
+    def ties(self) -> Ties: ...
+
+    def isotonic(self, mass: Chunked[Vector]) -> Projection:
+        """The projection of every column onto its order, in the norm with these row masses."""
+
+    def order_violations(self, values: Chunked[Matrix]) -> int:
+        """How many values lie below one of the same class that they should not be below."""

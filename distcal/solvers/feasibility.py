@@ -1,0 +1,69 @@
+"""The last phase: from a nearly feasible table to a feasible one that costs little more."""
+
+from operator import attrgetter
+
+import numpy as np
+
+from distcal.kernels.arrays import Matrix, Vector, dot
+from distcal.progress import Observer, Progress
+from distcal.solvers.affine import AffineMap
+from distcal.solvers.engine import Chunked
+from distcal.solvers.incumbent import Incumbent
+from distcal.solvers.problem import Rows, cost
+from distcal.solvers.splitting import penalties, run_epoch, start_at
+
+_PENALTY = 1e9  # so large that the objective plays no part
+_SWEEPS = 20
+_PATIENCE = 5  # epochs in which the error must fall to...
+_PROGRESS = 0.3  # ...this part of what it was
+
+
+def make_feasible(
+    best: Incumbent, z: Chunked[Matrix], budget: float, source: str, observe: Observer
+) -> None:
+    """Offer `best` a feasible table near z, which meets the sums and totals but not the order.
+
+    Sweeps converge fast only where the constraints leave room. So z first steps toward an interior
+    table, as far as `budget` in cost allows, and twice as far each time that progress stalls.
+    """
+    problem = best.problem
+    interior = problem.rows.view(_interior, problem.affine)
+    slope, rise = problem.rows.sum(_cost_of_stepping, z, interior).get()
+    price = max(abs(slope), rise)
+    step = max(budget / price, 1e-12) if price > budget else 1.0
+    while True:
+        state = z.view(_between, interior, step).map(start_at)
+        errors: list[float] = []
+        while not _stalled(errors):
+            m = penalties(problem, state.view(attrgetter("u")), _PENALTY)
+            state, x = run_epoch(problem, state.view(attrgetter("z")), state, m, _SWEEPS)
+            best.feasibility_sweeps += _SWEEPS
+            errors.append(problem.error(problem.residuals(x)))
+            observe(Progress("making feasible", best.sweeps, best.gap, errors[-1]))
+            if errors[-1] <= best.goal.working_tol:
+                best.offer_table(x, source)
+                return
+        if step == 1.0:
+            return
+        z, step = state.view(attrgetter("z")), min(1.0, 2 * step)
+
+
+def _stalled(errors: list[float]) -> bool:
+    earlier, recent = errors[:-_PATIENCE], errors[-_PATIENCE:]
+    return bool(earlier) and not min(recent) <= _PROGRESS * min(earlier)
+
+
+def _interior(rows: Rows, affine: AffineMap) -> Matrix:
+    """The affine table, lifted off zero and put back on the rows' sums."""
+    lifted = 0.9 * affine.apply(rows.p) + 0.1 * affine.shares[:, None] * rows.sums
+    return lifted
+
+
+def _cost_of_stepping(rows: Rows, z: Matrix, interior: Matrix) -> Vector:
+    """The cost's slope at z toward the interior table, and its rise over the whole way."""
+    slope = dot(((z - rows.p) * (interior - z)).sum(axis=0), rows.w)
+    return np.array([slope, cost(rows.p, interior, rows.w) - cost(rows.p, z, rows.w)])
+
+
+def _between(start: Matrix, end: Matrix, step: float) -> Matrix:
+    return (1 - step) * start + step * end
