@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from dask.task_spec import List, Task, TaskRef
 from dask.utils import funcname
 from distributed import Client, Future, KilledWorker, get_worker
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 
 from distcal.engines.runner import Recipe, Ref, Runner
 from distcal.errors import ResourceError

@@ -3,9 +3,10 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from distcal.engines.runner import Recipe, Ref, Runner
+from distcal.solvers.engine import Chunked
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -13,8 +14,8 @@ T_co = TypeVar("T_co", covariant=True)
 _FAN_IN = 16
 
 
-class Partitions(Generic[T_co]):
-    """Implements the solvers' `Chunked`, and adds what engines and tables need."""
+class Partitions(Chunked[T_co]):
+    """The solvers' `Chunked`, with what engines and tables need besides."""
 
     def __init__(self, runner: Runner, parts: Iterable[Any]) -> None:
         self.runner = runner

@@ -54,9 +54,8 @@ def _stalled(errors: list[float]) -> bool:
 
 
 def _interior(rows: Rows, affine: AffineMap) -> Matrix:
-    """The affine table, lifted off zero and put back on the rows' sums."""
-    lifted = 0.9 * affine.apply(rows.p) + 0.1 * affine.shares[:, None] * rows.sums
-    return lifted
+    """The affine table, lifted off zero in a way that keeps its sums and totals."""
+    return 0.9 * affine.apply(rows.p) + 0.1 * affine.shares[:, None] * rows.sums
 
 
 def _cost_of_stepping(rows: Rows, z: Matrix, interior: Matrix) -> Vector:

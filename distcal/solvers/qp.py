@@ -1,6 +1,7 @@
 """A small table as one quadratic programme, for Clarabel's interior-point method."""
 
 import math
+from itertools import pairwise
 from operator import itemgetter
 
 import clarabel
@@ -96,7 +97,7 @@ class _OrderConstraints:
                 self.equal += [np.stack([group[:-1], group[1:]]) for group in groups]
                 groups = [group[:1] for group in groups]
             self.lowest.append(groups[0])
-            for below, above in zip(groups[:-1], groups[1:], strict=True):
+            for below, above in pairwise(groups):
                 self._separate(below, above)
 
     def _separate(self, below: Integers, above: Integers) -> None:

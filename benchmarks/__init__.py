@@ -1,0 +1,1 @@
+"""Timed runs, kept out of the tests. docs/benchmarks.md has their figures."""

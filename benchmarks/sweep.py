@@ -1,0 +1,92 @@
+"""The cost of one ADMM sweep on one core, in copies of the table and against a prototype's sweep.
+
+Run as: python -m benchmarks.sweep [--study solver_study.py]
+"""
+
+import runpy
+import statistics
+import tracemalloc
+from collections.abc import Callable
+from operator import attrgetter
+
+import click
+import numpy as np
+
+from benchmarks.common import SHARES, softmax_table, timed
+from distcal.engines.partitions import Partitions
+from distcal.engines.runner import InlineRunner
+from distcal.engines.whole import WholeEngine
+from distcal.kernels.arrays import Matrix
+from distcal.solvers import splitting
+from distcal.solvers.certificate import zero_per_row
+from distcal.solvers.engine import Scores
+from distcal.solvers.problem import Problem
+
+SWEEPS = 20  # an epoch, whose set-up is timed with it
+RHO = 3.0
+
+
+def epochs_of(problem: Problem) -> Callable[[], None]:
+    """A function that runs one more epoch each time it is called."""
+    state = problem.affine_table().map(splitting.start_at)
+    m = splitting.penalties(problem, problem.rows.view(zero_per_row), RHO)
+
+    def run() -> None:
+        nonlocal state
+        state, x = splitting.run_epoch(
+            problem, problem.rows.view(attrgetter("p")), state, m, SWEEPS
+        )
+        x.sum(len).get()
+
+    return run
+
+
+def study_epochs(path: str, table: Matrix) -> Callable[[], None]:
+    study = runpy.run_path(path)
+    problem = study["Problem"](table, SHARES)
+    state = problem.affine.copy(), np.zeros(problem.rows), np.zeros(problem.classes)
+    m = study["penalties"](problem, state[1], RHO)
+
+    def run() -> None:
+        nonlocal state
+        state, _, _ = study["sweeps"](problem, problem.p, state, m, SWEEPS)
+
+    return run
+
+
+@click.command(help=__doc__)
+@click.option("--rows", default=1_000_000, show_default=True)
+@click.option("--study", type=click.Path(exists=True), help="The prototype to compare with.")
+def main(rows: int, study: str | None) -> None:
+    table = softmax_table(rows)
+    p = np.ascontiguousarray(table.T)
+    chunks: Partitions[Scores] = Partitions(InlineRunner(), [Scores(p, p, np.ones(rows))])
+    spare = np.empty_like(p)
+
+    def copies() -> None:
+        for _ in range(SWEEPS):
+            np.copyto(spare, p)
+
+    contenders = {
+        "distcal": epochs_of(Problem(WholeEngine(chunks, "free"), SHARES)),
+        "copy": copies,
+    }
+    if study:
+        contenders["study"] = study_epochs(study, table)
+    # In turns, so that a busy moment hits all alike. The first turn compiles, and is dropped.
+    turns = [{name: timed(run)[0] for name, run in contenders.items()} for _ in range(6)][1:]
+    each = {name: statistics.median(turn[name] for turn in turns) / SWEEPS for name in contenders}
+    for name, seconds in each.items():
+        print(f"{name}: {1e3 * seconds:.1f} ms, {seconds / each['copy']:.1f} copies")
+    if study:
+        print(f"study / distcal: {each['study'] / each['distcal']:.2f}")
+
+    tracemalloc.start()
+    epochs_of(Problem(WholeEngine(chunks, "free"), SHARES))()
+    print(
+        f"peak memory besides the table: {tracemalloc.get_traced_memory()[1] / p.nbytes:.1f} tables"
+    )
+
+
+if __name__ == "__main__":
+    main()

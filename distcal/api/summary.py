@@ -1,0 +1,75 @@
+"""The record of a run: its status, and the measurements behind it."""
+
+import json
+from dataclasses import dataclass, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+from distcal.errors import InputError
+
+FORMAT_VERSION = 1
+
+Status = Literal["converged", "iteration_limit", "flattened"]
+_EXIT_STATUS = {"converged": 0, "iteration_limit": 3, "flattened": 4}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """docs/reference.md describes each field."""
+
+    status: Status
+    solver: str
+    path: list[str]
+    engine: str
+    partitions: int
+    rows: int
+    distinct_rows: int
+    iterations: int
+    feasibility_sweeps: int
+    gap: float
+    gap_goal: float
+    cost: float
+    lower_bound: float
+    max_row_error: float
+    max_share_error: float
+    allowed_error: float
+    order_violations: int
+    order_source: str
+    spread_kept: float
+    targets: dict[str, float]
+    totals_before: dict[str, float]
+    totals_after: dict[str, float]
+    seconds: float
+    warnings: list[str]
+    options: dict[str, Any]
+    input_fingerprint: str
+    version: str
+    output: str | None = None
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def converged(self) -> bool:
+        return self.status == "converged"
+
+    @property
+    def exit_status(self) -> int:
+        return _EXIT_STATUS[self.status]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(Summary)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+
+    @staticmethod
+    def read(path: str | PathLike[str]) -> "Summary":
+        """Open a summary that this or any earlier release wrote."""
+        try:
+            stored = json.loads(Path(path).read_text(encoding="utf-8"))
+            version = stored["format_version"]
+            if version <= FORMAT_VERSION:
+                return Summary(**stored)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is not a distcal summary ({error}).") from error
+        raise InputError(f"{path} has format {version}, from a later release. Upgrade distcal.")

@@ -1,0 +1,1 @@
+"""The command line. It only wires arguments to the API, and prints."""

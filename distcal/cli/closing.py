@@ -1,0 +1,89 @@
+"""The few lines with which a command ends."""
+
+import math
+import textwrap
+
+from distcal import Summary, Verification
+
+_MOST_CLASSES = 12
+
+
+def describe_run(summary: Summary) -> str:
+    sweeps = f", {summary.iterations:,} sweeps" if summary.iterations else ""
+    where = "on Dask" if summary.engine == "dask" else "in process"
+    return "\n".join(
+        [
+            f"{summary.status}: {summary.rows:,} rows, {len(summary.targets)} classes, "
+            f"{summary.solver} {where}{sweeps}, {summary.seconds:.1f} s",
+            "",
+            *_totals(summary),
+            "",
+            *_guarantees(summary),
+            f"gap          {_gap(summary)}",
+            f"spread kept  {summary.spread_kept:.1%}",
+            *_notes(summary.warnings),
+            f"output       {summary.output or 'not written (--keep-unconverged would write it)'}",
+        ]
+    )
+
+
+def describe_verification(found: Verification) -> str:
+    verdict = "every guarantee holds" if found.holds else "BROKEN: " + "; ".join(found.broken)
+    return "\n".join(
+        [
+            f"{found.rows:,} rows: {verdict}",
+            *_guarantees(found),
+            f"range        {found.out_of_range:,} values outside 0 to 1",
+            f"spread kept  {found.spread_kept:.1%}",
+            *_notes(found.warnings),
+        ]
+    )
+
+
+def _totals(summary: Summary) -> list[str]:
+    before, after = summary.totals_before, summary.totals_after
+    weight = sum(before.values())
+    unit = weight / sum(summary.targets.values())
+    most_moved = sorted(before, key=lambda c: -abs(after[c] - before[c]))[:_MOST_CLASSES]
+    places = max(0, 5 - math.floor(math.log10(weight)) - 1)
+    rows = [["class", "before", "after", "target"]] + [
+        [c, *(f"{v:,.{places}f}" for v in (before[c], after[c], summary.targets[c] * unit))]
+        for c in before
+        if c in most_moved
+    ]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+    if hidden := len(before) - len(most_moved):
+        lines.append(f"and {hidden:,} classes that moved less, listed in the summary")
+    return lines
+
+
+def _guarantees(found: Summary | Verification) -> list[str]:
+    allowed = f"(allowed {found.allowed_error:.1e})"
+    return [
+        f"row sums     off by at most {found.max_row_error:.1e} {allowed}",
+        f"shares       off by at most {found.max_share_error:.1e} {allowed}",
+        f"order        {found.order_violations:,} values out of order",
+    ]
+
+
+def _gap(summary: Summary) -> str:
+    gap = summary.gap
+    if max(summary.max_row_error, summary.max_share_error) > summary.allowed_error:
+        return "not certified, since the sums are not met"
+    if gap == 0:
+        return "0: this is the best possible table, to rounding"
+    if gap >= 0.5:
+        return f"{gap:.2f}: too large to say how near the best table this is"
+    further, apart = 100 * ((1 - gap) ** -0.5 - 1), 100 * math.sqrt(gap)
+    return (
+        f"{gap:.1e}: moved at most {further:.2g}% further than needed,\n"
+        f"             and within {apart:.2g}% of that move from the best table"
+    )
+
+
+def _notes(warnings: list[str]) -> list[str]:
+    wrapper = textwrap.TextWrapper(
+        100, "note".ljust(13), " " * 13, break_on_hyphens=False, break_long_words=False
+    )
+    return [wrapper.fill(warning) for warning in warnings]

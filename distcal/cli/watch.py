@@ -1,0 +1,55 @@
+"""Progress on standard error: a live line on a terminal, and plain log lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+
+import rich.progress
+from rich.console import Console
+
+from distcal.progress import Observer, Progress
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def watching() -> Iterator[Observer]:
+    if not sys.stderr.isatty():
+        yield _LogLines()
+        return
+    with rich.progress.Progress(
+        rich.progress.SpinnerColumn(),
+        rich.progress.TimeElapsedColumn(),
+        rich.progress.TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+    ) as display:
+        task = display.add_task("", total=None)
+        yield lambda progress: display.update(task, description=_describe(progress))
+
+
+class _LogLines:
+    """A line when a stage first begins, and now and then after that."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._due = 0.0
+
+    def __call__(self, progress: Progress) -> None:
+        if progress.stage not in self._seen or time.monotonic() >= self._due:
+            self._seen.add(progress.stage)
+            self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            stamp = datetime.now().astimezone().isoformat(timespec="seconds")
+            print(stamp, _describe(progress), file=sys.stderr, flush=True)
+
+
+def _describe(progress: Progress) -> str:
+    figures = {
+        "sweep {:,}": progress.sweeps,
+        "gap {:.1e}": progress.gap,
+        "row error {:.1e}": progress.row_error,
+    }
+    shown = [form.format(value) for form, value in figures.items() if value is not None]
+    return ", ".join([progress.stage, *shown])

@@ -1,0 +1,40 @@
+"""From the numbers that users have to probabilities."""
+
+import numpy as np
+
+from distcal.kernels.arrays import Matrix
+from distcal.kernels.simplex import project_rows
+
+MOST_DECIMALS = 9
+
+
+def softmax(logits: Matrix) -> Matrix:
+    return proportions(np.exp(logits - logits.max(axis=0)))
+
+
+def proportions(scores: Matrix) -> Matrix:
+    # Scaling by a power of two is exact, and keeps the sum of huge scores finite.
+    scaled = np.ldexp(scores, -np.frexp(scores.max(axis=0))[1])
+    result: Matrix = scaled / scaled.sum(axis=0)
+    return result
+
+
+def decimals(values: Matrix, whole: float) -> int:
+    """The fewest decimals of value / whole that hold every value, or more than MOST_DECIMALS."""
+    unexplained = values.ravel()
+    for places in range(1, MOST_DECIMALS + 1):
+        snapped = np.rint(unexplained / whole * 10**places) * whole / 10**places
+        as_float32 = snapped.astype(np.float32) == unexplained
+        unexplained = unexplained[~as_float32 & (np.abs(snapped - unexplained) > 1e-14 * whole)]
+        if not len(unexplained):
+            return places
+    return MOST_DECIMALS + 1
+
+
+def repair_rounding(values: Matrix, whole: float, places: int) -> Matrix:
+    """Project rows onto the simplex, counting in units of the last decimal.
+
+    In whole units, two rows that move half a unit toward each other meet exactly and never cross.
+    """
+    units = 10.0**places
+    return project_rows(np.rint(values / whole * units), np.full(values.shape[1], units)) / units

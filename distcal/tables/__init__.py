@@ -1,0 +1,1 @@
+"""Reading, checking and writing tables, a partition at a time."""

@@ -1,0 +1,134 @@
+"""Where results go. An output appears whole or not at all, and replaces nothing unasked."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from distcal.errors import InputError
+
+SUMMARY_NAME = "_summary.json"
+
+
+@dataclass(frozen=True)
+class Destination:
+    output: Path
+    summary: Path | None
+    overwrite: bool
+
+    @property
+    def kind(self) -> Literal["parquet", "csv", "folder"]:
+        suffix = self.output.suffix.lower()
+        return "parquet" if suffix == ".parquet" else "csv" if suffix == ".csv" else "folder"
+
+    def require_free(self, inputs: Sequence[Path]) -> None:
+        """Refuse, before any work, what could not or should not be written afterwards."""
+        outer = self._outer_summary
+        for written in (self.output, outer):
+            _require_writable(written)
+            for read in inputs:
+                if _within(read, written) or _within(written, read):
+                    raise InputError(
+                        f"Writing {written} would change the input {read}. Choose another path."
+                    )
+        if _within(outer, self.output) and not self._summary_is_inner:
+            raise InputError(f"--summary {outer} lies in the output. Choose a path outside it.")
+        self._require_output_replaceable()
+        if outer.is_dir():
+            raise InputError(f"{outer} is a folder. Give --summary the path of a file.")
+        wanted = self.summary is not None or self.kind != "folder"
+        if wanted and outer.exists() and not self.overwrite and not _records_no_output(outer):
+            raise InputError(f"{outer} exists. Add --overwrite, or choose another --summary.")
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """A hidden folder beside the output: workers can reach it, and a rename is atomic."""
+        folder = self.output.parent / f".{self.output.name[:100]}.{uuid.uuid4().hex[:12]}.partial"
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def publish(self, staged: Path, summary: str) -> Path:
+        """Put a finished output in place, and return where its summary is."""
+        self._require_output_replaceable()  # Another job may have written it meanwhile.
+        if self.kind != "folder":
+            staged.replace(self.output)
+            return self.write_summary(summary)
+        (staged / SUMMARY_NAME).write_text(summary, encoding="utf-8")
+        replaced = staged.with_name("replaced")
+        try:
+            if self.output.exists():
+                self.output.rename(replaced)
+            staged.rename(self.output)
+        finally:
+            if replaced.exists() and not self.output.exists():
+                replaced.rename(self.output)
+        if self.summary is not None and not self._summary_is_inner:
+            return self.write_summary(summary)
+        if _records_no_output(self._outer_summary):
+            self._outer_summary.unlink()  # an earlier attempt's, and now untrue
+        return self.output / SUMMARY_NAME
+
+    def write_summary(self, summary: str) -> Path:
+        path = self._outer_summary
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+        try:
+            partial.write_text(summary, encoding="utf-8")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        return path
+
+    @property
+    def _summary_is_inner(self) -> bool:
+        return self.kind == "folder" and self.summary == self.output / SUMMARY_NAME
+
+    @property
+    def _outer_summary(self) -> Path:
+        if self.summary is None or self._summary_is_inner:
+            return self.output.with_name(f"{self.output.name}.summary.json")
+        return self.summary
+
+    def _require_output_replaceable(self) -> None:
+        output, as_folder = self.output, self.kind == "folder"
+        if not output.exists() or (as_folder and output.is_dir() and not any(output.iterdir())):
+            return
+        if not self.overwrite:
+            raise InputError(f"{output} exists. Add --overwrite, or choose another --output.")
+        if output.is_dir() != as_folder or (as_folder and not _is_output_folder(output)):
+            raise InputError(
+                f"{output} holds something other than an earlier output of this kind, so "
+                "--overwrite will not delete it. Remove it yourself, or choose another --output."
+            )
+
+
+def _is_output_folder(folder: Path) -> bool:
+    others = (entry for entry in folder.iterdir() if not entry.name.startswith(("_", ".")))
+    return (folder / SUMMARY_NAME).is_file() and all(e.match("part-*.parquet") for e in others)
+
+
+def _records_no_output(path: Path) -> bool:
+    """Whether this is the summary of a run that wrote nothing, which a new attempt may replace."""
+    try:
+        summary = json.loads(path.read_text(encoding="utf-8"))
+        return "format_version" in summary and summary["output"] is None
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _require_writable(path: Path) -> None:
+    parent = next((folder for folder in path.parents if folder.exists()), None)
+    if parent is None or not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"{path} cannot be written: {parent} is not a writable folder.")
+
+
+def _within(inner: Path, outer: Path) -> bool:
+    return inner.resolve().is_relative_to(outer.resolve())

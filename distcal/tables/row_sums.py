@@ -1,0 +1,88 @@
+"""Rows that do not sum to 1: storage noise is left, rounding is repaired, the rest is refused."""
+
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Literal
+
+import numpy as np
+
+from distcal.engines.partitions import Partitions
+from distcal.engines.placement import engine_for
+from distcal.kernels import normalise
+from distcal.kernels.arrays import Matrix
+from distcal.options import Options
+from distcal.solvers.engine import Scores
+from distcal.tables.faults import Cause, Faults
+from distcal.tables.scan import Raw, Scan
+
+_STORAGE_NOISE = 1e-5
+
+OrderSource = Literal["input", "repaired", "normalised"]
+
+
+@dataclass(frozen=True)
+class Probabilities:
+    scores: Partitions[Scores]
+    order_source: OrderSource
+    storage_noise: float = 0.0
+    """The most by which a row's sum differs from the mean sum, and so a result's from 1."""
+    notes: list[str] = field(default_factory=list)
+
+
+def to_probabilities(
+    table: str, raw: Partitions[Raw], first_rows: Partitions[int], found: Scan, options: Options
+) -> Probabilities:
+    if options.input_kind in ("logits", "scores"):
+        # Such numbers do not compare between rows, so the order can only be the probabilities'.
+        return Probabilities(raw.map(_normalised, options.input_kind == "logits"), "normalised")
+
+    whole = 100.0 if options.input_kind == "percent" else 1.0
+    worst = max(found.highest_sum - whole, whole - found.lowest_sum) / whole
+    if worst <= _STORAGE_NOISE * (1 - 1e-6):  # 0.99999 itself is rounding, to five decimals
+        mean = found.weighted_sum / found.weight
+        noise = max(found.highest_sum - mean, mean - found.lowest_sum) / whole
+        return Probabilities(raw.map(_as_given, whole), "input", noise)
+
+    places = max(raw.view(attrgetter("values")).collect(normalise.decimals, whole))
+    raw.sum(_unexplained, first_rows, whole, places).get().refuse(table)
+    note = (
+        f"Rows miss their sum by up to {worst * whole:.2g}, as rounding explains. Each was moved "
+        "to the nearest row that sums to 1"
+    )
+    if options.ties == "free":
+        scores = raw.map(_repaired, whole, places, True)
+        if not engine_for(scores, options).order_violations(scores.view(attrgetter("p"))):
+            return Probabilities(scores, "input", notes=[f"{note}; the order kept is the input's."])
+        reason = "that reverses some of the input's pairs"
+    else:
+        reason = f"the input's order with --ties {options.ties} could flatten every class"
+    note += f". The order kept is that of the repaired rows, because {reason}."
+    return Probabilities(raw.map(_repaired, whole, places, False), "repaired", notes=[note])
+
+
+def _normalised(raw: Raw, logits: bool) -> Scores:
+    p = normalise.softmax(raw.values) if logits else normalise.proportions(raw.values)
+    return Scores(p, p, raw.weight)
+
+
+def _as_given(raw: Raw, whole: float) -> Scores:
+    exact = whole == 1 and raw.values.max() <= 1
+    p = raw.values if exact else np.minimum(raw.values / whole, 1.0)
+    return Scores(p, raw.values, raw.weight)
+
+
+def _repaired(raw: Raw, whole: float, places: int, raw_order: bool) -> Scores:
+    p: Matrix = normalise.repair_rounding(raw.values, whole, places)
+    return Scores(p, raw.values if raw_order else p, raw.weight)
+
+
+def _unexplained(raw: Raw, first_row: int, whole: float, places: int) -> Faults:
+    rounding = len(raw.values) * 0.5 * 10.0**-places * (1 + 1e-4)
+    cause = Cause(
+        f"scores that do not sum to {whole:g}, by more than rounding explains",
+        "Check that every class has its column. If the values are not probabilities, say what "
+        "they are with --input-kind percent, logits or scores (which divides each row by its sum).",
+    )
+    sums = raw.values.sum(axis=0)
+    bad = np.abs(sums / whole - 1) > max(rounding, _STORAGE_NOISE)
+    return Faults.where(bad, cause, first_row, lambda row: f"the sum is {sums[row]:.8g}")

@@ -1,0 +1,55 @@
+"""A table that can be read in pieces, each by the task that needs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+
+
+class Piece(Protocol):
+    """Consecutive rows of a table. For a file, only the directions to them."""
+
+    @property
+    def rows(self) -> int: ...
+
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table: ...
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str:
+        """What messages call the table."""
+
+    @property
+    def schema(self) -> pa.Schema: ...
+
+    def split(self, most_rows: int) -> Sequence[Piece]:
+        """Pieces in row order, none of them empty."""
+
+
+@dataclass(frozen=True)
+class ArrowPiece:
+    table: pa.Table
+
+    @property
+    def rows(self) -> int:
+        return int(self.table.num_rows)
+
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        return self.table if columns is None else self.table.select(list(columns))
+
+
+def even_spans(rows: int, most_rows: int) -> list[tuple[int, int]]:
+    """The fewest (start, length) that cover the rows, as equal as can be."""
+    count = -(-rows // most_rows)
+    edges = [rows * k // count for k in range(count + 1)] if count else []
+    return [(start, stop - start) for start, stop in pairwise(edges)]
+
+
+def slice_of(table: pa.Table, start: int, length: int) -> ArrowPiece:
+    # A copy, because pickling a slice would ship all of the table behind it.
+    whole = length == table.num_rows
+    return ArrowPiece(table if whole else table.take(np.arange(start, start + length)))
