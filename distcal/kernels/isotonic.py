@@ -8,6 +8,7 @@ from distcal.kernels.arrays import Integers, Positions, Vector, compiled
 from distcal.kernels.order import Chain
 
 _INSERTION_SORT_LIMIT = 24
+_WORTH_ANOTHER_PASS = 0.85
 
 
 class Blocks(NamedTuple):
@@ -46,7 +47,10 @@ def _fit(
         _sort_groups(ranked, mass, order, tie_groups)
 
     total, weight, starts = np.empty(n), np.empty(n), np.empty(n + 1, np.uint32)
-    count = _pool_descents(ranked, mass, total, weight, starts)
+    # PAV's time goes on mispredicted branches. Passes without any do most of its pooling first.
+    before, count = n, _pool_descents(ranked, mass, total, weight, starts)
+    while count < _WORTH_ANOTHER_PASS * before:
+        before, count = count, _pool_block_descents(total, weight, starts, count)
     count = _pool_violators(total, weight, starts, count)
 
     # A running maximum spreads each mean over its block with no branch to mispredict. It also
@@ -114,6 +118,24 @@ def _pool_descents(
         block_weight = block_weight * kept + mass[k]
         total[b], weight[b], previous = block_total, block_weight, ranked[k]
     return b + 1
+
+
+@compiled
+def _pool_block_descents(total: Vector, weight: Vector, starts: Positions, count: int) -> int:
+    """The same for the first `count` blocks, in place. Returns how many remain."""
+    top = np.uint64(0)
+    block_total = previous_total = total[0]
+    block_weight = previous_weight = weight[0]
+    for b in range(1, count):
+        next_total, next_weight = total[b], weight[b]
+        rises = next_total * previous_weight > previous_total * next_weight
+        starts[top + np.uint64(1)] = starts[b]
+        top += np.uint64(rises)
+        kept = 1.0 - rises
+        total[top] = block_total = block_total * kept + next_total
+        weight[top] = block_weight = block_weight * kept + next_weight
+        previous_total, previous_weight = next_total, next_weight
+    return np.int64(top) + 1
 
 
 @compiled
