@@ -1,0 +1,65 @@
+"""Real processes on loopback: the distcal command, and a Dask cluster started as users do."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from distributed import Client
+
+DISTCAL = [sys.executable, "-m", "distcal"]
+_DASK = [sys.executable, "-m", "dask"]
+_LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+def distcal(line, cwd):
+    return subprocess.run([*DISTCAL, *line.split()], cwd=cwd, capture_output=True, text=True)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+@contextmanager
+def started(command, **settings):
+    with subprocess.Popen(command, **settings) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@dataclass
+class DaskCluster:
+    address: str
+    scheduler: subprocess.Popen
+    workers: list
+
+
+@contextmanager
+def dask_cluster(folder, workers=2):
+    announcement = folder / "scheduler.json"
+    with ExitStack() as stack:
+        log = stack.enter_context((folder / "dask.log").open("w"))
+
+        def start(*arguments):
+            # From the checkout, so that workers can import functions that tests define.
+            settings = {"cwd": Path(__file__).parents[1], "stdout": log, "stderr": log}
+            return stack.enter_context(started([*_DASK, *arguments, *_LOOPBACK], **settings))
+
+        scheduler = start("scheduler", "--port", "0", "--scheduler-file", announcement)
+        wait_until(lambda: announcement.exists() and announcement.read_text().endswith("}"))
+        address = json.loads(announcement.read_text())["address"]
+        each = ["--nthreads", "1", "--no-nanny", "--local-directory", folder]
+        processes = [start("worker", address, *each) for _ in range(workers)]
+        with Client(address, set_as_default=False) as client:
+            if workers:
+                client.wait_for_workers(workers, timeout=120)
+        yield DaskCluster(address, scheduler, processes)

@@ -1,0 +1,75 @@
+"""The command as its own process, and as users install it."""
+
+import os
+import pty
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from distcal.engines.cluster import Cluster
+from tests.processes import DISTCAL, distcal, started
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+def test_bad_input_prints_no_traceback(table, tmp_path):
+    done = distcal("run in.csv --targets targets.csv --output out --weight wt", tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("Error: in.csv has no column 'wt'")
+    assert len(done.stderr.splitlines()) == 1
+
+
+def test_a_terminal_gets_a_live_line(table, tmp_path):
+    screen, terminal = pty.openpty()
+    command = [*DISTCAL, "run", "in.csv", "--targets", "targets.csv", "--output", "out"]
+    environment = {**os.environ, "TERM": "xterm"}
+    with started(command, cwd=tmp_path, stderr=terminal, env=environment) as process:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):  # how Linux reports a terminal's end
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+        assert process.wait() == 0
+    os.close(screen)
+    assert b"\x1b[2K" in shown
+    assert b"writing" in shown
+
+
+def test_a_started_cluster_listens_on_loopback_only_and_ends():
+    me = psutil.Process()
+    others = set(me.children(recursive=True))
+    with Cluster(workers=1).runner(1) as runner:
+        worker = psutil.Process(runner.call(os.getpid).get())
+        sockets = [s for p in (me, worker) for s in p.net_connections() if s.status == "LISTEN"]
+    assert worker not in {me, *others}
+    assert {s.laddr.ip for s in sockets} == {"127.0.0.1"}
+    assert not worker.is_running()
+
+
+def test_the_demo_runs_when_installed_from_git(tmp_path):
+    """Builds the wheel from a git URL. Dependencies come from this environment, for speed."""
+    repository, site = tmp_path / "repository", tmp_path / "site"
+    shutil.copytree(CHECKOUT / "distcal", repository / "distcal")
+    for name in "pyproject.toml", "README.md", ".gitignore":
+        shutil.copy(CHECKOUT / name, repository)
+    git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for step in ["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]:
+        subprocess.run([*git, *step], check=True)
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site]
+    subprocess.run([*install, f"git+{repository.as_uri()}"], check=True)
+    shutil.rmtree(repository)
+
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    demo = [site / "bin" / "distcal", "demo", "--keep", "kept"]
+    done = subprocess.run(demo, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "converged: 500 rows, 3 classes, qp on Dask" in done.stdout
+    assert list(site.rglob("*.nbi")), "the installed copy, not the checkout, must have run"
+    assert (
+        distcal("verify calibrated.csv --targets anes96.targets.csv", tmp_path / "kept").returncode
+        == 0
+    )

@@ -1,0 +1,90 @@
+"""On real worker processes."""
+
+import hashlib
+from itertools import islice
+from operator import attrgetter
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import distcal
+from distcal.engines.dask_runner import DaskRunner
+from distcal.engines.partitioned import PartitionedEngine
+from distcal.engines.whole import WholeEngine
+from distcal.solvers import dykstra, splitting
+from distcal.solvers.certificate import lower_bound, zero_per_row
+from distcal.solvers.problem import Problem
+from tests import oracles, samples
+from tests.processes import wait_until
+from tests.samples import SHARES, joined, scores
+
+
+def admm_iterate(problem):
+    state, u = problem.affine_table().map(splitting.start_at), problem.rows.map(zero_per_row)
+    for _ in range(2):
+        m = splitting.penalties(problem, u, 3.0)
+        state, x = splitting.run_epoch(problem, problem.rows.view(attrgetter("p")), state, m, 4)
+        u = state.view(attrgetter("u"))
+    return x, u
+
+
+def dykstra_iterate(problem):
+    return next(islice(dykstra.sweeps(problem, momentum=True), 7, None))
+
+
+@pytest.mark.parametrize("iterate", [admm_iterate, dykstra_iterate])
+@pytest.mark.parametrize(
+    ("make", "ties"),
+    [(samples.softmax, "free"), *((samples.votes, ties) for ties in samples.TIES)],
+)
+def test_distributed_iterate_equals_the_in_process_one(client, make, ties, iterate):
+    p, w, shares = make(3000), samples.weights(3000), np.array([0.005, 0.2, 0.3, 0.495])
+    if make is samples.votes:
+        p[:2100] = np.column_stack([np.zeros(2100), samples.votes(2100, 3)])
+    edges = [600, 1200, 1800, 2400]
+    here = Problem(WholeEngine(scores(p, w), ties), shares)
+    there = Problem(PartitionedEngine(scores(p, w, edges, DaskRunner(client)), ties), shares)
+    (x, u), (their_x, their_u) = iterate(here), iterate(there)
+    assert_allclose(joined(their_x), joined(x), atol=1e-10, rtol=0)
+    assert_allclose(joined(their_u), joined(u), atol=1e-10, rtol=0)
+    assert lower_bound(there, their_u).value == pytest.approx(lower_bound(here, u).value, abs=1e-9)
+    # The case is the hard one: a block or a tie group covers more than two partitions.
+    spanning = p[:, 0] if make is samples.votes else joined(x)[:, 0]
+    assert np.unique(spanning, return_counts=True)[1].max() > 1200
+
+
+@pytest.mark.parametrize("solver", ["admm", "dykstra"])
+def test_solvers_converge_across_partitions(client, solver):
+    p, w = samples.softmax(24), samples.weights(24)
+    result = distcal.calibrate(p, SHARES, w, client=client, solver=solver, partition_rows=14)
+    assert (result.status, result.engine, result.partitions) == ("converged", "dask", 2)
+    assert result.iterations > 0
+    oracles.assert_guarantees(p, result.q, SHARES, w)
+
+
+def test_one_task_reports_progress_and_leaves_nothing_on_the_cluster(client):
+    events = []
+    result = distcal.calibrate(samples.softmax(3000), SHARES, client=client, progress=events.append)
+    assert (result.status, result.engine, result.partitions) == ("converged", "dask", 1)
+    assert any(event.sweeps for event in events)
+    wait_until(lambda: not any(client.has_what().values()), 20)
+
+
+def test_the_same_bytes_on_any_number_of_workers(cli, table, scheduler, tmp_path):
+    job = "run in.parquet --targets targets.csv --solver admm --partition-rows 25 --gap 0.02"
+    assert cli(f"{job} --tol 1e-4 --output one.parquet --workers 1").status == 0
+    assert cli(f"{job} --tol 1e-4 --output two.parquet --scheduler", scheduler).status == 0
+    digests = {
+        hashlib.sha256((tmp_path / f"{n}.parquet").read_bytes()).digest() for n in ("one", "two")
+    }
+    assert len(digests) == 1
+
+
+def test_bad_input_found_by_a_worker_reaches_the_user(cli, table, scheduler, tmp_path):
+    with (tmp_path / "in.csv").open("a") as file:
+        file.write("0060,0.5,0.5\n")
+    job = "run in.csv --targets targets.csv --output out --partition-rows 25 --scheduler"
+    outcome = cli(job, scheduler)
+    assert outcome.status == 2
+    assert "Row 61 of" in outcome.err

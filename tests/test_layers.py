@@ -1,0 +1,32 @@
+"""Each layer imports only those before it, and the mathematics imports no machinery."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import distcal
+
+LAYERS = ["kernels", "solvers", "engines", "tables", "api", "cli"]
+MACHINERY = {"click", "dask", "distributed", "os", "pandas", "pathlib", "pyarrow", "rich"}
+
+
+def imports(layer):
+    for path in (Path(distcal.__file__).parent / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS[:-1])
+def test_no_layer_imports_a_later_one(layer):
+    used = {name.split(".")[1] for name in imports(layer) if name.startswith("distcal.")}
+    assert used
+    assert not used & set(LAYERS[LAYERS.index(layer) + 1 :])
+
+
+@pytest.mark.parametrize("layer", ["kernels", "solvers"])
+def test_mathematics_knows_nothing_of_dask_files_or_the_command_line(layer):
+    assert not {name.split(".")[0] for name in imports(layer)} & MACHINERY

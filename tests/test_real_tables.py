@@ -1,0 +1,51 @@
+"""Real tables from a `shared` folder beside the checkout, judged by its independent checker."""
+
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import distcal
+
+TABLES = [
+    "cifar10_vgg16",
+    "crash_injury",
+    "crash_injury_forest",
+    "gss_party",
+    "newsgroups",
+    "nhanes_health",
+]
+
+
+def run_and_check(shared, name, source, output, tol=None, **options):
+    targets = shared / "data" / f"{name}.targets.csv"
+    weight = "weight" if "weight" in pd.read_parquet(source) else None
+    summary = distcal.run(source, targets, output, weight=weight, **options)
+    assert summary.converged
+    flags = [*(["--weight", weight] if weight else []), *(["--tol", tol] if tol else [])]
+    subprocess.run(
+        [sys.executable, shared / "check_output.py", output, targets, *flags], check=True
+    )
+    return summary
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_as_given_and_rounded_to_two_decimals(shared, tmp_path, name):
+    source = shared / "data" / f"{name}.parquet"
+    table = pd.read_parquet(source)
+    scores = table.filter(regex="^p_")
+    tol = "1e-6" if (scores.dtypes == "float32").any() else None
+    exact = run_and_check(shared, name, source, tmp_path / "exact.parquet", tol)
+
+    table.assign(**scores.round(2)).to_parquet(tmp_path / "in.parquet")
+    rounded = run_and_check(shared, name, tmp_path / "in.parquet", tmp_path / "rounded.parquet")
+    assert rounded.order_source == "input"
+    assert rounded.spread_kept >= exact.spread_kept - 0.02
+
+
+def test_dykstra_across_partitions(shared, tmp_path, client):
+    source = shared / "data" / "gss_party.parquet"
+    options = {"client": client, "solver": "dykstra", "partition_rows": 12_000}
+    summary = run_and_check(shared, "gss_party", source, tmp_path / "out", **options)
+    assert (summary.engine, summary.partitions) == ("dask", 4)
