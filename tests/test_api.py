@@ -77,9 +77,10 @@ def test_dask(frame, expected, client, on_cluster):
 
 
 def test_dask_with_empty_and_oversized_partitions(frame):
+    frame = frame.assign(n=range(40))
     table = dd.from_pandas(frame, npartitions=4)
-    result = distcal.calibrate(table[table.index > 50], TOTALS, partition_rows=7, solver="admm")
-    whole = distcal.calibrate(frame[frame.index > 50], TOTALS, solver="admm")
+    result = distcal.calibrate(table[table["n"] > 15], TOTALS, partition_rows=7, solver="admm")
+    whole = distcal.calibrate(frame[frame["n"] > 15], TOTALS, solver="admm")
     assert_allclose(result.q.compute(), whole.q, atol=1e-8)
 
 

@@ -113,6 +113,18 @@ def test_rows_of_weight_zero_count_for_nothing_but_keep_their_place(seed, solver
     assert result.lower_bound <= oracles.optimum(p, SHARES, w)[1] * (1 + 1e-9)
 
 
+@pytest.mark.parametrize("ties", TIES)
+@pytest.mark.parametrize("miss", [1e-9, 1e-6])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_rows_of_weight_zero_when_the_targets_are_all_but_met(seed, miss, ties):
+    rng = np.random.default_rng(seed)
+    p, w = samples.votes(100, 10, seed, trees=4), rng.integers(0, 3, 100)
+    totals = (w @ p) * (1 + miss * rng.normal(size=10))
+    result = distcal.calibrate(p, totals, w, ties=ties)
+    assert result.converged
+    oracles.assert_guarantees(p, result.q, totals, w, ties)
+
+
 @pytest.mark.parametrize("target", [0, 1e-9, 1e-4])
 @pytest.mark.parametrize("rows", [600, 3000])
 def test_a_target_near_zero_is_flattened_and_named(rows, target):

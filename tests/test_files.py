@@ -24,7 +24,8 @@ FILES = ["in.csv", "in.parquet", "targets.csv"]
 
 def read(path):
     if path.endswith(".csv"):
-        return pd.read_csv(path, dtype={"id": str}, float_precision="round_trip")
+        text = pd.read_csv(path, dtype=str)
+        return text.assign(**text.drop(columns="id").map(float))
     return pd.read_parquet(path)
 
 

@@ -64,6 +64,13 @@ def test_any_multipliers_give_a_true_bound(ties, size):
     assert bound.value <= oracles.optimum(p, SHARES, w, ties)[1] * (1 + 1e-9)
 
 
+@pytest.mark.parametrize("offset", [1e10, 1e14, -1e15, 1e17])
+def test_huge_multipliers_that_cancel_give_a_true_bound(offset):
+    p, w = samples.softmax(60), samples.weights(60)
+    problem = Problem(WholeEngine(samples.scores(p, w), "free"), w @ p / w.sum())
+    assert lower_bound(problem, samples.chunked(offset * w / w.mean())).value <= 0
+
+
 @pytest.mark.parametrize("make", [samples.softmax, samples.votes])
 @pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
 def test_plain_dykstra_is_algorithm_1_sweep_for_sweep(make):

@@ -19,7 +19,8 @@ from distcal.solvers.engine import Chunked
 from distcal.solvers.problem import Problem, Rows, cost, row_shortfall
 
 _ROUNDING_PER_WEIGHT = 1e-14
-_ROUNDING_PER_COST = 1e-10  # covers the weight lent to rows of weight 0
+_ROUNDING_PER_COST = 1e-12
+_EPSILON = float(np.finfo(np.float64).eps)
 _NEWTON_STEPS = 60
 
 
@@ -42,10 +43,10 @@ def bound_without_row_sums(problem: Problem) -> Bound:
 
 
 def allowance(problem: Problem, bound: Bound, q: Chunked[Matrix]) -> float:
-    """How far below the bound an ordered q ≥ 0 may cost by missing its sums and totals."""
+    """How far below the bound an ordered q ≥ 0 may cost, in the caller's own weights."""
     missed = np.abs(problem.totals - problem.residuals(q).totals)
     by_rows = problem.rows.sum(priced_shortfall, q, bound.row_multipliers).get()
-    return by_rows + dot(np.abs(bound.class_multipliers), missed)
+    return by_rows + dot(np.abs(bound.class_multipliers), missed) + problem.lent_weight
 
 
 def relative_gap(cost: float, bound: float, total_weight: float) -> float:
@@ -116,4 +117,7 @@ def _mass_and_total_above(values: Matrix, weight: Vector, floors: Vector) -> Mat
 def _dual_value(rows: Rows, fit: Matrix, u: Vector, c: Vector, shares: Vector) -> float:
     x = np.maximum(fit + c[:, None], 0.0)
     missed = weighted_sums(shares[:, None] - x, rows.w)
-    return cost(rows.p, x, rows.w) + dot(u, row_shortfall(rows, x)) + dot(c, missed)
+    value = cost(rows.p, x, rows.w) + dot(u, row_shortfall(rows, x)) + dot(c, missed)
+    # Large multipliers cancel. Giving up what rounding could have added keeps the bound a bound.
+    magnitude = dot(np.abs(u) + rows.w * np.abs(c).max(), 1 + x.sum(axis=0))
+    return value - len(c) * (_EPSILON * magnitude + (4 * _EPSILON) ** 2 * dot(u, u / rows.w))

@@ -51,6 +51,8 @@ class Problem:
         weights = engine.scores.view(_scaled_weights, self.weight_unit)
         moments = engine.scores.view(attrgetter("p")).sum(Moments.of, weights).get()
         self.total_weight = moments.weight
+        self.lent_weight = weights.sum(_lent_weight).get()
+        """To rows of weight 0. No row costs more than its weight, so this also bounds their cost."""
         self.totals = shares * moments.weight
         self.affine = affine_map(moments, shares)
         self.rows = engine.scores.map(_rows, weights, self.affine)
@@ -87,6 +89,10 @@ def _moments(scores: Scores) -> Moments:
 
 def _scaled_weights(scores: Scores, unit: float) -> Vector:
     return np.maximum(scores.weight / unit, _LEAST_WEIGHT)
+
+
+def _lent_weight(weight: Vector) -> float:
+    return _LEAST_WEIGHT * np.count_nonzero(weight == _LEAST_WEIGHT)
 
 
 def _rows(scores: Scores, weight: Vector, affine: AffineMap) -> Rows:

@@ -18,15 +18,25 @@ from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.problem import Rows
 
 _TOLERANCE = 1e-12  # Clarabel's defaults leave duals too rough to certify a gap of 1e-8.
+# Scores that differ by float32 noise need little; redundant constraints, as of ties, need more.
+_REGULARISATIONS = (1e-12, 1e-10, 1e-14, 1e-8)
 
 
 def solve(best: Incumbent, observe: Observer) -> None:
     """Offer `best` Clarabel's table and bound, trusting neither. The problem must be one chunk."""
-    problem = best.problem
     observe(Progress("solving with qp"))
+    for regularisation in _REGULARISATIONS:
+        _attempt(best, regularisation, observe)
+        if best.certified:
+            return
+
+
+def _attempt(best: Incumbent, regularisation: float, observe: Observer) -> None:
+    problem = best.problem
     typical_move = math.sqrt(best.cost / problem.row_count)
+    engine = problem.engine
     answer = problem.rows.map(
-        _solve_whole, problem.engine.scores, problem.totals, problem.engine.ties, typical_move
+        _solve_whole, engine.scores, problem.totals, engine.ties, typical_move, regularisation
     )
     raw = answer.view(itemgetter(0))
     best.offer_bound(lower_bound(problem, answer.view(itemgetter(1))))
@@ -38,7 +48,7 @@ def solve(best: Incumbent, observe: Observer) -> None:
 
 
 def _solve_whole(
-    rows: Rows, scores: Scores, totals: Vector, ties: Ties, scale: float
+    rows: Rows, scores: Scores, totals: Vector, ties: Ties, scale: float, regularisation: float
 ) -> tuple[Matrix, Vector]:
     """The table and the rows' multipliers. The unknowns are (q − p) / scale, then the cuts."""
     classes, count = rows.p.shape
@@ -66,16 +76,17 @@ def _solve_whole(
         matrix,
         (limits - matrix @ origin) / scale,
         [clarabel.ZeroConeT(equalities.shape[0]), clarabel.NonnegativeConeT(inequalities.shape[0])],
-        _settings(),
+        _settings(regularisation),
     ).solve()
     move = np.nan_to_num(np.array(solution.x[:cells])).reshape(classes, count)
     return rows.p + scale * move, -scale * np.nan_to_num(np.array(solution.z[:count]))
 
 
-def _settings() -> clarabel.DefaultSettings:
+def _settings(regularisation: float) -> clarabel.DefaultSettings:
     settings = clarabel.DefaultSettings()
     settings.verbose = False
     settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = _TOLERANCE
+    settings.static_regularization_constant = regularisation
     settings.max_threads = 1  # the same bits on any worker
     return settings
 

@@ -76,6 +76,8 @@ class CsvSource:
         if len(self._names) < 2:
             found = f"the single column {self._names[0][:80]!r}" if self._names else "nothing"
             raise InputError(f"{path} holds {found}. {_REMEDY}")
+        if self._names.count("") > 1:
+            raise InputError(f"{path} has several columns with no name. {_REMEDY}")
         self.schema = pa.schema([(name, pa.string()) for name in self._names])
 
     def split(self, most_rows: int) -> list[CsvPiece]:
