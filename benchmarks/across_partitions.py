@@ -18,9 +18,9 @@ def report(name: str, table: Any, totals: Any, weights: str | None = None, **opt
     result = distcal.calibrate(table, totals, weights, **options)
     sweeps = result.iterations + result.feasibility_sweeps
     print(
-        f"{name}, {result.solver}, {result.partitions} partitions: {result.status}, {sweeps} sweeps, "
-        f"{result.seconds:.0f} s, gap {result.gap:.1e}, row error {result.max_row_error:.1e}, "
-        f"{result.order_violations} out of order",
+        f"{name}, {result.solver}, {result.partitions} partitions: {result.status}, "
+        f"{sweeps} sweeps, {result.seconds:.0f} s, gap {result.gap:.1e}, "
+        f"row error {result.max_row_error:.1e}, {result.order_violations} out of order",
         flush=True,
     )
 

@@ -28,12 +28,13 @@ RHO = 3.0
 
 def epochs_of(problem: Problem) -> Callable[[], None]:
     """A function that runs one more epoch each time it is called."""
+    problem.keep_rows()
     state = problem.affine_table().map(splitting.start_at)
     m = splitting.penalties(problem, problem.rows.view(zero_per_row), RHO)
 
     def run() -> None:
         nonlocal state
-        state, x = splitting.run_epoch(
+        state, x = splitting.run_sweeps(
             problem, problem.rows.view(attrgetter("p")), state, m, SWEEPS
         )
         x.sum(len).get()

@@ -5,9 +5,12 @@ whose rows are probability vectors, whose weighted class totals are T, and in wh
 overtakes another within any class. The names below are the public API.
 """
 
-from distcal.api.files import Verification, run, verify
+from distcal.api.files import plan, run
 from distcal.api.memory import Result, calibrate
+from distcal.api.planning import Plan
 from distcal.api.summary import Summary
+from distcal.api.synthesis import synth
+from distcal.api.verification import Verification, verify
 from distcal.errors import (
     CalibrationWarning,
     CertificateError,
@@ -25,6 +28,7 @@ __all__ = [
     "DistcalError",
     "InputError",
     "Options",
+    "Plan",
     "Progress",
     "ResourceError",
     "Result",
@@ -32,6 +36,8 @@ __all__ = [
     "Verification",
     "__version__",
     "calibrate",
+    "plan",
     "run",
+    "synth",
     "verify",
 ]

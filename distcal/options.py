@@ -22,6 +22,8 @@ class Options:
     """The score columns. By default, those that the targets name."""
     weight: str | None = None
     """The column of row weights. By default every row weighs 1."""
+    by: Sequence[str] | None = None
+    """The columns whose combinations are the strata, each with its own totals and order."""
     input_kind: InputKind = "probabilities"
     input_prefix: str = "p_"
     output_prefix: str = "q_"
@@ -40,9 +42,9 @@ class Options:
     min_spread: float = 0.1
     """A result that keeps less of the input's spread than this is `flattened`."""
     partition_rows: int | None = None
-    """The rows that one task holds. By default, four million cells' worth."""
+    """The rows that one task holds. By default, up to four million cells' worth."""
     seed: int = 0
-    """Seeds the sample that balances a distributed sort."""
+    """Seeds the sample certificate, and the sample that balances a distributed sort."""
 
     def __post_init__(self) -> None:
         for name, kind in ("input_kind", InputKind), ("solver", SolverName), ("ties", Ties):
@@ -56,10 +58,12 @@ class Options:
             self._require_number("gap", float, 1e-12, 1)
         if self.partition_rows is not None:
             self._require_number("partition_rows", int, 1, math.inf)
-        if isinstance(self.columns, str):
-            raise self._illegal("columns", "a list of column names")
-        if self.columns is not None:
-            object.__setattr__(self, "columns", [str(name) for name in self.columns])
+        for name in "columns", "by":
+            if (names := getattr(self, name)) is not None:
+                names = [names] if isinstance(names, str) else [str(item) for item in names]
+                if len(set(names)) < len(names):
+                    raise self._illegal(name, "a list of different column names")
+                object.__setattr__(self, name, names)
         if not self.momentum and self.solver != "dykstra":
             raise InputError("--no-momentum applies only to dykstra; add --solver dykstra.")
 

@@ -11,6 +11,7 @@ class Progress(NamedTuple):
     sweeps: int | None = None
     gap: float | None = None  # of the best feasible table so far
     row_error: float | None = None  # of the current iterate
+    done: tuple[int, int] | None = None  # of how many strata
 
 
 Observer = Callable[[Progress], None]

@@ -42,7 +42,7 @@ def test_a_terminal_gets_a_live_line(table, tmp_path):
 def test_a_started_cluster_listens_on_loopback_only_and_ends():
     me = psutil.Process()
     others = set(me.children(recursive=True))
-    with Cluster(workers=1).runner(1) as runner:
+    with Cluster(workers=1).runner(large=False) as runner:
         worker = psutil.Process(runner.call(os.getpid).get())
         sockets = [s for p in (me, worker) for s in p.net_connections() if s.status == "LISTEN"]
     assert worker not in {me, *others}

@@ -129,7 +129,7 @@ def test_rows_of_weight_zero_when_the_targets_are_all_but_met(seed, miss, ties):
 @pytest.mark.parametrize("rows", [600, 3000])
 def test_a_target_near_zero_is_flattened_and_named(rows, target):
     p, totals = samples.softmax(rows, 3), [0.6 - target, target, 0.4]
-    with pytest.warns(distcal.CalibrationWarning, match="flattened.*Class 'b' must shrink"):
+    with pytest.warns(distcal.CalibrationWarning, match="flattened.*class 'b' must shrink"):
         result = distcal.calibrate(samples.frame(p), dict(zip("abc", totals, strict=True)))
     assert result.status == "flattened"
     oracles.assert_guarantees(p, result.q.to_numpy(), totals)

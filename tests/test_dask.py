@@ -1,7 +1,6 @@
 """On real worker processes."""
 
 import hashlib
-from itertools import islice
 from operator import attrgetter
 
 import numpy as np
@@ -24,13 +23,13 @@ def admm_iterate(problem):
     state, u = problem.affine_table().map(splitting.start_at), problem.rows.map(zero_per_row)
     for _ in range(2):
         m = splitting.penalties(problem, u, 3.0)
-        state, x = splitting.run_epoch(problem, problem.rows.view(attrgetter("p")), state, m, 4)
+        state, x = splitting.run_sweeps(problem, problem.rows.view(attrgetter("p")), state, m, 4)
         u = state.view(attrgetter("u"))
     return x, u
 
 
 def dykstra_iterate(problem):
-    return next(islice(dykstra.sweeps(problem, momentum=True), 7, None))
+    return dykstra.run_sweeps(problem, dykstra.first_row_step(problem), True, 8)[1:]
 
 
 @pytest.mark.parametrize("iterate", [admm_iterate, dykstra_iterate])

@@ -99,7 +99,7 @@ def test_no_task_holds_a_whole_column(monkeypatch, solver, ties):
     rows, largest = 200_000, []
 
     def call(self, function, *args):
-        values = [runner._resolve(arg) for arg in args]
+        values = runner.evaluate(runner.Recipe(list, list(args)))
         largest.append(max(sum(cells_in(value)) for value in values))
         return runner._Value(function(*values))
 

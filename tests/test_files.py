@@ -159,11 +159,11 @@ def test_a_failed_write_leaves_the_old_output_and_nothing_else(cli, table, monke
     cli(f"{RUN} --output {output}")
     first, files = read(output), listing()
 
-    def full_disk(table, path, **settings):
+    def full_disk(path, schema, **settings):
         Path(path).write_bytes(b"PAR1")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(write.pq, "write_table", full_disk)
+    monkeypatch.setattr(write.pq, "ParquetWriter", full_disk)
     outcome = cli(f"{RUN} --weight w --output {output} --overwrite")
     assert (outcome.status, "No space left" in outcome.err) == (5, True)
     assert listing() == files

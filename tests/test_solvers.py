@@ -145,10 +145,8 @@ def test_gap_is_zero_only_within_rounding():
 
 
 def test_a_bound_above_the_cost_raises(monkeypatch):
-    honest = incumbent.bound_without_row_sums
-    monkeypatch.setattr(
-        incumbent, "bound_without_row_sums", lambda p: replace(honest(p), value=1e3)
-    )
+    honest = incumbent.bound_from_means
+    monkeypatch.setattr(incumbent, "bound_from_means", lambda p: replace(honest(p), value=1e3))
     with pytest.raises(distcal.CertificateError):
         distcal.calibrate(samples.softmax(50), SHARES)
 

@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from distcal.engines.partitions import Partitions
 from distcal.engines.runner import Runner
+from distcal.engines.sizing import Limits
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
 from distcal.tables.columns import Columns
-from distcal.tables.prepare import Table
-from distcal.tables.source import even_spans, slice_of
+from distcal.tables.source import Piece, Table, even_spans, slice_of
 from distcal.tables.write import with_results
 
 NAME = "the table"
@@ -26,7 +26,7 @@ class Container(ABC):
     names: list[str]
 
     @abstractmethod
-    def open(self, runner: Runner, columns: Columns, weights: Any, most_rows: int) -> Table:
+    def open(self, runner: Runner, columns: Columns, weights: Any, limits: Limits) -> Table:
         """The needed columns in pieces. `weights` is None, or a value for each row."""
 
     @abstractmethod
@@ -37,16 +37,16 @@ class Container(ABC):
 class _Resident(Container):
     """A table that is whole in this process."""
 
-    def open(self, runner: Runner, columns: Columns, weights: Any, most_rows: int) -> Table:
+    def open(self, runner: Runner, columns: Columns, weights: Any, limits: Limits) -> Table:
         table = self._arrow([name for name in columns.inputs if name != WEIGHTS])
         if weights is not None:
             table = table.append_column(WEIGHTS, self._weights(weights, table.num_rows))
-        spans = even_spans(table.num_rows, most_rows)
-        pieces = Partitions(runner, [slice_of(table, *span) for span in spans]).map(_same)
-        return Table(NAME, table.schema, pieces, [length for _, length in spans])
+        spans = even_spans(table.num_rows, limits.partition_rows)
+        pieces: Partitions[Piece] = Partitions(runner, [slice_of(table, *span) for span in spans])
+        return Table(NAME, table.schema, pieces.kept(), [length for _, length in spans], limits)
 
     def results(self, q: Partitions[Matrix], columns: Columns) -> tuple[Any, Any]:
-        return self._wrap(np.hstack([part.get() for part in q.map(_same).parts]), columns.results)
+        return self._wrap(np.hstack([part.get() for part in q.kept().parts]), columns.results)
 
     @abstractmethod
     def _arrow(self, names: Sequence[str]) -> pa.Table: ...
@@ -142,7 +142,3 @@ def _as_floats(name: str, values: Any) -> Matrix:
         return np.ma.filled(np.ma.asarray(values, dtype=np.float64), np.nan)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be a rectangular array of real numbers: {error}.") from error
-
-
-def _same(value: Any) -> Any:
-    return value

@@ -11,11 +11,11 @@ from distcal.api.containers import NAME, WEIGHTS, Container, frame_to_arrow, fra
 from distcal.engines.dask_runner import DaskRunner
 from distcal.engines.partitions import Partitions
 from distcal.engines.runner import Runner
+from distcal.engines.sizing import Limits
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
 from distcal.tables.columns import Columns
-from distcal.tables.prepare import Table
-from distcal.tables.source import ArrowPiece, even_spans
+from distcal.tables.source import ArrowPiece, Table, even_spans
 
 
 class DaskContainer(Container):
@@ -23,7 +23,7 @@ class DaskContainer(Container):
         self._frame = frame
         self.names = [str(name) for name in frame.columns]
 
-    def open(self, runner: Runner, columns: Columns, weights: Any, most_rows: int) -> Table:
+    def open(self, runner: Runner, columns: Columns, weights: Any, limits: Limits) -> Table:
         frame = self._frame
         if isinstance(weights, dd.Series):
             frame = frame.assign(**{WEIGHTS: weights})
@@ -37,14 +37,16 @@ class DaskContainer(Container):
         else:
             parts = [part.compute() for part in frame.to_delayed()]
         self._parts: Partitions[pd.DataFrame] = Partitions(runner, parts)
-        self._spans = [even_spans(rows, most_rows) for rows in self._parts.collect(len)]
+        self._spans = [even_spans(rows, limits.partition_rows) for rows in self._parts.collect(len)]
         pieces = self._parts.like(
             runner.call(_piece, part, columns.inputs, *span)
             for part, spans in zip(parts, self._spans, strict=True)
             for span in spans
         )
         sizes = [length for spans in self._spans for _, length in spans]
-        return Table(NAME, frame_to_arrow(frame._meta, columns.inputs).schema, pieces, sizes)
+        return Table(
+            NAME, frame_to_arrow(frame._meta, columns.inputs).schema, pieces, sizes, limits
+        )
 
     def results(self, q: Partitions[Matrix], columns: Columns) -> tuple[Any, Any]:
         chunks = iter(q.parts)

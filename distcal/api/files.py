@@ -1,57 +1,25 @@
-"""Jobs from file to file: `run` and `verify`."""
+"""Calibrating from file to file: `run`, and `plan`, which stops before solving."""
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from distributed import Client
-
-from distcal.api.pipeline import calibrate_table
+from distcal.api.opening import PathName, Request, absolute
+from distcal.api.pipeline import Job
+from distcal.api.planning import Plan, make_plan
 from distcal.api.summary import Summary
-from distcal.api.totals import as_targets
-from distcal.engines.cluster import Cluster
-from distcal.engines.partitions import Partitions
-from distcal.engines.placement import rows_per_partition
+from distcal.engines.store import Store
 from distcal.errors import InputError
-from distcal.kernels.arrays import Matrix
-from distcal.options import Options
-from distcal.progress import Observer, Progress, ignore
-from distcal.tables import write
-from distcal.tables.audit import audit
-from distcal.tables.columns import Columns, match_columns, require_numeric, require_results_absent
+from distcal.progress import Observer, ignore
+from distcal.tables import checkpoint as checkpoints
+from distcal.tables.columns import require_results_absent
 from distcal.tables.csv_source import CsvSource
-from distcal.tables.destination import Destination
-from distcal.tables.files import open_table, storage_errors
-from distcal.tables.prepare import Table, prepare
-from distcal.tables.scan import as_matrix
-from distcal.tables.source import Piece, Source
+from distcal.tables.destination import Destination, require_writable, within
+from distcal.tables.files import storage_errors
 from distcal.tables.text import require_csv_can_hold
-
-PathName = str | os.PathLike[str]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Verification:
-    """A written table's guarantees, measured afresh."""
-
-    broken: list[str]
-    """Each guarantee that does not hold, in words."""
-    rows: int
-    max_row_error: float
-    max_share_error: float
-    allowed_error: float
-    order_violations: int
-    out_of_range: int
-    spread_kept: float
-    warnings: list[str]
-
-    @property
-    def holds(self) -> bool:
-        return not self.broken
+from distcal.tables.write import Writer
 
 
 def run(
@@ -62,124 +30,90 @@ def run(
     summary: PathName | None = None,
     overwrite: bool = False,
     keep_unconverged: bool = False,
-    client: Client | None = None,
-    scheduler: str | None = None,
-    workers: int | None = None,
-    memory_limit: str | int | None = None,
+    checkpoint: PathName | None = None,
+    checkpoint_every: float = Store.seconds_between_saves,
     progress: Observer = ignore,
     **options: Any,
 ) -> Summary:
-    """Calibrate a Parquet or CSV table, as `distcal run` does. See `Options` for the keywords.
+    """Calibrate a Parquet or CSV table, as `distcal run` does.
 
-    `targets` is a file or a mapping from class to total. Unless the status is `converged`, or
-    `keep_unconverged` is set, only the summary is written.
+    `targets` is a file, or totals as `calibrate` takes them. `options` are the fields of `Options`,
+    and `client`, `scheduler`, `workers`, `memory_limit`, `scratch` and `timeout`. Unless the status
+    is `converged`, or `keep_unconverged` is set, only the summary is written.
     """
-    began = time.perf_counter()
-    settings = Options.from_keywords(options)
-    cluster = Cluster(
-        client=client, scheduler=scheduler, workers=workers, memory_limit=memory_limit
-    )
-    totals = as_targets(targets)
-    source = open_table(Path(input))
-    columns = match_columns(source.name, source.schema.names, totals, settings)
-    require_results_absent(source.name, source.schema.names, columns)
-    destination = Destination(_absolute(output), _absolute(summary) if summary else None, overwrite)
+    began, saved = time.perf_counter(), absolute(checkpoint)
+    request, destination = _checked(input, targets, output, summary, overwrite, saved, options)
+    with (
+        storage_errors(),
+        request.opened(progress) as (job, scratch),
+        destination.staging(saved) as staging,
+    ):
+        _plan(job, request, destination)
+        if saved is not None:
+            store = checkpoints.open_checkpoint(saved, job.identity, checkpoint_every)
+        else:  # Beside the output is the one place that a joined cluster is known to reach.
+            unreachable = request.cluster.is_joined and request.scratch is None
+            store = Store((staging if unreachable else scratch) / "state")
+        from_text = isinstance(request.source, CsvSource)
+        writer = Writer(staging, destination.kind, request.columns, from_text)
+        _, result = job.solve(store, writer)
+        if not result.converged and not keep_unconverged:
+            result = replace(result, seconds=time.perf_counter() - began)
+            destination.write_summary(result.to_json())
+            return result
+        staged = writer.finish(job.prepared.table)
+        result = replace(result, output=os.fspath(output), seconds=time.perf_counter() - began)
+        destination.publish(staged, result.to_json())
+        return result
+
+
+def plan(
+    input: PathName,
+    targets: Any,
+    output: PathName,
+    *,
+    summary: PathName | None = None,
+    overwrite: bool = False,
+    checkpoint: PathName | None = None,
+    progress: Observer = ignore,
+    **options: Any,
+) -> Plan:
+    """Make the checks that `run` makes before solving, and say what it would do."""
+    saved = absolute(checkpoint)
+    request, destination = _checked(input, targets, output, summary, overwrite, saved, options)
+    with storage_errors(), request.opened(progress) as (job, _):
+        if saved is not None:
+            checkpoints.require_same_job(saved, job.identity)
+        return _plan(job, request, destination)
+
+
+def _plan(job: Job, request: Request, destination: Destination) -> Plan:
+    scratch = None if request.cluster.is_joined else request.local_scratch
+    return make_plan(job, request.source, destination, scratch)
+
+
+def _checked(
+    input: PathName,
+    targets: Any,
+    output: PathName,
+    summary: PathName | None,
+    overwrite: bool,
+    checkpoint: Path | None,
+    options: dict[str, Any],
+) -> tuple[Request, Destination]:
+    request = Request.of(input, targets, options)
+    source = request.source
+    require_results_absent(source.name, source.schema.names, request.columns)
+    destination = Destination(Path(output).resolve(), absolute(summary), overwrite)
     destination.require_free(
         [Path(p) for p in (input, targets) if isinstance(p, str | os.PathLike)]
     )
     if destination.kind == "csv":
         require_csv_can_hold(source.schema)
-
-    with storage_errors(), _opened(source, columns, settings, cluster, progress) as table:
-        q, result = calibrate_table(table, columns, totals, settings, progress)
-        if not result.converged and not keep_unconverged:
-            result = replace(result, seconds=time.perf_counter() - began)
-            destination.write_summary(result.to_json())
-            return result
-        progress(Progress("writing"))
-        with destination.staging() as folder:
-            staged = _stage(table, q, columns, isinstance(source, CsvSource), destination, folder)
-            result = replace(result, output=os.fspath(output), seconds=time.perf_counter() - began)
-            destination.publish(staged, result.to_json())
-        return result
-
-
-def verify(
-    output: PathName,
-    targets: Any,
-    *,
-    client: Client | None = None,
-    scheduler: str | None = None,
-    workers: int | None = None,
-    memory_limit: str | int | None = None,
-    progress: Observer = ignore,
-    **options: Any,
-) -> Verification:
-    """Measure a written table against its targets. Give the run's table and order options."""
-    settings = Options.from_keywords(options)
-    cluster = Cluster(
-        client=client, scheduler=scheduler, workers=workers, memory_limit=memory_limit
-    )
-    totals = as_targets(targets)
-    source = open_table(Path(output))
-    if int((source.schema.metadata or {}).get(write.FORMAT_KEY, 0)) > write.FORMAT_VERSION:
-        raise InputError(f"{source.name} was written by a later release. Upgrade distcal.")
-    columns = match_columns(source.name, source.schema.names, totals, settings)
-    require_numeric(source.name, source.schema, columns.results)
-
-    with storage_errors(), _opened(source, columns, settings, cluster, progress) as table:
-        progress(Progress("reading and checking"))
-        prepared = prepare(table, columns, totals, settings)
-        progress(Progress("measuring the result"))
-        measured = audit(prepared, table.pieces.map(_read_results, columns), settings)
-    return Verification(
-        broken=measured.broken,
-        rows=measured.rows,
-        max_row_error=measured.max_row_error,
-        max_share_error=measured.max_share_error,
-        allowed_error=measured.allowed_error,
-        order_violations=measured.order_violations,
-        out_of_range=measured.out_of_range,
-        spread_kept=measured.spread_kept,
-        warnings=prepared.notes,
-    )
-
-
-@contextmanager
-def _opened(
-    source: Source, columns: Columns, options: Options, cluster: Cluster, observe: Observer
-) -> Iterator[Table]:
-    observe(Progress("starting"))
-    pieces = source.split(rows_per_partition(options, len(columns.classes)))
-    with cluster.runner(len(pieces)) as runner:
-        sizes = [piece.rows for piece in pieces]
-        yield Table(source.name, source.schema, Partitions(runner, pieces), sizes)
-
-
-def _stage(
-    table: Table,
-    q: Partitions[Matrix],
-    columns: Columns,
-    from_text: bool,
-    destination: Destination,
-    folder: Path,
-) -> Path:
-    if destination.kind == "csv":
-        parts = write.write_csv_parts(table, q, columns, folder / "parts")
-    else:
-        parts = write.write_parquet_parts(table, q, columns, from_text, folder / "parts")
-    if destination.kind == "folder":
-        return folder / "parts"
-    if len(parts) == 1:
-        return parts[0]
-    q.runner.call(write.join_parts, parts, folder / "joined").get()
-    return folder / "joined"
-
-
-def _read_results(piece: Piece, columns: Columns) -> Matrix:
-    return as_matrix(piece.read(columns.results), columns.results)
-
-
-def _absolute(path: PathName) -> Path:
-    """Workers have working directories of their own."""
-    return Path(path).resolve()
+    for flag, folder in ("--checkpoint", checkpoint), ("--scratch", request.scratch):
+        if folder and (within(folder, Path(input)) or within(folder, destination.output)):
+            raise InputError(f"{flag} {folder} lies in the input or the output. Choose another.")
+    if checkpoint is not None:
+        require_writable(checkpoint)
+        checkpoints.require_usable(checkpoint)
+    return request, destination

@@ -7,16 +7,18 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 from dask.base import is_dask_collection
+from dask.system import CPU_COUNT
 from distributed import Client, default_client
 
 from distcal.api import containers
 from distcal.api.containers import NAME, WEIGHTS, ArrayContainer, Container
-from distcal.api.pipeline import calibrate_table
+from distcal.api.pipeline import Job
 from distcal.api.summary import Summary
 from distcal.api.totals import as_targets
 from distcal.engines.dask_runner import DaskRunner
-from distcal.engines.placement import rows_per_partition
 from distcal.engines.runner import InlineRunner
+from distcal.engines.sizing import limits_for
+from distcal.engines.store import Store
 from distcal.errors import CalibrationWarning, InputError
 from distcal.options import Options
 from distcal.progress import Observer, ignore
@@ -48,7 +50,8 @@ def calibrate(
         P: An array of rows × classes, or a pandas, Arrow or Dask table in which class x is the
             column `p_x` or `x`. It is never changed.
         totals: Counts, shares or percentages. For an array, a sequence in column order. For a
-            table, a mapping or Series by class, a `class,total` table, or the path of one.
+            table, a mapping or Series by class, a `class,total` table, or the path of one. With
+            `by`, such a table has those columns too, and a mapping has one for each stratum.
         weights: A value for each row, or the name of a column.
         client: The Dask cluster to work on. Without one, a Dask table uses the default client if
             there is one, and anything else is solved in this process.
@@ -72,10 +75,12 @@ def calibrate(
         settings, weights = replace(settings, weight=weights), None
     container = _container(P, settings)
     is_array = isinstance(container, ArrayContainer)
+    if is_array and settings.by:
+        raise InputError("`by` names columns, so give `P` as a table that has them.")
     if is_array:
         settings = replace(settings, columns=container.names)
     labels = settings.columns and [c.removeprefix(settings.input_prefix) for c in settings.columns]
-    targets = as_targets(totals, labels)
+    targets = as_targets(totals, settings.by or (), labels)
     columns = match_columns(NAME, container.names, targets, settings)
     require_results_absent(NAME, [] if is_array else container.names, columns)
     if weights is not None:
@@ -83,11 +88,12 @@ def calibrate(
 
     if client is None and is_dask_collection(P):
         client = _default_client()
-    runner = InlineRunner() if client is None else DaskRunner(client)
-    table = container.open(
-        runner, columns, weights, rows_per_partition(settings, len(columns.scores))
+    runner = InlineRunner(CPU_COUNT) if client is None else DaskRunner(client)
+    limits = limits_for(settings, len(columns.scores), 8 * len(columns.inputs), runner.resources)
+    job = Job(
+        container.open(runner, columns, weights, limits), columns, targets, settings, progress
     )
-    q, summary = calibrate_table(table, columns, targets, settings, progress)
+    q, summary = job.solve(Store())
     if not summary.converged:
         warnings.warn(f"{summary.status}: {summary.warnings[-1]}", CalibrationWarning, stacklevel=2)
     alone, joined = container.results(q, columns)

@@ -24,7 +24,8 @@ class Summary:
     engine: str
     partitions: int
     rows: int
-    distinct_rows: int
+    distinct_rows: int | None
+    sample_rows: int
     iterations: int
     feasibility_sweeps: int
     gap: float
@@ -35,11 +36,13 @@ class Summary:
     max_share_error: float
     allowed_error: float
     order_violations: int
+    order_check: str
     order_source: str
     spread_kept: float
     targets: dict[str, float]
     totals_before: dict[str, float]
     totals_after: dict[str, float]
+    strata: list[dict[str, Any]]
     seconds: float
     warnings: list[str]
     options: dict[str, Any]

@@ -3,18 +3,21 @@
 import math
 import textwrap
 
-from distcal import Summary, Verification
+from distcal import Plan, Summary, Verification
+from distcal.engines.sizing import in_units
+from distcal.tables.reconcile import some
 
 _MOST_CLASSES = 12
 
 
 def describe_run(summary: Summary) -> str:
     sweeps = f", {summary.iterations:,} sweeps" if summary.iterations else ""
+    strata = f"{len(summary.strata):,} strata, " if summary.strata else ""
     where = "on Dask" if summary.engine == "dask" else "in process"
     return "\n".join(
         [
             f"{summary.status}: {summary.rows:,} rows, {len(summary.targets)} classes, "
-            f"{summary.solver} {where}{sweeps}, {summary.seconds:.1f} s",
+            f"{strata}{summary.solver} {where}{sweeps}, {summary.seconds:.1f} s",
             "",
             *_totals(summary),
             "",
@@ -28,7 +31,7 @@ def describe_run(summary: Summary) -> str:
 
 
 def describe_verification(found: Verification) -> str:
-    verdict = "every guarantee holds" if found.holds else "BROKEN: " + "; ".join(found.broken)
+    verdict = "every guarantee holds" if found.holds else "BROKEN: " + some(found.broken)
     return "\n".join(
         [
             f"{found.rows:,} rows: {verdict}",
@@ -40,14 +43,39 @@ def describe_verification(found: Verification) -> str:
     )
 
 
+def describe_plan(plan: Plan) -> str:
+    limit = f" of {in_units(plan.worker_limit)}" if plan.worker_limit else ""
+    strata = f", {plan.strata:,} strata" if plan.strata > 1 else ""
+    engine = f"Dask, {plan.workers} workers" if plan.engine == "dask" else "in process"
+    steps = [*plan.steps, "measure and write"]
+    return "\n".join(
+        [
+            "The input is valid and the plan fits. Nothing was written.",
+            f"table        {plan.rows:,} rows (about {plan.distinct_rows:,} distinct), "
+            f"{plan.classes} classes{strata}",
+            f"partitions   {plan.partitions:,}, of up to {plan.partition_rows:,} rows",
+            f"engine       {engine}",
+            *(f"step {number:<8}{step}" for number, step in enumerate(steps, 1)),
+            f"memory       about {in_units(plan.worker_bytes)}{limit} a worker, for its tasks",
+            f"disk         about {in_units(plan.output_bytes)} for the output, "
+            f"and {in_units(plan.scratch_bytes)} of scratch",
+            *_notes(plan.warnings),
+        ]
+    )
+
+
 def _totals(summary: Summary) -> list[str]:
     before, after = summary.totals_before, summary.totals_after
     weight = sum(before.values())
-    unit = weight / sum(summary.targets.values())
+    wanted = dict.fromkeys(before, 0.0)  # in the table's weights, whatever the targets' units
+    for part in summary.strata or [summary.to_dict()]:
+        unit = sum(part["totals_before"].values()) / (sum(part["targets"].values()) or 1.0)
+        for c, total in part["targets"].items():
+            wanted[c] += total * unit
     most_moved = sorted(before, key=lambda c: -abs(after[c] - before[c]))[:_MOST_CLASSES]
     places = max(0, 5 - math.floor(math.log10(weight)) - 1)
     rows = [["class", "before", "after", "target"]] + [
-        [c, *(f"{v:,.{places}f}" for v in (before[c], after[c], summary.targets[c] * unit))]
+        [c, *(f"{v:,.{places}f}" for v in (before[c], after[c], wanted[c]))]
         for c in before
         if c in most_moved
     ]

@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 import click
 
+from distcal.engines.cluster import Cluster
 from distcal.options import InputKind, Options, SolverName, Ties
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -29,7 +30,12 @@ def _names(context: click.Context, flag: click.Parameter, text: str | None) -> l
 
 
 table = _group(
-    click.option("--targets", required=True, metavar="FILE", help="CSV of class,total."),
+    click.option(
+        "--targets",
+        required=True,
+        metavar="FILE",
+        help="CSV of class,total, after any --by columns.",
+    ),
     _option(
         "--columns",
         "The score columns, if not all that have the prefix.",
@@ -37,6 +43,7 @@ table = _group(
         callback=_names,
     ),
     _option("--weight", "The column of row weights.", metavar="COL"),
+    _option("--by", "The columns whose cells are strata.", metavar="COL,COL", callback=_names),
     _option("--input-kind", "What the scores are.", type=click.Choice(get_args(InputKind))),
     _option("--input-prefix", "Class x is the column PREFIXx, or else x.", metavar="PREFIX"),
     _option("--output-prefix", "Class x's result is the column PREFIXx.", metavar="PREFIX"),
@@ -74,6 +81,17 @@ cluster = _group(
     click.option("--scheduler", metavar="ADDRESS", help="Join a running Dask cluster."),
     click.option("--workers", type=int, metavar="N", help="Start a local Dask cluster."),
     click.option("--memory-limit", metavar="SIZE", help="For each local worker, such as 3GB."),
+    click.option(
+        "--timeout",
+        default=Cluster.timeout,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long to wait for an absent scheduler or workers.",
+    ),
+)
+
+partitions = _group(
+    click.option("--scratch", metavar="DIR", help="Where state goes that memory cannot hold."),
     _option("--partition-rows", "The rows that one task holds.", type=int, metavar="R"),
     _option("--seed", "Seeds sampling.", metavar="N"),
 )

@@ -13,9 +13,11 @@ import click
 
 import distcal
 from distcal.cli import flags
-from distcal.cli.closing import describe_run, describe_verification
+from distcal.cli.closing import describe_plan, describe_run, describe_verification
 from distcal.cli.watch import watching
+from distcal.engines.store import Store
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _DEMO_TABLE, _DEMO_TARGETS = "anes96.csv", "anes96.targets.csv"
 
 
@@ -31,28 +33,66 @@ def commands() -> None:
 @click.option("--summary", metavar="FILE", help="Where the JSON summary goes, if not with OUT.")
 @click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 @click.option("--keep-unconverged", is_flag=True, help="Write OUT whatever the status.")
+@click.option("--dry-run", is_flag=True, help="Check the input, print the plan, and stop.")
+@click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
+@click.option(
+    "--checkpoint-every",
+    default=Store.seconds_between_saves,
+    show_default=True,
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="Between saves of a table that is solved as one task.",
+)
 @flags.table
 @flags.solver
 @flags.cluster
-def run(**arguments: Any) -> None:
+@flags.partitions
+def run(dry_run: bool, **arguments: Any) -> None:
     """Calibrate INPUT, a Parquet file or folder, or a CSV file.
 
     Exits 0 if converged, 2 on bad input, 3 at the iteration limit, 4 if flattened, and 5 if the
     cluster or the storage was lost.
     """
-    sys.exit(_run(**arguments))
+    if not dry_run:
+        sys.exit(_run(**arguments))
+    del arguments["keep_unconverged"], arguments["checkpoint_every"]
+    with watching() as progress:
+        plan = distcal.plan(**arguments, progress=progress)
+    click.echo(describe_plan(plan))
 
 
 @commands.command()
 @click.argument("output", metavar="OUT")
 @flags.table
 @flags.cluster
+@flags.partitions
 def verify(**arguments: Any) -> None:
     """Measure a written table's guarantees afresh. Exits 1 if one is broken."""
     with watching() as progress:
         found = distcal.verify(**arguments, progress=progress)
     click.echo(describe_verification(found))
     sys.exit(0 if found.holds else 1)
+
+
+@commands.command()
+@click.argument("folder")
+@click.option("--rows", type=int, required=True, metavar="N", help="How many rows.")
+@click.option("--classes", default=4, show_default=True, metavar="J", help="How many classes.")
+@click.option("--distinct", type=int, metavar="K", help="Draw every row from K distinct ones.")
+@click.option("--strata", type=int, metavar="S", help="Add a `stratum` column of S equal strata.")
+@click.option("--weights", is_flag=True, help="Add a `weight` column.")
+@click.option(
+    "--seed", default=0, show_default=True, metavar="N", help="The same seed, the same bytes."
+)
+@flags.cluster
+def synth(**arguments: Any) -> None:
+    """Write a seeded table and its targets into the new FOLDER, to size a cluster."""
+    table, targets = distcal.synth(**arguments)
+    extra = " --by stratum" * bool(arguments["strata"]) + " --weight weight" * arguments["weights"]
+    click.echo(f"Wrote {arguments['rows']:,} rows. To calibrate them:")
+    click.echo(
+        f"distcal run {table} --targets {targets}{extra} --output {table.with_name('output')}"
+    )
 
 
 @commands.command()
@@ -96,11 +136,14 @@ def _run(**arguments: Any) -> int:
 
 def _terminate(number: int, frame: FrameType | None) -> None:
     """Unwind as an exit does, so that workers stop and partial files go."""
+    for again in _SIGNALS:
+        signal.signal(again, signal.SIG_IGN)  # A second one would cut the cleaning short.
     sys.exit(128 + number)
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, _terminate)
+    for number in _SIGNALS:
+        signal.signal(number, _terminate)
     try:
         commands(prog_name="distcal")
     except distcal.DistcalError as error:

@@ -52,4 +52,6 @@ def _describe(progress: Progress) -> str:
         "row error {:.1e}": progress.row_error,
     }
     shown = [form.format(value) for form, value in figures.items() if value is not None]
+    if progress.done is not None:
+        shown.append(f"{progress.done[0]:,} of {progress.done[1]:,} done")
     return ", ".join([progress.stage, *shown])

@@ -1,22 +1,21 @@
 """Starting a Dask cluster on this machine, or joining one."""
 
 import logging
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import dask
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 from distributed import Client, LocalCluster
 
-from distcal.engines.dask_runner import DaskRunner
+from distcal.engines.dask_runner import DEFAULT_TIMEOUT, DaskRunner
 from distcal.engines.runner import InlineRunner, Runner
 from distcal.errors import InputError, ResourceError
 
 _LOOPBACK = "127.0.0.1"
-_WORKER_WAIT_SECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +27,8 @@ class Cluster:
     workers: int | None = None
     memory_limit: str | int | None = None
     """For each worker that distcal starts."""
+    timeout: float = DEFAULT_TIMEOUT
+    """Seconds to wait for a scheduler or workers that are absent."""
 
     def __post_init__(self) -> None:
         if sum(choice is not None for choice in (self.client, self.scheduler, self.workers)) > 1:
@@ -36,26 +37,32 @@ class Cluster:
             )
         if self.workers is not None and self.workers < 1:
             raise InputError(f"--workers must be at least 1, not {self.workers}.")
-        if self.memory_limit is not None and (self.client or self.scheduler):
+        if self.memory_limit is not None and self.is_joined:
             raise InputError(
                 "--memory-limit applies to workers that distcal starts. For a running cluster, "
                 "give it to `dask worker` instead."
             )
+        if not self.timeout > 0:
+            raise InputError(f"--timeout must be a positive number of seconds, not {self.timeout}.")
         self._worker_bytes()
 
+    @property
+    def is_joined(self) -> bool:
+        return self.client is not None or self.scheduler is not None
+
     @contextmanager
-    def runner(self, partitions: int) -> Iterator[Runner]:
-        """A runner for a table of so many partitions. Whatever it starts ends with it."""
+    def runner(self, large: bool, scratch: Path | None = None) -> Iterator[Runner]:
+        """Whatever this starts ends with it. Its workers spill to `scratch`."""
         with ExitStack() as stack:
             if self.client is not None:
-                yield DaskRunner(self.client)
+                yield DaskRunner(self.client, self.timeout)
             elif self.scheduler is not None:
-                yield DaskRunner(_join(self.scheduler, stack))
-            elif self.workers is not None or partitions > 1:
-                workers = self.workers or min(CPU_COUNT, partitions)
-                yield DaskRunner(_start(workers, self._worker_bytes(), stack))
+                yield DaskRunner(_join(self.scheduler, self.timeout, stack), self.timeout)
+            elif self.workers is not None or self.memory_limit is not None or large:
+                client = _start(self.workers or CPU_COUNT, self._worker_bytes(), scratch, stack)
+                yield DaskRunner(client, self.timeout)
             else:
-                yield InlineRunner()
+                yield InlineRunner(CPU_COUNT)
 
     def _worker_bytes(self) -> int | None:
         if self.memory_limit is None:
@@ -64,19 +71,17 @@ class Cluster:
             limit = parse_bytes(self.memory_limit)
         except ValueError:
             limit = 0
-        if limit < 400_000_000:  # An idle worker with its libraries loaded needs about this much.
+        if limit < 600_000_000:  # Dask pauses a worker at 80%, and an idle one holds over half.
             raise InputError(
-                f"--memory-limit must be a size of at least 400MB, such as 3GB, "
+                f"--memory-limit must be a size of at least 600MB, such as 3GB, "
                 f"not {self.memory_limit!r}."
             )
         return limit
 
 
-def _start(workers: int, memory: int | None, stack: ExitStack) -> Client:
-    scratch = tempfile.TemporaryDirectory(
-        prefix="distcal-", dir=dask.config.get("temporary-directory"), ignore_cleanup_errors=True
-    )
-    stack.enter_context(dask.config.set({"temporary-directory": stack.enter_context(scratch)}))
+def _start(workers: int, memory: int | None, scratch: Path | None, stack: ExitStack) -> Client:
+    if scratch is not None:
+        stack.enter_context(dask.config.set({"temporary-directory": str(scratch)}))
     cluster = LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
@@ -91,23 +96,29 @@ def _start(workers: int, memory: int | None, stack: ExitStack) -> Client:
     return client
 
 
-def _join(address: str, stack: ExitStack) -> Client:
+def _join(address: str, timeout: float, stack: ExitStack) -> Client:
     try:
-        client: Client = stack.enter_context(Client(address, set_as_default=False))
+        client = Client(address, timeout=timeout, set_as_default=False)
     except ValueError as error:
         raise InputError(
             f"--scheduler {address} is not an address ({error}). Give it as tcp://HOST:PORT."
         ) from error
     except OSError as error:
         raise ResourceError(
-            f"No Dask scheduler answered at {address}. Check the address, and that "
-            "`dask scheduler` is running there."
+            f"No Dask scheduler answered at {address} within {timeout:g} s. Check the address, "
+            "and that `dask scheduler` is running there."
         ) from error
+    stack.callback(_close, client)
     try:
-        client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
+        client.wait_for_workers(1, timeout=timeout)
     except TimeoutError as error:
         raise ResourceError(
-            f"The scheduler at {address} had no workers after {_WORKER_WAIT_SECONDS} s. "
+            f"The scheduler at {address} had no workers after {timeout:g} s. "
             f"Start some with `dask worker {address}`."
         ) from error
     return client
+
+
+def _close(client: Client) -> None:
+    with suppress(OSError):  # The scheduler may be gone, and the job's own outcome matters more.
+        client.close(timeout=5)

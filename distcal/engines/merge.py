@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distcal.engines.partitions import Partitions, partition_count
-from distcal.kernels.arrays import Integers, Matrix
+from distcal.kernels.arrays import Matrix, Positions
 from distcal.kernels.hashing import group_identical, hash_rows
 from distcal.solvers.engine import Scores
 
@@ -15,7 +15,7 @@ class Merged(NamedTuple):
     """A chunk's distinct rows, in the order of their hashes."""
 
     scores: Scores
-    group: Integers  # for each row that went in, the distinct row that stands for it
+    group: Positions  # for each row that went in, the distinct row that stands for it
 
 
 class DistinctRows:
@@ -27,33 +27,20 @@ class DistinctRows:
         buckets = max(least_buckets, partition_count(sum(sizes), rows_per_task))
         packets = self._within.map(_split_by_hash, buckets).exchange(buckets)
         self._sizes = packets.map(_packet_sizes)
-        self._between = packets.view(concatenate).map(_merge)
+        self._between = packets.view(Scores.concatenate).map(_merge)
         self.scores: Partitions[Scores] = self._between.view(attrgetter("scores"))
         self.count = sum(self._between.collect(_distinct_count))
 
     def expand(self, values: Partitions[Matrix]) -> Partitions[Matrix]:
         """From a value for each distinct row to one for each original row."""
         packets = self._between.map(_split_by_source, values, self._sizes)
-        return self._within.map(_expand, packets.exchange(len(self._within)))
-
-
-def concatenate(chunks: list[Scores]) -> Scores:
-    p = np.hstack([chunk.p for chunk in chunks])
-    shared = all(chunk.keys is chunk.p for chunk in chunks)
-    keys = p if shared else np.hstack([chunk.keys for chunk in chunks])
-    return Scores(p, keys, np.concatenate([chunk.weight for chunk in chunks]))
-
-
-def _select(scores: Scores, rows: Integers) -> Scores:
-    p = scores.p.take(rows, axis=1)
-    keys = p if scores.keys is scores.p else scores.keys.take(rows, axis=1)
-    return Scores(p, keys, scores.weight[rows])
+        return self._within.view(_expand, packets.exchange(len(self._within)))
 
 
 def _merge(scores: Scores) -> Merged:
     members, group = group_identical(scores.keys)
     weight = np.bincount(group, scores.weight, len(members)).astype(np.float64)
-    return Merged(_select(scores, members)._replace(weight=weight), group)
+    return Merged(scores.select(members)._replace(weight=weight), group)
 
 
 def _distinct_count(merged: Merged) -> int:
@@ -64,7 +51,7 @@ def _split_by_hash(merged: Merged, buckets: int) -> list[Scores]:
     borders = np.array([(b << 64) // buckets for b in range(1, buckets)], np.uint64)
     hashes = hash_rows(merged.scores.keys)
     pieces = np.split(np.arange(len(hashes)), np.searchsorted(hashes, borders))
-    return [_select(merged.scores, rows) for rows in pieces]
+    return [merged.scores.select(rows) for rows in pieces]
 
 
 def _packet_sizes(packets: list[Scores]) -> list[int]:

@@ -1,20 +1,26 @@
 """The engine for a table in many chunks. No task, nor the client, holds a whole column."""
 
-from functools import cached_property, partial
+from collections.abc import Callable
+from functools import cached_property
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distcal.engines.partitions import Partitions
+from distcal.engines.runner import Ref
 from distcal.engines.sort import SEGMENTS, Layout, SortedColumns
+from distcal.engines.whole import run_alone
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.cuts import Sketch, find_cuts, sketch
 from distcal.kernels.isotonic import Blocks, fit_chain
 from distcal.kernels.order import count_violations
 from distcal.options import Ties
+from distcal.progress import Observer
 from distcal.solvers.engine import Chunked, Projection, Scores
+
+T = TypeVar("T")
 
 
 class SegmentFits(NamedTuple):
@@ -29,16 +35,16 @@ class PartitionedEngine:
         self.scores = scores
         self.ties = ties
         self._seed = seed
-        self._last_cuts: Vector | None = None
 
     def isotonic(self, mass: Chunked[Vector]) -> Projection:
-        columns = self._columns
-        per_cell = mass.view(np.tile, (columns.levels.shape[1], 1))
-        return partial(self._project, columns.layouts.map(_ranked, columns.to_columns(per_cell)))
+        return _Projection(self._columns, mass)
+
+    def alone(self, function: Callable[..., T], observe: Observer, *args: Any) -> Ref[T]:
+        return run_alone(self.scores.runner, function, observe, *args)
 
     def order_violations(self, values: Chunked[Matrix]) -> int:
         columns = self._columns
-        arranged = columns.to_columns(values).map(np.asarray)
+        arranged = columns.to_columns(values).kept()
         peaks = np.array(columns.layouts.collect(_peaks, arranged)).reshape(columns.levels.shape)
         floors = self.scores.like(_floors(peaks, columns.levels, columns.pooled))
         return columns.layouts.sum(_violations, arranged, floors).get()
@@ -47,13 +53,18 @@ class PartitionedEngine:
     def _columns(self) -> SortedColumns:
         return SortedColumns(self.scores, self.ties, len(self.scores), self._seed)
 
-    def _project(
-        self, masses: Partitions[list[Vector]], values: Chunked[Matrix]
-    ) -> Chunked[Matrix]:
-        columns = self._columns
-        fits = columns.layouts.map(_fit_segments, columns.to_columns(values), masses)
+
+class _Projection:
+    def __init__(self, columns: SortedColumns, mass: Chunked[Vector]) -> None:
+        self._columns = columns
+        per_cell = mass.view(np.tile, (columns.levels.shape[1], 1))
+        self._masses = columns.layouts.map(_ranked, columns.to_columns(per_cell))
         # Cuts move little between sweeps, so sketches sharp at the last ones usually suffice.
-        focus = np.empty((*columns.levels.shape, 0)) if self._last_cuts is None else self._last_cuts
+        self._last_cuts: Vector = np.empty((*columns.levels.shape, 0))
+
+    def __call__(self, values: Chunked[Matrix]) -> Chunked[Matrix]:
+        columns, focus = self._columns, self._last_cuts
+        fits = columns.layouts.map(_fit_segments, columns.to_columns(values), self._masses)
         while True:
             sketches = fits.map(_sketches, fits.like(focus))
             found = fits.runner.call(_find_cuts, sketches.parts, columns.levels, columns.pooled)

@@ -11,8 +11,6 @@ from distcal.solvers.engine import Chunked
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-_FAN_IN = 16
-
 
 class Partitions(Chunked[T_co]):
     """The solvers' `Chunked`, with what engines and tables need besides."""
@@ -31,12 +29,19 @@ class Partitions(Chunked[T_co]):
     def view(self, function: Callable[..., T], *args: Any) -> "Partitions[T]":
         return self.like(Recipe(function, *row) for row in self._aligned(args))
 
-    def sum(self, function: Callable[..., T], *args: Any) -> Ref[T]:
+    def sum(self, function: Callable[..., T], *args: Any, fan_in: int = 16) -> Ref[T]:
         terms: list[Ref[T]] = self.map(function, *args).parts
         while len(terms) > 1:  # The tree's shape, and so its rounding, ignores the workers.
-            starts = range(0, len(terms), _FAN_IN)
-            terms = [self.runner.call(_add, terms[start : start + _FAN_IN]) for start in starts]
+            starts = range(0, len(terms), fan_in)
+            terms = [self.runner.call(_add, terms[start : start + fan_in]) for start in starts]
         return terms[0]
+
+    def numbers(self) -> "Partitions[int]":
+        return self.like(range(len(self)))
+
+    def kept(self) -> "Partitions[T_co]":
+        """The same values, computed once."""
+        return self if all(isinstance(part, Ref) for part in self.parts) else self.map(_keep)
 
     def collect(self, function: Callable[..., T], *args: Any) -> list[T]:
         """Bring a result for each partition to this process."""
@@ -48,9 +53,12 @@ class Partitions(Chunked[T_co]):
         A task picks out each packet where its source is, so that only the packet travels.
         """
         return self.like(
-            [self.runner.call(operator.getitem, source, destination) for source in self.parts]
+            [self.runner.call(packet, source, destination) for source in self.parts]
             for destination in range(destinations)
         )
+
+    def subset(self, indices: Iterable[int]) -> "Partitions[T_co]":
+        return self.like(self.parts[i] for i in indices)
 
     def like(self, parts: Iterable[Any]) -> "Partitions[Any]":
         return Partitions(self.runner, parts)
@@ -63,6 +71,14 @@ class Partitions(Chunked[T_co]):
 def partition_count(rows: int, rows_per_task: int) -> int:
     """How many partitions a shuffle needs, with room for their sizes to vary by chance."""
     return 1 if rows <= rows_per_task else -(-rows * 11 // (rows_per_task * 10))
+
+
+def packet(packets: list[T], destination: int) -> T:
+    return packets[destination]
+
+
+def _keep(value: T) -> T:
+    return value
 
 
 def _add(terms: list[Any]) -> Any:

@@ -2,40 +2,59 @@
 
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import cast
+from typing import Literal, cast
 
 import numpy as np
 
-from distcal.engines.merge import DistinctRows, concatenate
+from distcal.engines.merge import DistinctRows
 from distcal.engines.partitioned import PartitionedEngine
 from distcal.engines.partitions import Partitions
-from distcal.engines.runner import InlineRunner, Runner
-from distcal.engines.whole import WholeEngine
+from distcal.engines.sizing import ONE_TASK_CELLS, Limits
+from distcal.engines.store import Store
+from distcal.engines.whole import WholeEngine, run_alone
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.options import Options
 from distcal.progress import Observer, Progress
 from distcal.solvers import strategy
-from distcal.solvers.engine import Engine, Scores
-from distcal.solvers.strategy import Evidence
-
-_PARTITION_CELLS = 4_000_000
-# A constant, not the memory to hand, so that the result does not depend on the cluster's size.
-_ONE_TASK_CELLS = 10_000_000
-_ONE_TASK_BYTES_PER_CELL = 250  # a solve's peak, with room to stay under Dask's spilling mark
+from distcal.solvers.engine import Engine, OpenEngine, Scores
+from distcal.solvers.strategy import Brief, Evidence
 
 
 @dataclass(frozen=True)
-class Solved:
-    q: Partitions[Matrix]
-    """Chunked as the input was."""
-    evidence: Evidence
+class Extent:
+    rows: int
+    weight: float
     distinct_rows: int
+    """An estimate."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What is the same for every stratum of a job."""
+
+    options: Options
+    limits: Limits
+    store: Store
+
+    @property
+    def forced_apart(self) -> bool:
+        return self.options.partition_rows is not None and self.sweeps_forced
+
+    @property
+    def sweeps_forced(self) -> bool:
+        return self.options.solver in ("admm", "dykstra")
+
+    def within(self, scope: str) -> "Setting":
+        return replace(self, store=self.store.within(scope))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    evidence: Evidence
+    distinct_rows: int | None
+    """None if they were not merged, and so not counted."""
     partitions: int
     """How many the solver worked on."""
-
-
-def rows_per_partition(options: Options, classes: int) -> int:
-    return options.partition_rows or max(1, _PARTITION_CELLS // classes)
 
 
 def engine_for(scores: Partitions[Scores], options: Options) -> Engine:
@@ -44,55 +63,59 @@ def engine_for(scores: Partitions[Scores], options: Options) -> Engine:
     return PartitionedEngine(scores, options.ties, options.seed)
 
 
-def solve(
-    scores: Partitions[Scores], rows: int, shares: Vector, options: Options, observe: Observer
-) -> Solved:
-    classes = len(shares)
-    forced_apart = options.partition_rows is not None and options.solver in ("admm", "dykstra")
-    observe(Progress("merging identical rows"))
-    least_buckets = len(scores) if forced_apart else 1
-    distinct = DistinctRows(scores, rows_per_partition(options, classes), least_buckets)
-    gap = options.gap or strategy.default_gap(distinct.count * classes, options.solver)
-    # Stable ties order identical rows by position, so they are counted but must stay apart.
-    merging = options.ties != "stable"
-    if merging:
-        scores, rows = distinct.scores, distinct.count
+def merging_pays(extent: Extent, classes: int, setting: Setting) -> bool:
+    """A shuffle costs more than the few passes that certify a huge table, but less than sweeps."""
+    if setting.options.ties == "stable":  # Identical rows are then ordered, and must stay apart.
+        return False
+    if extent.rows * classes <= ONE_TASK_CELLS:
+        return True
+    sweeping = setting.sweeps_forced or extent.distinct_rows <= setting.limits.one_task_rows
+    return extent.distinct_rows <= extent.rows / (2 if sweeping else 10)
 
-    rows_per_task = options.partition_rows or _one_task_cells(scores.runner) // classes
+
+def place(rows: int, partitions: int, setting: Setting) -> Literal["one task", "partitions"]:
+    fits = rows <= setting.limits.one_task_rows and not setting.forced_apart
+    return "one task" if fits or partitions == 1 else "partitions"
+
+
+def solve(
+    scores: Partitions[Scores], extent: Extent, shares: Vector, setting: Setting, observe: Observer
+) -> tuple[Partitions[Matrix], Outcome]:
+    """The result is chunked as the input is."""
+    options, limits, classes = setting.options, setting.limits, len(shares)
+    rows, distinct = extent.rows, None
+    if merging_pays(extent, classes, setting):
+        observe(Progress("merging identical rows"))
+        least_buckets = len(scores) if setting.forced_apart else 1
+        distinct = DistinctRows(scores, limits.partition_rows, least_buckets)
+        scores, rows = distinct.scores, distinct.count
     if options.solver == "qp":
-        strategy.require_qp_fits(rows, classes, rows_per_task)
-    if len(scores) == 1 or (rows <= rows_per_task and not forced_apart):
-        q, evidence = _solve_as_one_task(scores, shares, options, gap, observe)
-        partitions = 1
+        strategy.require_qp_fits(rows, classes, limits.one_task_rows)
+    gap = options.gap or strategy.default_gap(rows * classes, options.solver)
+    brief = Brief(shares, gap, extent.weight / rows, limits.one_task_rows)
+
+    if place(rows, len(scores), setting) == "one task":
+        runner, partitions = scores.runner, 1
+        result = run_alone(runner, _solve_here, observe, scores.parts, brief, setting)
+        evidence = runner.call(itemgetter(1), result).get()
+        q = scores.like(runner.call(_piece, result, i) for i in range(len(scores)))
     else:
-        table, evidence = strategy.solve(engine_for(scores, options), shares, options, gap, observe)
+        engine, journal = engine_for(scores, options), setting.store.journal(scores)
+        table, evidence = strategy.solve(engine, brief, options, journal, observe)
         q, partitions = cast(Partitions[Matrix], table), len(scores)
 
-    if merging:
-        q, evidence = distinct.expand(q), replace(evidence, path=["merge", *evidence.path])
-    return Solved(q, evidence, distinct.count, partitions)
-
-
-def _one_task_cells(runner: Runner) -> int:
-    memory = runner.task_memory()
-    return min(_ONE_TASK_CELLS, memory // _ONE_TASK_BYTES_PER_CELL) if memory else _ONE_TASK_CELLS
-
-
-def _solve_as_one_task(
-    scores: Partitions[Scores], shares: Vector, options: Options, gap: float, observe: Observer
-) -> tuple[Partitions[Matrix], Evidence]:
-    runner = scores.runner
-    with runner.relay(observe) as relayed:
-        result = runner.call(_solve_here, scores.parts, shares, options, gap, relayed)
-        evidence = runner.call(itemgetter(1), result).get()
-    return scores.like(runner.call(_piece, result, i) for i in range(len(scores))), evidence
+    if distinct is None:
+        return q, Outcome(evidence, None, partitions)
+    evidence = replace(evidence, path=["merge", *evidence.path])
+    return distinct.expand(q), Outcome(evidence, distinct.count, partitions)
 
 
 def _solve_here(
-    chunks: list[Scores], shares: Vector, options: Options, gap: float, observe: Observer
+    open_engine: OpenEngine, observe: Observer, chunks: list[Scores], brief: Brief, setting: Setting
 ) -> tuple[list[Matrix], Evidence]:
-    engine = WholeEngine(Partitions(InlineRunner(), [concatenate(chunks)]), options.ties)
-    table, evidence = strategy.solve(engine, shares, options, gap, observe)
+    engine = open_engine(Scores.concatenate(chunks), setting.options.ties)
+    journal = setting.store.journal(cast(Partitions[Scores], engine.scores))
+    table, evidence = strategy.solve(engine, brief, setting.options, journal, observe)
     ends = np.cumsum([len(chunk.weight) for chunk in chunks])
     return table.sum(np.hsplit, ends[:-1]).get(), evidence
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from distcal.progress import Observer
 
@@ -18,18 +18,38 @@ class Ref(ABC, Generic[T_co]):
     def get(self) -> T_co:
         """Wait for the result and bring it to this process."""
 
+    @abstractmethod
+    def wait(self) -> None:
+        """Wait for the result, and leave it where it is."""
+
 
 class Recipe(Generic[T_co]):
-    """A call that is made inside each task that takes it as an argument."""
+    """A call that is made inside each task that takes it as an argument, once in each."""
 
     def __init__(self, function: Callable[..., T_co], *args: Any) -> None:
         self.function = function
         self.args = args
 
 
+class Input(NamedTuple):
+    """Stands in a recipe for a value that arrives with the task."""
+
+    position: int
+
+
+class Resources(NamedTuple):
+    """What the least of the workers has."""
+
+    memory: int | None  # bytes, or None if there is no limit
+    slots: int  # the tasks that share that memory
+    threads: int  # that one task may use while it runs alone on its machine
+    workers: int
+
+
 class Runner(ABC):
     name: str
     """The summary's `engine`."""
+    resources: Resources
 
     @abstractmethod
     def call(self, function: Callable[..., T], *args: Any) -> Ref[T]:
@@ -39,25 +59,21 @@ class Runner(ABC):
     def relay(self, observe: Observer) -> AbstractContextManager[Observer]:
         """An observer that a task can call, to reach one in this process."""
 
-    @abstractmethod
-    def task_memory(self) -> int | None:
-        """The bytes that one task can count on, if there is a limit."""
-
 
 class InlineRunner(Runner):
     """Runs each task at once, in this process."""
 
     name = "local"
 
+    def __init__(self, threads: int = 1) -> None:
+        self.resources = Resources(memory=None, slots=1, threads=threads, workers=1)
+
     def call(self, function: Callable[..., T], *args: Any) -> Ref[T]:
-        return _Value(function(*map(_resolve, args)))
+        return _Value(evaluate(Recipe(function, *args)))
 
     @contextmanager
     def relay(self, observe: Observer) -> Iterator[Observer]:
         yield observe
-
-    def task_memory(self) -> None:
-        return None
 
 
 class _Value(Ref[T_co]):
@@ -67,11 +83,23 @@ class _Value(Ref[T_co]):
     def get(self) -> T_co:
         return self._value
 
+    def wait(self) -> None:
+        pass
 
-def _resolve(arg: Any) -> Any:
+
+def evaluate(recipe: Recipe[T], *inputs: Any) -> T:
+    result: T = _resolve(recipe, inputs, {})
+    return result
+
+
+def _resolve(arg: Any, inputs: tuple[Any, ...], made: dict[Recipe[Any], Any]) -> Any:
     kind = type(arg)
     if kind is _Value:
         return arg.get()
     if kind is Recipe:
-        return arg.function(*map(_resolve, arg.args))
-    return [_resolve(item) for item in arg] if kind is list else arg
+        if arg not in made:
+            made[arg] = arg.function(*[_resolve(item, inputs, made) for item in arg.args])
+        return made[arg]
+    if kind is Input:
+        return inputs[arg.position]
+    return [_resolve(item, inputs, made) for item in arg] if kind is list else arg

@@ -136,7 +136,9 @@ def _levels(splitters: Matrix, ties: Ties) -> Integers:
 
 
 def _pack(route: Route, values: Matrix) -> list[Vector]:
-    return np.split(values.ravel()[route.cells], route.sizes.sum(axis=(1, 2)).cumsum()[:-1])
+    # An array each, not slices of one, so that each is freed or spilled by itself.
+    ends = route.sizes.sum(axis=(1, 2)).cumsum()
+    return [values.take(cells) for cells in np.split(route.cells, ends[:-1])]
 
 
 def _pack_keys(scores: Scores, route: Route) -> list[tuple[Vector, Integers]]:
@@ -157,7 +159,7 @@ def _layout(packets: list[tuple[Vector, Integers]], ties: Ties) -> Layout:
 
 
 def _split_by_source(layout: Layout, values: Vector) -> list[Vector]:
-    return np.split(values, layout.packet_ends[:-1])
+    return [packet.copy() for packet in np.split(values, layout.packet_ends[:-1])]
 
 
 def _unpack(route: Route, packets: list[Vector], cuts: Vector) -> Matrix:

@@ -24,13 +24,3 @@ def compiled(function: Function) -> Function:
         return cast(Function, numba.njit(cache=True, **settings)(function))
     except RuntimeError:  # Nowhere to write the cache, so each process compiles for itself.
         return cast(Function, numba.njit(**settings)(function))
-
-
-def weighted_sums(values: Matrix, weight: Vector) -> Vector:
-    """`values @ weight` without BLAS, whose rounding depends on its number of threads."""
-    return np.array([dot(column, weight) for column in values])
-
-
-def dot(left: Vector, right: Vector) -> float:
-    """A dot product with pairwise summation, so that its error does not grow with the rows."""
-    return float((left * right).sum())

@@ -135,7 +135,7 @@ def _pool_block_descents(total: Vector, weight: Vector, starts: Positions, count
         total[top] = block_total = block_total * kept + next_total
         weight[top] = block_weight = block_weight * kept + next_weight
         previous_total, previous_weight = next_total, next_weight
-    return np.int64(top) + 1
+    return int(np.int64(top)) + 1
 
 
 @compiled

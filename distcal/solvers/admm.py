@@ -1,57 +1,118 @@
 """ADMM with adaptive penalties: when to change them, and when to try for a feasible table."""
 
+from dataclasses import asdict, dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, dot
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.sums import dot
 from distcal.progress import Observer, Progress
-from distcal.solvers.certificate import lower_bound, priced_shortfall, zero_per_row
+from distcal.solvers.certificate import Bound, lower_bound, zero_per_row
 from distcal.solvers.feasibility import make_feasible
 from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.problem import Rows, row_shortfall
-from distcal.solvers.splitting import Iterate, penalties, run_epoch, start_at
+from distcal.solvers.splitting import Iterate, as_parts, from_parts, penalties, run_sweeps, start_at
 
-_FIRST_RHO = 3.0
 _RHO_STEP = 1.5
 _RHO_RANGE = (1e-3, 1e9)  # Above it, cancellation in the multipliers spoils the bound.
+_MOST_UNSAVED_SWEEPS = 40
+
+
+@dataclass
+class _Schedule:
+    aim: float  # the gap, by estimate, at which to try for a feasible table
+    rho: float = 3.0
+    epoch_start: int = 0
+
+
+class Standing(NamedTuple):
+    """Where an epoch ended. All but the row error are in units of cost."""
+
+    cost: float
+    row_error: float
+    bound: Bound
+    correction: float  # what x would pay, to first order, to meet its row sums
+    infeasibility: float  # the same with no cancellation between rows
+
+    @property
+    def likely_cost(self) -> float:
+        return self.cost + max(self.correction, 0.0)
+
+
+class Admm:
+    def __init__(self, best: Incumbent, observe: Observer) -> None:
+        self.best = best
+        self._observe = observe
+        if (saved := best.take_resumed()) is None:
+            self.schedule = _Schedule(aim=best.goal.gap / 2)
+            self.state = best.table.view(start_at)
+            self.u = best.problem.rows.view(zero_per_row)
+            """The rows' multipliers, smoothed. They set the penalties and give the bound."""
+        else:
+            self.schedule = _Schedule(**saved.facts)
+            self.state, self.u = from_parts(saved.parts), saved.parts["u_smooth"]
+
+    def run_epoch(self) -> Standing:
+        """Sweep under fixed penalties, then offer the bound."""
+        best, problem, start = self.best, self.best.problem, self.schedule.epoch_start
+        # Epochs lengthen because penalties that change at a fixed pace stall on real tables.
+        end = min(start + max(20, int(0.15 * start)), best.goal.max_iter)
+        p = problem.rows.view(attrgetter("p"))
+        while True:
+            count = min(end - best.sweeps, _MOST_UNSAVED_SWEEPS)
+            m = penalties(problem, self.u, self.schedule.rho)
+            self.state, x = run_sweeps(problem, p, self.state, m, count)
+            best.sweeps += count
+            if best.sweeps == end:
+                break
+            self.save()
+
+        self.u = self.u.map(_smoothed, self.state, end - start)
+        self.state, self.schedule.epoch_start = self.state.view(_with_fresh_sum), end
+        residuals = problem.residuals(x)
+        correction, infeasibility = problem.rows.sum(_priced_errors, x, self.u, self.state).get()
+        del x, m  # The bound needs their room.
+        best.offer_bound(bound := lower_bound(problem, self.u))
+        self._observe(Progress("solving with admm", best.sweeps, best.gap, residuals.row_error))
+        return Standing(residuals.cost, residuals.row_error, bound, correction, infeasibility)
+
+    def rebalance(self, standing: Standing) -> None:
+        """Raise the penalties while x is infeasible, and lower them while u fails to prove it."""
+        suboptimality = max(standing.cost + standing.correction - standing.bound.value, 0.0)
+        if standing.infeasibility > suboptimality:
+            self.schedule.rho = min(self.schedule.rho * _RHO_STEP, _RHO_RANGE[1])
+        elif standing.infeasibility < suboptimality / 10:
+            self.schedule.rho = max(self.schedule.rho / _RHO_STEP, _RHO_RANGE[0])
+
+    def is_within(self, gap: float, standing: Standing) -> bool:
+        """Whether a feasible table near x would probably have this gap."""
+        nearly_feasible = standing.infeasibility <= 3 * gap * standing.cost
+        return nearly_feasible and self.best.gap_at(standing.likely_cost) <= gap
+
+    def save(self) -> None:
+        parts = self.best.save(asdict(self.schedule), as_parts(self.state) | {"u_smooth": self.u})
+        self.state, self.u = from_parts(parts), parts["u_smooth"]
 
 
 def solve(best: Incumbent, observe: Observer) -> None:
     """Improve `best` until it is certified or out of sweeps. Its table is feasible throughout."""
-    problem, goal = best.problem, best.goal
-    p = problem.rows.view(attrgetter("p"))
-    state = best.table.view(start_at)
-    u = problem.rows.view(zero_per_row)
-    rho, aim = _FIRST_RHO, goal.gap / 2
+    admm = Admm(best, observe)
     while not best.certified and best.sweeps_left:
-        # Epochs lengthen because penalties that change at a fixed pace stall on real tables.
-        count = min(max(20, int(0.15 * best.sweeps)), best.sweeps_left)
-        state, x = run_epoch(problem, p, state, penalties(problem, u, rho), count)
-        best.sweeps += count
-        u = u.map(_smoothed, state, count)
-        bound = lower_bound(problem, u)
-        best.offer_bound(bound)
-        residuals = problem.residuals(x)
-        observe(Progress("solving with admm", best.sweeps, best.gap, residuals.row_error))
+        standing = admm.run_epoch()
         if best.certified:
             return
-
-        # Both in units of cost: what x gains by missing its sums, and how far u is from proving it.
-        correction, infeasibility = problem.rows.sum(_priced_errors, x, u, state).get()
-        suboptimality = max(residuals.cost + correction - bound.value, 0.0)
-        likely_cost = residuals.cost + max(correction, 0.0)
-        close = best.gap_at(likely_cost) <= aim and infeasibility <= 3 * aim * residuals.cost
+        close = admm.is_within(admm.schedule.aim, standing)
         if close or not best.sweeps_left:
             # At the limit the gap may be far from its goal, and a budget tied to that would crawl.
-            reached = max(goal.gap, best.gap_at(likely_cost + infeasibility))
-            budget = (goal.gap if close else reached) * residuals.cost / 8
-            make_feasible(best, state.view(attrgetter("z")), budget, "admm", observe)
-            aim /= 3
-        elif infeasibility > suboptimality:
-            rho = min(rho * _RHO_STEP, _RHO_RANGE[1])
-        elif infeasibility < suboptimality / 10:
-            rho = max(rho / _RHO_STEP, _RHO_RANGE[0])
+            reached = 0.0 if close else best.gap_at(standing.likely_cost + standing.infeasibility)
+            budget = max(best.goal.gap, reached) * standing.cost / 8
+            make_feasible(best, admm.state.view(attrgetter("z")), budget, "admm", observe)
+            admm.schedule.aim /= 3
+        else:
+            admm.rebalance(standing)
+        admm.save()
 
 
 def _smoothed(u: Vector, state: Iterate, sweeps: int) -> Vector:
@@ -59,5 +120,10 @@ def _smoothed(u: Vector, state: Iterate, sweeps: int) -> Vector:
     return 0.4 * u + 0.6 * state.u_sum / sweeps
 
 
+def _with_fresh_sum(state: Iterate) -> Iterate:
+    return state._replace(u_sum=np.zeros_like(state.u))
+
+
 def _priced_errors(rows: Rows, x: Matrix, u: Vector, state: Iterate) -> Vector:
-    return np.array([dot(u, row_shortfall(rows, x)), priced_shortfall(rows, x, state.u)])
+    shortfall = row_shortfall(rows, x)
+    return np.array([dot(u, shortfall), dot(np.abs(state.u), np.abs(shortfall))])

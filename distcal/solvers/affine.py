@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.arrays import Matrix, Vector, compiled
 from distcal.solvers.moments import Moments
 
 
@@ -20,11 +20,19 @@ class AffineMap:
     """The class whose lowest score the map takes to 0, if that holds the slope under 1."""
 
     def apply(self, p: Matrix) -> Matrix:
-        # Each operation is monotone in floating point too, so the order survives exactly.
-        q = p - self.means[:, None]
-        q *= self.slope
-        q += self.shares[:, None]
-        return np.maximum(q, 0.0, out=q)
+        q = np.empty_like(p)
+        _apply(p, self.slope, self.means, self.shares, q)
+        return q
+
+    def cost(self, moments: Moments) -> float:
+        """On the table that it was made for, where it takes no value below 0."""
+        return (
+            self.cost_of_totals(moments) + (1 - self.slope) ** 2 * float(moments.scatter.sum()) / 2
+        )
+
+    def cost_of_totals(self, moments: Moments) -> float:
+        """What moving the means alone costs, which no table that meets the totals can avoid."""
+        return moments.weight * float(((self.shares - self.means) ** 2).sum()) / 2
 
 
 def affine_map(moments: Moments, shares: Vector) -> AffineMap:
@@ -35,3 +43,12 @@ def affine_map(moments: Moments, shares: Vector) -> AffineMap:
     tightest = int(slopes.argmin())
     slope = float(slopes[tightest])
     return AffineMap(slope, means, shares, tightest if slope < 1 else None)
+
+
+@compiled
+def _apply(p: Matrix, slope: float, means: Vector, shares: Vector, q: Matrix) -> None:
+    # Each operation is monotone in floating point too, so the order survives exactly.
+    for j in range(len(p)):
+        mean, share = means[j], shares[j]
+        for i in range(p.shape[1]):
+            q[j, i] = max((p[j, i] - mean) * slope + share, 0.0)

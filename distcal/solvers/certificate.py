@@ -14,9 +14,10 @@ from operator import attrgetter
 import numpy as np
 
 from distcal.errors import CertificateError
-from distcal.kernels.arrays import Matrix, Vector, compiled, dot, weighted_sums
-from distcal.solvers.engine import Chunked
-from distcal.solvers.problem import Problem, Rows, cost, row_shortfall
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.sums import cost, dot, mass_and_total_above, weighted_sums
+from distcal.solvers.engine import Chunked, Projection
+from distcal.solvers.problem import Problem, Rows, row_shortfall
 
 _ROUNDING_PER_WEIGHT = 1e-14
 _ROUNDING_PER_COST = 1e-12
@@ -26,27 +27,46 @@ _NEWTON_STEPS = 60
 
 @dataclass(frozen=True)
 class Bound:
-    """A lower bound, and the multipliers that prove it."""
+    """A lower bound. Bounds on separate rows, or on separate classes, add."""
 
     value: float
-    row_multipliers: Chunked[Vector]
-    class_multipliers: Vector
+    row_price: float
+    """The most that a table could save by missing every row's sum by 1."""
+    share_price: float
+    """Likewise for every class's share."""
+
+    def __add__(self, other: "Bound") -> "Bound":
+        return Bound(
+            self.value + other.value,
+            self.row_price + other.row_price,
+            self.share_price + other.share_price,
+        )
+
+    def __mul__(self, unit: float) -> "Bound":
+        return Bound(self.value * unit, self.row_price * unit, self.share_price * unit)
 
 
 def lower_bound(problem: Problem, u: Chunked[Vector]) -> Bound:
-    return _bound(problem, u, problem.isotonic(problem.rows.view(_tilted, u)))
+    return dual_bound(problem.rows, u, problem.isotonic(), problem.shares, problem.total_weight)
 
 
 def bound_without_row_sums(problem: Problem) -> Bound:
     """The bound at u = 0. It needs no sort, since p is in order already."""
-    return _bound(problem, problem.rows.view(zero_per_row), problem.rows.view(attrgetter("p")))
+    rows, p = problem.rows, problem.rows.view(attrgetter("p"))
+    return _bound(rows, rows.view(zero_per_row), p, problem.shares, problem.total_weight)
 
 
-def allowance(problem: Problem, bound: Bound, q: Chunked[Matrix]) -> float:
-    """How far below the bound an ordered q ≥ 0 may cost, in the caller's own weights."""
-    missed = np.abs(problem.totals - problem.residuals(q).totals)
-    by_rows = problem.rows.sum(priced_shortfall, q, bound.row_multipliers).get()
-    return by_rows + dot(np.abs(bound.class_multipliers), missed) + problem.lent_weight
+def bound_from_means(problem: Problem) -> Bound:
+    """The bound at u = 0 with x free to go negative. It needs no pass, and is tight at slope 1."""
+    shifts = np.abs(problem.shares - problem.affine.means)
+    value = problem.affine.cost_of_totals(problem.moments)
+    return Bound(value, 0.0, problem.total_weight * float(shifts.sum()))
+
+
+def dual_bound(
+    rows: Chunked[Rows], u: Chunked[Vector], isotonic: Projection, shares: Vector, weight: float
+) -> Bound:
+    return _bound(rows, u, isotonic(rows.view(_tilted, u)), shares, weight)
 
 
 def relative_gap(cost: float, bound: float, total_weight: float) -> float:
@@ -68,25 +88,21 @@ def zero_per_row(rows: Rows) -> Vector:
     return np.zeros_like(rows.w)
 
 
-def priced_shortfall(rows: Rows, q: Matrix, u: Vector) -> float:
-    """What the rows' errors are worth in cost, at most."""
-    return dot(np.abs(u), np.abs(row_shortfall(rows, q)))
+def _bound(
+    rows: Chunked[Rows], u: Chunked[Vector], fit: Chunked[Matrix], shares: Vector, weight: float
+) -> Bound:
+    return rows.sum(_dual_value, fit, u, _best_shifts(rows, fit, shares * weight), shares).get()
 
 
-def _bound(problem: Problem, u: Chunked[Vector], fit: Chunked[Matrix]) -> Bound:
-    c = _best_shifts(problem, fit)
-    return Bound(problem.rows.sum(_dual_value, fit, u, c, problem.shares).get(), u, c)
-
-
-def _best_shifts(problem: Problem, fit: Chunked[Matrix]) -> Vector:
+def _best_shifts(rows: Chunked[Rows], fit: Chunked[Matrix], totals: Vector) -> Vector:
     """The c at which max(fit + c, 0) meets the totals. Stopping early only weakens the bound.
 
     A total is convex and piecewise linear in c, so Newton's method descends to the root exactly.
     """
-    shifts = np.full(len(problem.totals), np.inf)
+    shifts = np.full(len(totals), np.inf)
     for _ in range(_NEWTON_STEPS):
-        mass, total = problem.rows.sum(_part_above, fit, -shifts).get()
-        stepped = np.divide(problem.totals - total, mass, out=shifts.copy(), where=mass > 0)
+        mass, total = fit.sum(mass_and_total_above, rows.view(attrgetter("w")), -shifts).get()
+        stepped = np.divide(totals - total, mass, out=shifts.copy(), where=mass > 0)
         if (stepped >= shifts).all():
             break
         shifts = np.minimum(stepped, shifts)
@@ -97,27 +113,11 @@ def _tilted(rows: Rows, u: Vector) -> Matrix:
     return rows.p + u / rows.w
 
 
-def _part_above(rows: Rows, fit: Matrix, floors: Vector) -> Matrix:
-    return _mass_and_total_above(fit, rows.w, floors)
-
-
-@compiled
-def _mass_and_total_above(values: Matrix, weight: Vector, floors: Vector) -> Matrix:
-    result = np.empty((2, len(values)))
-    for j in range(len(values)):
-        mass = total = 0.0
-        for i in range(len(weight)):
-            counted = weight[i] * (values[j, i] > floors[j])
-            mass += counted
-            total += counted * values[j, i]
-        result[0, j], result[1, j] = mass, total
-    return result
-
-
-def _dual_value(rows: Rows, fit: Matrix, u: Vector, c: Vector, shares: Vector) -> float:
+def _dual_value(rows: Rows, fit: Matrix, u: Vector, c: Vector, shares: Vector) -> Bound:
     x = np.maximum(fit + c[:, None], 0.0)
     missed = weighted_sums(shares[:, None] - x, rows.w)
     value = cost(rows.p, x, rows.w) + dot(u, row_shortfall(rows, x)) + dot(c, missed)
     # Large multipliers cancel. Giving up what rounding could have added keeps the bound a bound.
     magnitude = dot(np.abs(u) + rows.w * np.abs(c).max(), 1 + x.sum(axis=0))
-    return value - len(c) * (_EPSILON * magnitude + (4 * _EPSILON) ** 2 * dot(u, u / rows.w))
+    value -= len(c) * (_EPSILON * magnitude + (4 * _EPSILON) ** 2 * dot(u, u / rows.w))
+    return Bound(value, float(np.abs(u).sum()), float(np.abs(c).sum() * rows.w.sum()))

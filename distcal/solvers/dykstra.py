@@ -5,18 +5,19 @@ and a sweep is a proximal gradient step on it. That is what allows momentum.
 """
 
 import math
-from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, dot, weighted_sums
+from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.simplex import thresholds
+from distcal.kernels.sums import dot, weighted_sums
 from distcal.progress import Observer, Progress
 from distcal.solvers.certificate import lower_bound
 from distcal.solvers.engine import Chunked
 from distcal.solvers.incumbent import Incumbent
+from distcal.solvers.journal import Parts
 from distcal.solvers.problem import Problem, Rows
 
 _SWEEPS_BETWEEN_CHECKS = 20
@@ -45,10 +46,12 @@ def solve(best: Incumbent, momentum: bool, observe: Observer) -> None:
     At the iteration limit the result is the last iterate, which may miss its sums and totals.
     """
     problem = best.problem
-    for q, u in sweeps(problem, momentum):
-        best.sweeps += 1
-        if best.sweeps % _SWEEPS_BETWEEN_CHECKS and best.sweeps_left:
-            continue
+    saved = best.take_resumed()
+    step = first_row_step(problem) if saved is None else _from_parts(problem, saved.parts)
+    while True:
+        count = min(_SWEEPS_BETWEEN_CHECKS, best.sweeps_left)
+        step, q, u = run_sweeps(problem, step, momentum, count)
+        best.sweeps += count
         residuals = problem.residuals(q)
         feasible = problem.error(residuals) <= best.goal.working_tol
         observe(Progress("solving with dykstra", best.sweeps, None, residuals.row_error))
@@ -57,19 +60,34 @@ def solve(best: Incumbent, momentum: bool, observe: Observer) -> None:
             best.impose_table(q, "dykstra")
             if best.certified or not best.sweeps_left:
                 return
+        step = _from_parts(problem, best.save({}, _as_parts(step)))
 
 
-def sweeps(problem: Problem, momentum: bool) -> Iterator[tuple[Chunked[Matrix], Chunked[Vector]]]:
-    """After each sweep, the column step's table clipped at 0, and the rows' multipliers."""
-    rows = problem.rows
-    row_step = rows.map(_first_row_step)
-    while True:
-        shift = rows.sum(_shift, row_step, problem.shares, problem.total_weight)
-        fit = problem.isotonic(row_step.view(attrgetter("column_input")))
-        column_step = row_step.map(_column_step, fit, shift)
-        yield column_step.view(_clipped), row_step.view(attrgetter("u"))
-        overshoot = rows.sum(_overshoot, row_step, column_step) if momentum else math.inf
-        row_step = rows.map(_next_row_step, row_step, column_step, overshoot)
+def first_row_step(problem: Problem) -> Chunked[RowStep]:
+    return problem.rows.map(_first_row_step)
+
+
+def run_sweeps(
+    problem: Problem, step: Chunked[RowStep], momentum: bool, count: int
+) -> tuple[Chunked[RowStep], Chunked[Matrix], Chunked[Vector]]:
+    """The next row step, the last column step's table clipped at 0, and the rows' multipliers."""
+    rows, isotonic = problem.rows, problem.isotonic()
+    for _ in range(count):
+        last = step
+        shift = rows.sum(_shift, last, problem.shares, problem.total_weight)
+        fit = isotonic(last.view(attrgetter("column_input")))
+        columns = last.map(_column_step, fit, shift)
+        overshoot = rows.sum(_overshoot, last, columns) if momentum else math.inf
+        step = rows.map(_next_row_step, last, columns, overshoot)
+    return step, columns.view(_clipped), last.view(attrgetter("u"))
+
+
+def _as_parts(step: Chunked[RowStep]) -> Parts:
+    return {name: step.view(attrgetter(name)) for name in ("v", "v_ahead", "pace")}
+
+
+def _from_parts(problem: Problem, parts: Parts) -> Chunked[RowStep]:
+    return problem.rows.map(_project_rows, parts["v"], parts["v_ahead"], parts["pace"].view(float))
 
 
 def _first_row_step(rows: Rows) -> RowStep:

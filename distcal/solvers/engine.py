@@ -7,8 +7,11 @@ columns through `Engine.isotonic`. Functions must not change their arguments: a 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from distcal.kernels.arrays import Matrix, Vector
+import numpy as np
+
+from distcal.kernels.arrays import Integers, Matrix, Positions, Vector
 from distcal.options import Ties
+from distcal.progress import Observer
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -22,6 +25,18 @@ class Scores(NamedTuple):
     keys: Matrix
     """The numbers whose order is kept. Usually `p` itself."""
     weight: Vector
+
+    def select(self, rows: Integers | Positions) -> "Scores":
+        p = self.p.take(rows, axis=1)
+        keys = p if self.keys is self.p else self.keys.take(rows, axis=1)
+        return Scores(p, keys, self.weight.take(rows))
+
+    @staticmethod
+    def concatenate(chunks: "list[Scores]") -> "Scores":
+        p = np.hstack([chunk.p for chunk in chunks])
+        shared = all(chunk.keys is chunk.p for chunk in chunks)
+        keys = p if shared else np.hstack([chunk.keys for chunk in chunks])
+        return Scores(p, keys, np.concatenate([chunk.weight for chunk in chunks]))
 
 
 class Pending(Protocol[T_co]):
@@ -45,8 +60,11 @@ class Chunked(Protocol[T_co]):
     def view(self, function: Callable[..., U], *args: Any) -> "Chunked[U]":
         """Keep nothing: compute each result inside whichever task uses it."""
 
-    def sum(self, function: Callable[..., U], *args: Any) -> Pending[U]:
-        """Combine the results with `+`, in a fixed order."""
+    def sum(self, function: Callable[..., U], *args: Any, fan_in: int = 16) -> Pending[U]:
+        """Combine the results with `+`, in a fixed order, holding `fan_in` of them at a time."""
+
+    def numbers(self) -> "Chunked[int]":
+        """Each chunk's position."""
 
 
 Projection = Callable[[Chunked[Matrix]], Chunked[Matrix]]
@@ -66,3 +84,10 @@ class Engine(Protocol):
 
     def order_violations(self, values: Chunked[Matrix]) -> int:
         """How many values lie below one of the same class that they should not be below."""
+
+    def alone(self, function: Callable[..., U], observe: Observer, *args: Any) -> Pending[U]:
+        """Finish `function(open_engine, observe, *args)` as one task, with a machine's threads."""
+
+
+OpenEngine = Callable[[Scores, Ties], Engine]
+"""Makes an engine for a table that is whole in this process."""

@@ -4,13 +4,14 @@ from operator import attrgetter
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, dot
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.sums import cost, dot
 from distcal.progress import Observer, Progress
 from distcal.solvers.affine import AffineMap
 from distcal.solvers.engine import Chunked
 from distcal.solvers.incumbent import Incumbent
-from distcal.solvers.problem import Rows, cost
-from distcal.solvers.splitting import penalties, run_epoch, start_at
+from distcal.solvers.problem import Rows
+from distcal.solvers.splitting import as_parts, from_parts, penalties, run_sweeps, start_at
 
 _PENALTY = 1e9  # so large that the objective plays no part
 _SWEEPS = 20
@@ -36,13 +37,14 @@ def make_feasible(
         errors: list[float] = []
         while not _stalled(errors):
             m = penalties(problem, state.view(attrgetter("u")), _PENALTY)
-            state, x = run_epoch(problem, state.view(attrgetter("z")), state, m, _SWEEPS)
+            state, x = run_sweeps(problem, state.view(attrgetter("z")), state, m, _SWEEPS)
             best.feasibility_sweeps += _SWEEPS
             errors.append(problem.error(problem.residuals(x)))
             observe(Progress("making feasible", best.sweeps, best.gap, errors[-1]))
             if errors[-1] <= best.goal.working_tol:
                 best.offer_table(x, source)
                 return
+            state = from_parts(best.journal.anchor(as_parts(state)))
         if step == 1.0:
             return
         z, step = state.view(attrgetter("z")), min(1.0, 2 * step)

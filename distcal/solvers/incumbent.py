@@ -1,11 +1,15 @@
 """The best table and the best bound so far, from which alone stopping is decided."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Any
 
 from distcal.kernels.arrays import Matrix
-from distcal.solvers.certificate import Bound, bound_without_row_sums, relative_gap
+from distcal.solvers.certificate import Bound, bound_from_means, relative_gap
 from distcal.solvers.engine import Chunked
+from distcal.solvers.journal import Journal, Parts, Snapshot
 from distcal.solvers.problem import Problem
+
+_PLAIN_FIELDS = ("cost", "source", "sweeps", "feasibility_sweeps", "path")
 
 
 @dataclass(frozen=True)
@@ -23,18 +27,49 @@ class Goal:
 
 
 class Incumbent:
-    """Starts from the affine table and the bound at u = 0, which cost no sweep."""
+    """Starts from the affine table and its bound, which cost no pass, or from the journal."""
 
-    def __init__(self, problem: Problem, goal: Goal) -> None:
+    def __init__(self, problem: Problem, goal: Goal, journal: Journal | None = None) -> None:
         self.problem = problem
         self.goal = goal
         self.table = problem.affine_table()
-        self.cost = problem.residuals(self.table).cost
+        self.cost = problem.affine.cost(problem.moments)
         self.source = "affine"
         """The solver that found `table`."""
-        self.bound = bound_without_row_sums(problem)
+        self.bound = bound_from_means(problem)
         self.sweeps = 0
         self.feasibility_sweeps = 0
+        self.path = ["affine"]
+        """Every method begun, in order."""
+        self.journal = journal or Journal()
+        self._resumed = self.journal.load()
+        self.resumed_at: int | None = None
+        """The sweeps that an earlier attempt had saved."""
+        if self._resumed is not None:
+            facts, parts = self._resumed
+            self.table, self.bound = parts.get("table", self.table), Bound(*facts["bound"])
+            for name in _PLAIN_FIELDS:
+                setattr(self, name, facts[name])
+            self.resumed_at = self.sweeps
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the last method on the path has saved state to go on from."""
+        return self._resumed is not None and "solver" in self._resumed.facts
+
+    def take_resumed(self) -> Snapshot | None:
+        """What the interrupted method last gave to `save`, once."""
+        saved, self._resumed = self._resumed if self.interrupted else None, None
+        return saved and Snapshot(saved.facts["solver"], saved.parts)
+
+    def save(self, facts: dict[str, Any] | None = None, parts: Parts | None = None) -> Parts:
+        """Save this with a running method's state, or with none once that method has ended."""
+        own = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {"bound": astuple(self.bound)}
+        own |= {} if facts is None else {"solver": facts}
+        table = {} if self.source == "affine" else {"table": self.table}
+        stored = self.journal.save(Snapshot(own, (parts or {}) | table))
+        self.table = stored.get("table", self.table)
+        return stored
 
     @property
     def gap(self) -> float:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, weighted_sums
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.sums import scatters, weighted_sums
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Moments:
             rows=len(weight),
             weight=total,
             mean=mean,
-            scatter=weighted_sums((values - mean[:, None]) ** 2, weight),
+            scatter=scatters(values, mean, weight),
             minimum=values.min(axis=1, initial=np.inf),
             maximum=values.max(axis=1, initial=-np.inf),
         )

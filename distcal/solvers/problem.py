@@ -1,13 +1,13 @@
 """The problem as solvers see it: minimise ½ Σ wᵢ‖qᵢ − pᵢ‖² under sums, totals and order."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, dot, weighted_sums
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.sums import cost, weighted_sums
 from distcal.solvers.affine import AffineMap, affine_map
 from distcal.solvers.engine import Chunked, Engine, Projection, Scores
 from distcal.solvers.moments import Moments
@@ -40,30 +40,46 @@ class Residuals:
         )
 
 
+@dataclass(frozen=True)
+class _Survey:
+    moments: Moments
+    weightless_rows: int
+
+    def __add__(self, other: "_Survey") -> "_Survey":
+        return _Survey(self.moments + other.moments, self.weightless_rows + other.weightless_rows)
+
+
 class Problem:
-    def __init__(self, engine: Engine, shares: Vector) -> None:
+    """Making one costs a pass over the table, or two without `mean_weight`, and keeps nothing."""
+
+    def __init__(self, engine: Engine, shares: Vector, mean_weight: float | None = None) -> None:
         self.engine = engine
         self.shares = shares
-        given = engine.scores.sum(_moments).get()
-        self.row_count = given.rows
-        self.weight_unit = given.weight / given.rows
+        if mean_weight is None:
+            weight, rows = engine.scores.sum(_weight_and_rows).get()
+            mean_weight = float(weight / rows)
+        self.weight_unit = mean_weight
         """The caller's weight that counts as 1 here."""
-        weights = engine.scores.view(_scaled_weights, self.weight_unit)
-        moments = engine.scores.view(attrgetter("p")).sum(Moments.of, weights).get()
-        self.total_weight = moments.weight
-        self.lent_weight = weights.sum(_lent_weight).get()
-        """To rows of weight 0. No row costs more than its weight, so this also bounds their cost."""
-        self.totals = shares * moments.weight
-        self.affine = affine_map(moments, shares)
-        self.rows = engine.scores.map(_rows, weights, self.affine)
+        self.scores = engine.scores.view(_with_scaled_weights, mean_weight)
+        survey = self.scores.sum(_survey).get()
+        self.moments = survey.moments
+        self.row_count, self.total_weight = self.moments.rows, self.moments.weight
+        self.lent_weight = _LEAST_WEIGHT * survey.weightless_rows
+        """To rows of weight 0. No row costs more than its weight, so this bounds their cost too."""
+        self.totals = shares * self.total_weight
+        self.affine = affine_map(self.moments, shares)
+        self.rows = self.scores.view(rows_of, self.affine)
 
-    @cached_property
+    def keep_rows(self) -> None:
+        """Hold the rows in memory, ahead of many passes."""
+        self.rows = self.scores.map(rows_of, self.affine)
+
     def isotonic(self) -> Projection:
         """The projection onto the order, in the norm of the cost."""
         return self.engine.isotonic(self.rows.view(attrgetter("w")))
 
     def affine_table(self) -> Chunked[Matrix]:
-        return self.rows.view(attrgetter("p")).view(self.affine.apply)
+        return self.engine.scores.view(attrgetter("p")).view(self.affine.apply)
 
     def residuals(self, table: Chunked[Matrix]) -> Residuals:
         return self.rows.sum(_residuals, table).get()
@@ -74,8 +90,10 @@ class Problem:
         return max(residuals.row_error, float(share_error))
 
 
-def cost(p: Matrix, q: Matrix, weight: Vector) -> float:
-    return 0.5 * dot(np.einsum("ji,ji->i", move := q - p, move), weight)
+def rows_of(scores: Scores, affine: AffineMap) -> Rows:
+    # Asking noisy rows for exactly 1 can flatten every column: a row that is above another in all
+    # classes would have to equal it. The affine table's sums are always attainable.
+    return Rows(scores.p, scores.weight, affine.apply(scores.p).sum(axis=0))
 
 
 def row_shortfall(rows: Rows, q: Matrix) -> Vector:
@@ -83,22 +101,17 @@ def row_shortfall(rows: Rows, q: Matrix) -> Vector:
     return shortfall
 
 
-def _moments(scores: Scores) -> Moments:
-    return Moments.of(scores.p, scores.weight)
+def _weight_and_rows(scores: Scores) -> Vector:
+    return np.array([scores.weight.sum(), len(scores.weight)])
 
 
-def _scaled_weights(scores: Scores, unit: float) -> Vector:
-    return np.maximum(scores.weight / unit, _LEAST_WEIGHT)
+def _with_scaled_weights(scores: Scores, unit: float) -> Scores:
+    return scores._replace(weight=np.maximum(scores.weight / unit, _LEAST_WEIGHT))
 
 
-def _lent_weight(weight: Vector) -> float:
-    return _LEAST_WEIGHT * np.count_nonzero(weight == _LEAST_WEIGHT)
-
-
-def _rows(scores: Scores, weight: Vector, affine: AffineMap) -> Rows:
-    # Asking noisy rows for exactly 1 can flatten every column: a row that is above another in all
-    # classes would have to equal it. The affine table's sums are always attainable.
-    return Rows(scores.p, weight, affine.apply(scores.p).sum(axis=0))
+def _survey(scores: Scores) -> _Survey:
+    weightless = int(np.count_nonzero(scores.weight == _LEAST_WEIGHT))
+    return _Survey(Moments.of(scores.p, scores.weight), weightless)
 
 
 def _residuals(rows: Rows, q: Matrix) -> Residuals:

@@ -40,7 +40,7 @@ def _attempt(best: Incumbent, regularisation: float, observe: Observer) -> None:
     )
     raw = answer.view(itemgetter(0))
     best.offer_bound(lower_bound(problem, answer.view(itemgetter(1))))
-    table = problem.isotonic(raw).map(np.maximum, 0.0)
+    table = problem.isotonic()(raw).map(np.maximum, 0.0)
     if problem.error(problem.residuals(table)) <= best.goal.working_tol:
         best.offer_table(table, "qp")
     elif not best.certified:

@@ -9,16 +9,19 @@ That projection adds one number to each row, and w/m times one number to each cl
 numbers update the multipliers u and c.
 """
 
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, compiled, dot
+from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.sums import TILE, clipped_sums, dot
+from distcal.kernels.threads import spread
 from distcal.solvers.engine import Chunked
+from distcal.solvers.journal import Parts
 from distcal.solvers.problem import Problem, Rows
 
 _RELAXATION = 1.8
-_TILE = 512  # rows summed at a time: keeps partial sums in cache, and their rounding small
 
 
 class Iterate(NamedTuple):
@@ -30,16 +33,18 @@ class Iterate(NamedTuple):
     u_sum: Vector  # over the sweeps of the current epoch
 
 
-class Epoch(NamedTuple):
-    """Where some sweeps under fixed penalties ended."""
-
-    state: Chunked[Iterate]
-    x: Chunked[Matrix]
-
-
 def start_at(z: Matrix) -> Iterate:
     classes, rows = z.shape
     return Iterate(z, np.zeros(rows), np.zeros(classes), np.zeros(rows))
+
+
+def as_parts(state: Chunked[Iterate]) -> Parts:
+    return {name: state.view(attrgetter(name)) for name in Iterate._fields}
+
+
+def from_parts(parts: Parts) -> Chunked[Iterate]:
+    first, *others = (parts[name] for name in Iterate._fields)
+    return first.view(Iterate, *others)
 
 
 def penalties(problem: Problem, u: Chunked[Vector], rho: float) -> Chunked[Vector]:
@@ -48,18 +53,18 @@ def penalties(problem: Problem, u: Chunked[Vector], rho: float) -> Chunked[Vecto
     return problem.rows.map(_penalties, u, mean_size, rho)
 
 
-def run_epoch(
+def run_sweeps(
     problem: Problem, near: Chunked[Matrix], state: Chunked[Iterate], m: Chunked[Vector], count: int
-) -> Epoch:
+) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
+    """The state after `count` sweeps under the penalties m, and the last x."""
     rows = problem.rows
     isotonic = problem.engine.isotonic(rows.view(_metric, m))
     mobility = rows.sum(_mobility, m)
-    state = state.view(_with_fresh_sum)
     for _ in range(count):
         fit = isotonic(rows.view(_column_input, near, state, m))
         totals = rows.sum(_positive_totals, fit)
         state = rows.map(_row_step, state, fit, m, totals, problem.totals, mobility)
-    return Epoch(state, fit.map(np.maximum, 0.0))
+    return state, fit.view(np.maximum, 0.0)
 
 
 def _absolute_sum(u: Vector) -> float:
@@ -82,13 +87,13 @@ def _mobility(rows: Rows, m: Vector) -> float:
     return dot(rows.w, rows.w / m)
 
 
-def _with_fresh_sum(state: Iterate) -> Iterate:
-    return state._replace(u_sum=np.zeros_like(state.u))
-
-
 def _column_input(rows: Rows, near: Matrix, state: Iterate, m: Vector) -> Matrix:
     out = np.empty_like(near)
-    _blend(near, state.z, state.u, state.c, rows.w, m, out)
+
+    def blend(j: slice) -> None:
+        _blend(near[j], state.z[j], state.u, state.c[j], rows.w, m, out[j])
+
+    spread(blend, len(out), out.size)
     return out
 
 
@@ -103,20 +108,12 @@ def _blend(
 
 
 def _positive_totals(rows: Rows, fit: Matrix) -> Vector:
-    return _sum_positive(fit, rows.w)
+    totals = np.empty(len(fit))
 
+    def add(j: slice) -> None:
+        totals[j] = clipped_sums(fit[j], rows.w, 0.0)
 
-@compiled
-def _sum_positive(fit: Matrix, w: Vector) -> Vector:
-    totals = np.zeros(len(fit))
-    lanes = np.empty(_TILE)
-    for j in range(len(fit)):
-        lanes[:] = 0.0
-        for start in range(0, len(w), _TILE):
-            values, weights = fit[j, start : start + _TILE], w[start : start + _TILE]
-            for i in range(len(weights)):
-                lanes[i] += weights[i] * max(values[i], 0.0)
-        totals[j] = lanes.sum()
+    spread(add, len(fit), fit.size)
     return totals
 
 
@@ -133,7 +130,13 @@ def _row_step(
     missing = _RELAXATION * (targets - totals)
     shift = (missing - missing.mean()) / mobility
     z, u = np.empty_like(fit), np.empty_like(m)
-    _relax_and_project(fit, state.z, state.u, shift, rows.sums, rows.w, m, z, u)
+
+    def project(i: slice) -> None:
+        _relax_and_project(
+            fit, state.z, state.u, shift, rows.sums, rows.w, m, i.start, i.stop, z, u
+        )
+
+    spread(project, len(u), z.size)
     return Iterate(z, u, state.c + shift, state.u_sum + u)
 
 
@@ -146,20 +149,17 @@ def _relax_and_project(
     sums: Vector,
     w: Vector,
     m: Vector,
+    first: int,
+    last: int,
     new_z: Matrix,
     new_u: Vector,
 ) -> None:
     classes = len(z)
-    step, reach = np.empty(_TILE), np.empty(_TILE)
-    for start in range(0, len(w), _TILE):
-        tile = slice(start, start + _TILE)
-        row_sums, weights, penalty, old_u, next_u = (
-            sums[tile],
-            w[tile],
-            m[tile],
-            u[tile],
-            new_u[tile],
-        )
+    step, reach = np.empty(TILE), np.empty(TILE)
+    for start in range(first, last, TILE):
+        tile = slice(start, min(start + TILE, last))
+        row_sums, weights, penalty = sums[tile], w[tile], m[tile]
+        old_u, next_u = u[tile], new_u[tile]
         size = len(weights)
         for i in range(size):
             step[i], reach[i] = row_sums[i], weights[i] / penalty[i]

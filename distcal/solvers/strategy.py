@@ -8,15 +8,29 @@ from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.options import Options
 from distcal.progress import Observer, Progress
-from distcal.solvers import admm, dykstra, qp
-from distcal.solvers.certificate import allowance
+from distcal.solvers import admm, dykstra, qp, sample
+from distcal.solvers.affine import AffineMap
+from distcal.solvers.certificate import Bound, bound_without_row_sums
 from distcal.solvers.engine import Chunked, Engine
 from distcal.solvers.incumbent import Goal, Incumbent
+from distcal.solvers.journal import Journal
 from distcal.solvers.problem import Problem
 
 _SWEEPING_GAP = 1e-3  # the tightest gap that sweeps reach dependably
 _QP_QUICK_ROWS, _QP_QUICK_CELLS = 2_500, 25_000  # its time grows with about rows^2.5
 _QP_MOST_CELLS = 250_000
+_LEAST_SAMPLE_ROWS = 1_000
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What a solver is told about one table, or one stratum."""
+
+    shares: Vector
+    gap: float
+    mean_weight: float
+    rows_per_task: int
+    """The most that one task may solve."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +41,20 @@ class Evidence:
     path: list[str]
     """Every method tried, in order."""
     gap_goal: float
-    lower_bound: float
-    allowance: float
-    """How far under the bound the table's residuals let its cost be."""
+    bound: Bound
+    lent_weight: float
     sweeps: int
     feasibility_sweeps: int
+    sample_rows: int
+    resumed_at: int | None
     limiting_class: int | None
+    affine: AffineMap | None
+    """The map that made the result, if one did."""
+
+    def allowance(self, row_error: float, share_error: float) -> float:
+        """How far under the bound a table with these errors may cost."""
+        bought = self.bound.row_price * row_error + self.bound.share_price * share_error
+        return bought + self.lent_weight
 
 
 def default_gap(cells: int, solver: str) -> float:
@@ -52,39 +74,62 @@ def require_qp_fits(rows: int, classes: int, rows_per_task: int) -> None:
 
 
 def solve(
-    engine: Engine, shares: Vector, options: Options, gap: float, observe: Observer
+    engine: Engine, brief: Brief, options: Options, journal: Journal, observe: Observer
 ) -> tuple[Chunked[Matrix], Evidence]:
     observe(Progress("bounding"))
-    problem = Problem(engine, shares)
-    best = Incumbent(problem, Goal(gap, options.tol, options.max_iter))
-    path = ["affine"]
-    for method in _methods(problem, options.solver, gap):
-        if best.certified and options.solver == "auto":
-            break
-        path.append(method)
-        if method == "dykstra":
-            dykstra.solve(best, options.momentum, observe)
-        elif method == "admm":
-            admm.solve(best, observe)
-        elif best.gap > 0:
-            qp.solve(best, observe)
+    problem = Problem(engine, brief.shares, brief.mean_weight)
+    best = Incumbent(problem, Goal(brief.gap, options.tol, options.max_iter), journal)
+    done = best.path[:-1] if best.interrupted else best.path
+    sample_rows = 0
+    for method in _methods(problem, options.solver, brief):
+        if method in done or (best.certified and options.solver == "auto"):
+            continue
+        if method == "sample":
+            sample_rows = sample.certify(best, brief.rows_per_task, options.seed, observe)
+            best.path.append(method)
+        else:
+            _iterate(best, method, options, observe)
+        best.save()
 
-    table = best.table.map(np.minimum, 1.0)  # A row's sum may pass 1 by its noise; a value may not.
+    affine = problem.affine if best.source == "affine" else None
+    table = best.table.view(
+        np.minimum, 1.0
+    )  # A row's sum may pass 1 by its noise; a value may not.
     return table, Evidence(
-        solver=path[-1],
-        path=path,
-        gap_goal=gap,
-        lower_bound=best.bound.value * problem.weight_unit,
-        allowance=allowance(problem, best.bound, table) * problem.weight_unit,
+        solver=best.path[-1],
+        path=best.path,
+        gap_goal=brief.gap,
+        bound=best.bound * problem.weight_unit,
+        lent_weight=problem.lent_weight * problem.weight_unit,
         sweeps=best.sweeps,
         feasibility_sweeps=best.feasibility_sweeps,
+        sample_rows=sample_rows,
+        resumed_at=best.resumed_at,
         limiting_class=problem.affine.limiting_class,
+        affine=affine,
     )
 
 
-def _methods(problem: Problem, solver: str, gap: float) -> list[str]:
+def _iterate(best: Incumbent, method: str, options: Options, observe: Observer) -> None:
+    best.problem.keep_rows()
+    if not best.interrupted:
+        best.offer_bound(bound_without_row_sums(best.problem))
+        if best.certified and options.solver == "auto":
+            return
+        best.path.append(method)
+    if method == "dykstra":
+        dykstra.solve(best, options.momentum, observe)
+    elif method == "admm":
+        admm.solve(best, observe)
+    elif best.gap > 0:
+        qp.solve(best, observe)
+
+
+def _methods(problem: Problem, solver: str, brief: Brief) -> list[str]:
     if solver != "auto":
         return [solver]
     rows, cells = problem.row_count, problem.row_count * len(problem.shares)
-    small = len(problem.rows) == 1 and rows <= _QP_QUICK_ROWS and cells <= _QP_QUICK_CELLS
-    return ["qp", "admm"] if small and gap < _SWEEPING_GAP else ["admm"]
+    if len(problem.rows) > 1:
+        return ["sample", "admm"] if brief.rows_per_task >= _LEAST_SAMPLE_ROWS else ["admm"]
+    small = rows <= _QP_QUICK_ROWS and cells <= _QP_QUICK_CELLS
+    return ["qp", "admm"] if small and brief.gap < _SWEEPING_GAP else ["admm"]

@@ -1,38 +1,38 @@
 """The guarantees, measured on the rows as they are written. Nothing here trusts a solver."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from distcal.engines.grouping import Bin, split_batch
+from distcal.engines.order_check import Clues, OrderCheck, count_violations
 from distcal.engines.partitions import Partitions
-from distcal.engines.placement import engine_for
+from distcal.engines.runner import InlineRunner
 from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.sums import cost
 from distcal.options import Options
+from distcal.solvers.affine import AffineMap
 from distcal.solvers.engine import Scores
 from distcal.solvers.moments import Moments
-from distcal.solvers.problem import cost
 from distcal.tables.prepare import Prepared
-
-_CONSTANT_VARIANCE = 1e-28  # what rounding a mean leaves of a constant column
 
 
 @dataclass(frozen=True)
 class Audit:
-    """Costs and totals are in the caller's weights."""
+    """Of one stratum, in the caller's weights."""
 
-    rows: int
-    total_weight: float
+    before: Moments
+    after: Moments
     cost: float
     max_row_error: float
     max_share_error: float
+    storage_noise: float
+    """The most by which an input row's sum differs from the mean sum, and so a result's from 1."""
+    allowed_error: float
     order_violations: int
+    order_check: OrderCheck
     out_of_range: int
     """Values that are not numbers from 0 to 1."""
-    allowed_error: float
-    spread_kept: float
-    totals_before: Vector
-    totals_after: Vector
 
     @property
     def broken(self) -> list[str]:
@@ -57,7 +57,10 @@ class _Tally:
     after: Moments
     cost: float
     row_error: float
+    lowest_sum: float
+    highest_sum: float
     out_of_range: int
+    clues: Clues
 
     def __add__(self, other: "_Tally") -> "_Tally":
         return _Tally(
@@ -65,27 +68,82 @@ class _Tally:
             self.after + other.after,
             self.cost + other.cost,
             max(self.row_error, other.row_error),
+            min(self.lowest_sum, other.lowest_sum),
+            max(self.highest_sum, other.highest_sum),
             self.out_of_range + other.out_of_range,
+            self.clues + other.clues,
         )
 
 
-def audit(prepared: Prepared, q: Partitions[Matrix], options: Options) -> Audit:
-    scores = prepared.probabilities.scores
-    tally = scores.sum(_tally, q).get()
-    weight = tally.before.weight
-    before, after = (float(m.scatter.sum()) / weight for m in (tally.before, tally.after))
+def audit(
+    prepared: Prepared,
+    q: Partitions[Matrix],
+    options: Options,
+    maps: dict[int, AffineMap],
+    writes: Partitions[None] | None = None,
+) -> dict[int, Audit]:
+    """Measure each stratum, and carry out `writes` too.
+
+    `maps` are claimed to have made some strata's results. They are checked, value by value, and
+    spare a sort if true. Without strata, one task a chunk both measures and writes it.
+    """
+    shares = prepared.shares
+    if prepared.strata is None:
+        return {0: _audit(prepared.scores, q, shares[0], options, maps.get(0), writes)}
+
+    grouping, binned = prepared.grouping, prepared.binned
+    results, bins = grouping.gather(q), grouping.bins
+    batches = grouping.batches()
+    found = binned.subset(batches).collect(
+        _audit_batch,
+        results.subset(batches),
+        q.like(bins[i] for i in batches),
+        q.like(shares[bins[i].strata] for i in batches),
+        options,
+    )
+    audits = {stratum: audit for batch in found for stratum, audit in batch.items()}
+    for s, slices in grouping.sliced():
+        scores, values = binned.subset(slices), results.subset(slices)
+        audits[s] = _audit(scores, values, shares[s], options, maps.get(s))
+    if writes is not None:
+        writes.collect(bool)
+    return dict(sorted(audits.items()))
+
+
+def _audit_batch(
+    scores: Scores, q: Matrix, batch: Bin, shares: Matrix, options: Options
+) -> dict[int, Audit]:
+    here = InlineRunner()
+    strata = zip(split_batch(batch, scores), split_batch(batch, q), shares, strict=True)
+    audits = [
+        _audit(Partitions(here, [s]), Partitions(here, [v]), t, options) for s, v, t in strata
+    ]
+    return dict(zip(batch.strata, audits, strict=True))
+
+
+def _audit(
+    scores: Partitions[Scores],
+    q: Partitions[Matrix],
+    shares: Vector,
+    options: Options,
+    claimed: AffineMap | None = None,
+    writes: Partitions[None] | None = None,
+) -> Audit:
+    tally = scores.sum(_tally, q, claimed, len(scores), writes).get()
+    violations, check = count_violations(scores, q.view(_finite), options, tally.clues)
+    mean_sum = float(tally.before.mean.sum())
+    noise = max(tally.highest_sum - mean_sum, mean_sum - tally.lowest_sum, 0.0)
     return Audit(
-        rows=tally.before.rows,
-        total_weight=weight,
+        before=tally.before,
+        after=tally.after,
         cost=tally.cost,
         max_row_error=tally.row_error,
-        max_share_error=float(np.abs(tally.after.mean - prepared.shares).max()),
-        order_violations=engine_for(scores, options).order_violations(q.view(_finite)),
+        max_share_error=float(np.abs(tally.after.mean - shares).max()),
+        storage_noise=noise,
+        allowed_error=options.tol + noise,
+        order_violations=violations,
+        order_check=check,
         out_of_range=tally.out_of_range,
-        allowed_error=options.tol + prepared.probabilities.storage_noise,
-        spread_kept=math.sqrt(after / before) if before > _CONSTANT_VARIANCE else 1.0,
-        totals_before=tally.before.mean * weight,
-        totals_after=tally.after.mean * weight,
     )
 
 
@@ -95,13 +153,21 @@ def _finite(q: Matrix) -> Matrix:
     return q if usable.all() else np.where(usable, q, 0.0)
 
 
-def _tally(scores: Scores, q: Matrix) -> _Tally:
-    out_of_range = q.size - int(np.count_nonzero((q >= 0) & (q <= 1)))
-    q = _finite(q)
+def _tally(
+    scores: Scores, q: Matrix, claimed: AffineMap | None, chunks: int, written: None
+) -> _Tally:
+    out_of_range = 0
+    if not 0 <= q.min() <= q.max() <= 1:
+        out_of_range = q.size - int(np.count_nonzero((q >= 0) & (q <= 1)))
+        q = _finite(q)
+    given, sums = scores.p.sum(axis=0), q.sum(axis=0)
     return _Tally(
         before=Moments.of(scores.p, scores.weight),
         after=Moments.of(q, scores.weight),
         cost=cost(scores.p, q, scores.weight),
-        row_error=float(np.abs(q.sum(axis=0) - 1).max()),
+        row_error=float(max(sums.max() - 1, 1 - sums.min())),
+        lowest_sum=float(given.min()),
+        highest_sum=float(given.max()),
         out_of_range=out_of_range,
+        clues=Clues.of(scores, q, claimed, chunks),
     )

@@ -20,27 +20,32 @@ class Columns:
     scores: list[str]
     results: list[str]
     weight: str | None
+    by: tuple[str, ...]
+
+    @property
+    def numbers(self) -> list[str]:
+        return self.scores if self.weight is None else [*self.scores, self.weight]
 
     @property
     def inputs(self) -> list[str]:
-        return self.scores if self.weight is None else [*self.scores, self.weight]
+        return list(dict.fromkeys([*self.numbers, *self.by]))
 
 
 def match_columns(table: str, names: Sequence[str], targets: Targets, options: Options) -> Columns:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{table} has more than one column named {repeated[0]!r}. Rename one.")
-    if options.weight is not None and options.weight not in names:
-        raise InputError(
-            f"{table} has no column {options.weight!r} for --weight. It has {listed(names)}."
-        )
+    named = {options.weight: "--weight"} | dict.fromkeys(targets.by, "--by")
+    for name, flag in named.items():
+        if name is not None and name not in names:
+            raise InputError(f"{table} has no column {name!r} for {flag}. It has {listed(names)}.")
     prefix = options.input_prefix
-    offered = [name for name in names if name != options.weight]
+    offered = [name for name in names if name not in named]
     if options.columns is not None:
         chosen = [_chosen(table, offered, prefix, wanted) for wanted in options.columns]
         offered = [name for name in offered if name in chosen]
 
     class_of = {}
-    for label in targets.totals:
+    for label in targets.classes:
         column = _column_for(label, offered, prefix)
         if column is None or column in class_of:
             place = table if options.columns is None else "--columns"
@@ -52,7 +57,7 @@ def match_columns(table: str, names: Sequence[str], targets: Targets, options: O
         class_of[column] = label
     for name in offered:
         looks_like_scores = options.columns is not None or (prefix and name.startswith(prefix))
-        is_result = name in (options.output_prefix + label for label in targets.totals)
+        is_result = name in (options.output_prefix + label for label in targets.classes)
         if looks_like_scores and name not in class_of and not is_result:
             raise InputError(
                 f"{targets.name} has no total for class {name.removeprefix(prefix)!r} (column "
@@ -61,7 +66,8 @@ def match_columns(table: str, names: Sequence[str], targets: Targets, options: O
 
     scores = [name for name in offered if name in class_of]
     classes = [class_of[name] for name in scores]
-    return Columns(classes, scores, [options.output_prefix + c for c in classes], options.weight)
+    results = [options.output_prefix + label for label in classes]
+    return Columns(classes, scores, results, options.weight, targets.by)
 
 
 def require_results_absent(table: str, names: Sequence[str], columns: Columns) -> None:

@@ -79,6 +79,14 @@ class CsvSource:
         if self._names.count("") > 1:
             raise InputError(f"{path} has several columns with no name. {_REMEDY}")
         self.schema = pa.schema([(name, pa.string()) for name in self._names])
+        self.stored_bytes = path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(1 << 20)
+        lines = max(start.count(b"\n"), start.count(b"\r"), 1)
+        self.row_bytes = 2 * len(start) // lines + 4 * len(self._names)  # as bytes, and as columns
+
+    def cheap_to_reread(self, most_rows: int) -> bool:
+        return False
 
     def split(self, most_rows: int) -> list[CsvPiece]:
         starts: list[int] = []

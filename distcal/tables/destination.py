@@ -1,11 +1,13 @@
 """Where results go. An output appears whole or not at all, and replaces nothing unasked."""
 
+import glob
+import hashlib
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,6 +15,8 @@ from typing import Literal
 from distcal.errors import InputError
 
 SUMMARY_NAME = "_summary.json"
+
+Kind = Literal["parquet", "csv", "folder"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Destination:
     overwrite: bool
 
     @property
-    def kind(self) -> Literal["parquet", "csv", "folder"]:
+    def kind(self) -> Kind:
         suffix = self.output.suffix.lower()
         return "parquet" if suffix == ".parquet" else "csv" if suffix == ".csv" else "folder"
 
@@ -30,13 +34,13 @@ class Destination:
         """Refuse, before any work, what could not or should not be written afterwards."""
         outer = self._outer_summary
         for written in (self.output, outer):
-            _require_writable(written)
+            require_writable(written)
             for read in inputs:
-                if _within(read, written) or _within(written, read):
+                if within(read, written) or within(written, read):
                     raise InputError(
                         f"Writing {written} would change the input {read}. Choose another path."
                     )
-        if _within(outer, self.output) and not self._summary_is_inner:
+        if within(outer, self.output) and not self._summary_is_inner:
             raise InputError(f"--summary {outer} lies in the output. Choose a path outside it.")
         self._require_output_replaceable()
         if outer.is_dir():
@@ -45,15 +49,17 @@ class Destination:
         if wanted and outer.exists() and not self.overwrite and not _records_no_output(outer):
             raise InputError(f"{outer} exists. Add --overwrite, or choose another --summary.")
 
-    @contextmanager
-    def staging(self) -> Iterator[Path]:
-        """A hidden folder beside the output: workers can reach it, and a rename is atomic."""
-        folder = self.output.parent / f".{self.output.name[:100]}.{uuid.uuid4().hex[:12]}.partial"
-        folder.mkdir(parents=True)
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    def staging(self, job: Path | None = None) -> AbstractContextManager[Path]:
+        """A hidden folder beside the output: workers can reach it, and a rename is atomic.
+
+        What a killed attempt left is removed first, if it had the same `job` (its checkpoint).
+        """
+        stem = f".{self.output.name[:100]}"
+        if job is not None:
+            stem += f".{hashlib.sha256(os.fsencode(job)).hexdigest()[:8]}"
+            for stale in self.output.parent.glob(f"{glob.escape(stem)}.*.partial"):
+                shutil.rmtree(stale, ignore_errors=True)
+        return temporary_folder(self.output.parent, stem)
 
     def publish(self, staged: Path, summary: str) -> Path:
         """Put a finished output in place, and return where its summary is."""
@@ -110,6 +116,27 @@ class Destination:
             )
 
 
+@contextmanager
+def temporary_folder(parent: Path, stem: str) -> Iterator[Path]:
+    """Removed at the end, with any folders above it that it made and that stayed empty."""
+    folder = parent / f"{stem}.{uuid.uuid4().hex[:12]}.partial"
+    made = [path for path in folder.parents if not path.exists()]
+    try:
+        folder.mkdir(parents=True)
+        yield folder
+    finally:
+        with suppress(OSError):  # Under another name, tasks still running cannot add to it.
+            folder = folder.rename(folder.with_suffix(".old.partial"))
+        shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
+
+
 def _is_output_folder(folder: Path) -> bool:
     others = (entry for entry in folder.iterdir() if not entry.name.startswith(("_", ".")))
     return (folder / SUMMARY_NAME).is_file() and all(e.match("part-*.parquet") for e in others)
@@ -124,11 +151,11 @@ def _records_no_output(path: Path) -> bool:
         return False
 
 
-def _require_writable(path: Path) -> None:
+def require_writable(path: Path) -> None:
     parent = next((folder for folder in path.parents if folder.exists()), None)
     if parent is None or not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"{path} cannot be written: {parent} is not a writable folder.")
 
 
-def _within(inner: Path, outer: Path) -> bool:
+def within(inner: Path, outer: Path) -> bool:
     return inner.resolve().is_relative_to(outer.resolve())

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from distcal.errors import InputError
 from distcal.tables.source import even_spans
+from distcal.tables.text import is_text
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -46,7 +47,8 @@ class ParquetPiece:
             schema = pa.schema([schema.field(name) for name in columns])
         tables = []
         for path in dict.fromkeys(span.file.path for span in self.spans):
-            with _readable(path), pq.ParquetFile(path) as reader:
+            streaming = {"pre_buffer": False, "buffer_size": 1 << 20}
+            with _readable(path), pq.ParquetFile(path, **streaming) as reader:
                 spans = (span for span in self.spans if span.file.path == path)
                 tables += [_read_span(reader, span, schema) for span in spans]
         return pa.concat_tables(tables)
@@ -58,16 +60,26 @@ class ParquetSource:
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._groups: list[_Span] = []
-        schemas = {}
+        self.stored_bytes = 0
+        schemas, widest = {}, 0
         for file in _list_files(path):
             with _readable(file.path), pq.ParquetFile(file.path) as reader:
                 schema, metadata = reader.schema_arrow, reader.metadata
             for key in file.folder_values:
                 schema = schema if key in schema.names else schema.append(pa.field(key, "string"))
             schemas[file.path] = schema
-            sizes = (metadata.row_group(g).num_rows for g in range(metadata.num_row_groups))
-            self._groups += [_Span(file, g, 0, rows) for g, rows in enumerate(sizes)]
+            self.stored_bytes += file.path.stat().st_size
+            for g in range(metadata.num_row_groups):
+                group = metadata.row_group(g)
+                self._groups.append(_Span(file, g, 0, group.num_rows))
+                widest = max(widest, group.total_byte_size // max(group.num_rows, 1000))
         self.schema = _common_schema(schemas)
+        # A column that is stored as a dictionary is far larger once decoded.
+        self.row_bytes = max(widest, sum(24 if is_text(kind) else 8 for kind in self.schema.types))
+
+    def cheap_to_reread(self, most_rows: int) -> bool:
+        """Part of a row group can only be reached by decoding all that comes before it."""
+        return all(group.length <= 4 * most_rows for group in self._groups)
 
     def split(self, most_rows: int) -> list[ParquetPiece]:
         pieces: list[list[_Span]] = []

@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from distcal.engines.order_check import Clues, count_violations
 from distcal.engines.partitions import Partitions
-from distcal.engines.placement import engine_for
 from distcal.kernels import normalise
 from distcal.kernels.arrays import Matrix
 from distcal.options import Options
@@ -24,8 +24,6 @@ OrderSource = Literal["input", "repaired", "normalised"]
 class Probabilities:
     scores: Partitions[Scores]
     order_source: OrderSource
-    storage_noise: float = 0.0
-    """The most by which a row's sum differs from the mean sum, and so a result's from 1."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -34,14 +32,12 @@ def to_probabilities(
 ) -> Probabilities:
     if options.input_kind in ("logits", "scores"):
         # Such numbers do not compare between rows, so the order can only be the probabilities'.
-        return Probabilities(raw.map(_normalised, options.input_kind == "logits"), "normalised")
+        return Probabilities(raw.view(_normalised, options.input_kind == "logits"), "normalised")
 
     whole = 100.0 if options.input_kind == "percent" else 1.0
     worst = max(found.highest_sum - whole, whole - found.lowest_sum) / whole
     if worst <= _STORAGE_NOISE * (1 - 1e-6):  # 0.99999 itself is rounding, to five decimals
-        mean = found.weighted_sum / found.weight
-        noise = max(found.highest_sum - mean, mean - found.lowest_sum) / whole
-        return Probabilities(raw.map(_as_given, whole), "input", noise)
+        return Probabilities(raw.view(_as_given, whole), "input")
 
     places = max(raw.view(attrgetter("values")).collect(normalise.decimals, whole))
     raw.sum(_unexplained, first_rows, whole, places).get().refuse(table)
@@ -50,14 +46,16 @@ def to_probabilities(
         "to the nearest row that sums to 1"
     )
     if options.ties == "free":
-        scores = raw.map(_repaired, whole, places, True)
-        if not engine_for(scores, options).order_violations(scores.view(attrgetter("p"))):
+        scores = raw.view(_repaired, whole, places, True)
+        p = scores.view(attrgetter("p"))
+        clues = scores.sum(Clues.of, p, None, len(scores)).get()
+        if count_violations(scores, p, options, clues)[0] == 0:
             return Probabilities(scores, "input", notes=[f"{note}; the order kept is the input's."])
         reason = "that reverses some of the input's pairs"
     else:
         reason = f"the input's order with --ties {options.ties} could flatten every class"
     note += f". The order kept is that of the repaired rows, because {reason}."
-    return Probabilities(raw.map(_repaired, whole, places, False), "repaired", notes=[note])
+    return Probabilities(raw.view(_repaired, whole, places, False), "repaired", notes=[note])
 
 
 def _normalised(raw: Raw, logits: bool) -> Scores:

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
+
+from distcal.engines.partitions import Partitions
+from distcal.engines.sizing import Limits
 
 
 class Piece(Protocol):
@@ -26,8 +29,34 @@ class Source(Protocol):
     @property
     def schema(self) -> pa.Schema: ...
 
+    @property
+    def stored_bytes(self) -> int: ...
+
+    @property
+    def row_bytes(self) -> int:
+        """About what one row takes in memory."""
+
+    def cheap_to_reread(self, most_rows: int) -> bool:
+        """Whether reading a piece again costs less than keeping it."""
+
     def split(self, most_rows: int) -> Sequence[Piece]:
         """Pieces in row order, none of them empty."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table in pieces, on the runner that will work on it."""
+
+    name: str
+    schema: pa.Schema
+    pieces: Partitions[Piece]
+    sizes: Sequence[int]
+    limits: Limits
+    cheap_to_reread: bool = True
+
+    @property
+    def first_rows(self) -> Partitions[int]:
+        return self.pieces.like(accumulate(self.sizes[:-1], initial=0))
 
 
 @dataclass(frozen=True)
@@ -40,6 +69,10 @@ class ArrowPiece:
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
         return self.table if columns is None else self.table.select(list(columns))
+
+
+def read_piece(piece: Piece, names: Sequence[str]) -> pa.Table:
+    return piece.read(names)
 
 
 def even_spans(rows: int, most_rows: int) -> list[tuple[int, int]]:

@@ -1,8 +1,8 @@
-"""The known class totals: reading them, and reconciling their sum with the table's weight."""
+"""The known totals, for each class in each stratum."""
 
 import csv
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,83 +10,96 @@ from typing import Any
 import numpy as np
 
 from distcal.errors import InputError
-from distcal.kernels.arrays import Vector
+from distcal.kernels.arrays import Matrix
 
-_FORMAT = "Write a UTF-8 CSV file with the header class,total and then one line for each class."
+Key = tuple[str, ...]
+"""A stratum's value in each `by` column. A table without strata is the one stratum ()."""
 
 
 @dataclass(frozen=True)
 class Targets:
     name: str
     """What messages call them."""
-    totals: dict[str, float]
+    by: tuple[str, ...]
+    strata: list[Key]
+    classes: list[str]
+    totals: Matrix  # strata × classes
 
     @classmethod
-    def from_pairs(cls, name: str, pairs: Iterable[tuple[Any, Any]]) -> "Targets":
-        totals: dict[str, float] = {}
-        for key, value in pairs:
-            label = str(key).strip()
-            if label in totals:
-                raise InputError(f"{name} gives class {label!r} twice. Keep one total for it.")
-            totals[label] = _total(name, label, value)
-        if len(totals) < 2:
-            raise InputError(f"{name} must give at least two classes, not {len(totals)}.")
-        if not 0 < sum(totals.values()) < math.inf:
+    def from_lines(cls, name: str, by: Sequence[str], lines: Iterable[Sequence[Any]]) -> "Targets":
+        """Each line is a stratum's values, a class and its total."""
+        found: dict[Key, dict[str, float]] = {}
+        for *values, label, total in lines:
+            key, label = tuple(str(value).strip() for value in values), str(label).strip()
+            cell = f"class {label!r}{_in_stratum(by, key)}"
+            if label in found.setdefault(key, {}):
+                raise InputError(f"{name} gives {cell} twice. Keep one total for it.")
+            found[key][label] = _total(name, cell, total)
+        classes = list(dict.fromkeys(label for totals in found.values() for label in totals))
+        if len(classes) < 2:
+            raise InputError(f"{name} must give at least two classes, not {len(classes)}.")
+        for key, totals in found.items():
+            if len(totals) < len(classes):
+                label = next(label for label in classes if label not in totals)
+                raise InputError(
+                    f"{name} has no total for class {label!r}{_in_stratum(by, key)}. Add that "
+                    "row, with 0 if the class is absent there."
+                )
+        if not 0 < sum(sum(totals.values()) for totals in found.values()) < math.inf:
             raise InputError(f"The totals in {name} must have a positive, finite sum.")
-        return cls(name, totals)
+        strata = sorted(found)
+        table = np.array([[found[key][label] for label in classes] for key in strata])
+        return cls(name, tuple(by), strata, classes, table)
 
-    @property
-    def sum(self) -> float:
-        return math.fsum(self.totals.values())
+    def in_order_of(self, classes: Sequence[str]) -> Matrix:
+        return self.totals.take([self.classes.index(label) for label in classes], axis=1)
 
-    def shares(self, classes: Iterable[str]) -> Vector:
-        return np.array([self.totals[label] for label in classes], dtype=np.float64) / self.sum
-
-    def unit(self, weight: float) -> tuple[str, float] | None:
-        """What the totals are and what they should sum to, or None if no reading fits."""
-        readings = [
-            ("counts", weight, max(1e-4 * weight, len(self.totals))),
-            ("shares", 1.0, 0.01),
-            ("percentages", 100.0, 1.0),
-        ]
-        fitting = [
-            (abs(self.sum - whole) / whole, unit, whole)
-            for unit, whole, slack in readings
-            if abs(self.sum - whole) <= slack * (1 + 1e-9)
-        ]
-        return min(fitting)[1:] if fitting else None
+    def describe(self, stratum: int) -> str:
+        return describe(self.by, self.strata[stratum])
 
 
-def read_targets(path: Path) -> Targets:
+def describe(by: Sequence[str], key: Key) -> str:
+    return ", ".join(f"{column}={value[:60]!r}" for column, value in zip(by, key, strict=True))
+
+
+def read_targets(path: Path, by: Sequence[str]) -> Targets:
+    wanted = [*by, "class", "total"]
+    remedy = f"Write a UTF-8 CSV file with the header {','.join(wanted)} and a line for each class."
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             lines = [line for line in csv.reader(file) if "".join(line).strip()]
     except OSError as error:
         raise InputError(f"The targets file {path} cannot be read: {error.strerror}.") from error
     except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path} is not UTF-8 text. {_FORMAT}") from error
+        raise InputError(f"{path} is not UTF-8 text. {remedy}") from error
     header = [name.strip().lower() for name in lines[0]] if lines else []
-    if sorted(header) != ["class", "total"]:
+    if sorted(header) != sorted(name.lower() for name in wanted):
         found = f"the header {','.join(lines[0])[:80]!r}" if lines else "no header"
-        raise InputError(f"{path} has {found}. {_FORMAT}")
+        if {"class", "total"} < set(header):
+            remedy += " If other columns name strata, give them to --by."
+        raise InputError(f"{path} has {found}. {remedy}")
     for line in lines[1:]:
-        if len(line) != 2:
+        if len(line) != len(header):
             raise InputError(
-                f"{path} has a line of {len(line)} fields, {','.join(line)[:80]!r}. Give a class "
-                "and a total, with no separator between thousands."
+                f"{path} has a line of {len(line)} fields, {','.join(line)[:80]!r}. Give it the "
+                f"header's {len(header)}, with no separator between thousands."
             )
-    label, total = header.index("class"), header.index("total")
-    return Targets.from_pairs(str(path), ((line[label], line[total]) for line in lines[1:]))
+    fields = [header.index(name.lower()) for name in wanted]
+    return Targets.from_lines(str(path), by, ([line[k] for k in fields] for line in lines[1:]))
 
 
-def _total(name: str, label: str, value: Any) -> float:
+def _in_stratum(by: Sequence[str], key: Key) -> str:
+    return f" in stratum {describe(by, key)}" if by else ""
+
+
+def _total(name: str, cell: str, value: Any) -> float:
     try:
         total = float(value)
     except (TypeError, ValueError):
         total = math.nan
     if not 0 <= total < math.inf:
         raise InputError(
-            f"{name} gives class {label!r} the total {str(value)!r}. Give a number that is not "
-            "negative, such as 1250 or 0.25."
+            f"{name} gives {cell} the total {str(value)!r}. Give a number that is not negative, "
+            "such as 1250 or 0.25."
         )
     return total

@@ -1,53 +1,75 @@
 """Every input row and column, plus the results, written by the tasks that hold them."""
 
+import json
 import shutil
+import uuid
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distcal.engines.partitions import Partitions
+from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
+from distcal.solvers.affine import AffineMap
 from distcal.tables import text
 from distcal.tables.columns import Columns
-from distcal.tables.prepare import Table
-from distcal.tables.source import Piece
+from distcal.tables.destination import Kind
+from distcal.tables.prepare import Prepared
+from distcal.tables.source import Piece, Table, read_piece
 
 FORMAT_VERSION = 1
 FORMAT_KEY = b"distcal.format_version"
+_MAP_KEY = b"distcal.affine_map"
+_MOST_DICTIONARY_ROWS = 50_000
 
 
-def write_parquet_parts(
-    table: Table, q: Partitions[Matrix], columns: Columns, from_text: bool, folder: Path
-) -> list[Path]:
-    types = _numeric_types(table, columns) if from_text else {}
-    paths = _part_paths(folder, len(q), "parquet")
-    table.pieces.collect(_write_parquet, q, columns, types, q.like(paths))
-    return paths
+@dataclass(frozen=True)
+class _Encoding:
+    types: dict[str, pa.DataType]  # for columns that were read as text
+    metadata: dict[bytes, str]
+    few_rows: bool  # distinct ones, so that the scores and results repeat
 
 
-def write_csv_parts(
-    table: Table, q: Partitions[Matrix], columns: Columns, folder: Path
-) -> list[Path]:
-    paths = _part_paths(folder, len(q), "csv")
-    table.pieces.collect(_write_csv, q, columns, table.first_rows, q.like(paths))
-    return paths
+class Writer:
+    """Writes an output into a staging folder."""
 
+    def __init__(self, folder: Path, kind: Kind, columns: Columns, from_text: bool) -> None:
+        self._folder, self._kind, self._columns, self._from_text = folder, kind, columns, from_text
+        self._parts: list[Path] = []
+        self._few_rows = False
 
-def join_parts(parts: Sequence[Path], path: Path) -> None:
-    """One file from the parts, holding one of them at a time."""
-    if parts[0].suffix == ".csv":
-        with path.open("wb") as joined:
-            for part in parts:
-                with part.open("rb") as file:
-                    shutil.copyfileobj(file, joined)
-    else:
-        schema = pq.read_schema(parts[0])
-        with pq.ParquetWriter(path, schema, use_dictionary=_repetitive(schema)) as writer:
-            for part in parts:
-                with pq.ParquetFile(part) as reader:
-                    writer.write_table(reader.read())
+    def parts(
+        self, prepared: Prepared, q: Partitions[Matrix], affine: AffineMap | None
+    ) -> Partitions[None]:
+        """The writes, as a view, so that they can share a pass with other work."""
+        table, columns = prepared.table, self._columns
+        (self._folder / "parts").mkdir()
+        suffix, digits = "csv" if self._kind == "csv" else "parquet", max(5, len(str(len(q))))
+        self._parts = [
+            self._folder / "parts" / f"part-{k:0{digits}}.{suffix}" for k in range(len(q))
+        ]
+        rows = table.pieces.view(_completed, prepared.inputs, table.schema)
+        rows = rows.view(with_results, q, columns.results)
+        if self._kind == "csv":
+            return rows.view(_write_csv, table.first_rows, q.like(self._parts))
+        types = _numeric_types(table, columns) if self._from_text else {}
+        self._few_rows = prepared.extent.distinct_rows <= _MOST_DICTIONARY_ROWS
+        encoding = _Encoding(types, _metadata(affine), self._few_rows)
+        return rows.view(_write_parquet, encoding, q.like(self._parts))
+
+    def finish(self, table: Table) -> Path:
+        """Once the parts are written: the staged output."""
+        if self._kind == "folder":
+            return self._folder / "parts"
+        if len(self._parts) == 1:
+            return self._parts[0]
+        joined = self._folder / "joined"
+        table.pieces.runner.call(_join, self._parts, joined, self._few_rows).get()
+        return joined
 
 
 def with_results(table: pa.Table, q: Matrix, names: Sequence[str]) -> pa.Table:
@@ -56,44 +78,82 @@ def with_results(table: pa.Table, q: Matrix, names: Sequence[str]) -> pa.Table:
     return table
 
 
-def _part_paths(folder: Path, count: int, suffix: str) -> list[Path]:
-    folder.mkdir()
-    digits = max(5, len(str(count)))
-    return [folder / f"part-{index:0{digits}}.{suffix}" for index in range(count)]
+def claimed_map(name: str, schema: pa.Schema, classes: int) -> AffineMap | None:
+    """The map that a written table says made it. Refuses a format from a later release."""
+    metadata = schema.metadata or {}
+    if int(metadata.get(FORMAT_KEY, 0)) > FORMAT_VERSION:
+        raise InputError(f"{name} was written by a later release. Upgrade distcal.")
+    try:
+        slope, means, shares = json.loads(metadata[_MAP_KEY])
+        means, shares = np.array([means, shares], dtype=np.float64).reshape(2, classes)
+        return AffineMap(float(slope), means, shares, None)
+    except (KeyError, TypeError, ValueError):  # It only spares a sort.
+        return None
+
+
+def _metadata(affine: AffineMap | None) -> dict[bytes, str]:
+    described = affine and [affine.slope, affine.means.tolist(), affine.shares.tolist()]
+    return {FORMAT_KEY: str(FORMAT_VERSION), _MAP_KEY: json.dumps(described)}
+
+
+def _completed(piece: Piece, inputs: pa.Table, schema: pa.Schema) -> pa.Table:
+    """All of a piece, reading only the columns that are not already at hand."""
+    columns = dict(zip(inputs.column_names, inputs.columns, strict=True))
+    if missing := [name for name in schema.names if name not in columns]:
+        columns |= zip(missing, piece.read(missing).columns, strict=True)
+    return pa.table([columns[name] for name in schema.names], schema=schema)
 
 
 def _numeric_types(table: Table, columns: Columns) -> dict[str, pa.DataType]:
     """Types for a text table's columns, judged on all of it so that every part agrees."""
-    types = dict.fromkeys(columns.inputs, pa.float64())
-    if others := [name for name in table.schema.names if name not in types]:
-        verdicts = table.pieces.view(_read, others).collect(text.lossless_types)
+    types = dict.fromkeys(columns.numbers, pa.float64())
+    if others := [name for name in table.schema.names if name not in (*types, *columns.by)]:
+        verdicts = table.pieces.view(read_piece, others).collect(text.lossless_types)
         for name in others:
             if possible := set.intersection(*(verdict[name] for verdict in verdicts)):
                 types[name] = pa.int64() if pa.int64() in possible else pa.float64()
     return types
 
 
-def _read(piece: Piece, names: Sequence[str]) -> pa.Table:
-    return piece.read(names)
+def _parquet_writer(path: Path, schema: pa.Schema, few_rows: bool) -> pq.ParquetWriter:
+    # Building a dictionary for distinct floats, only to give it up, is slow.
+    repeating = [field.name for field in schema if few_rows or not pa.types.is_floating(field.type)]
+    return pq.ParquetWriter(path, schema, use_dictionary=repeating)
 
 
-def _write_parquet(
-    piece: Piece, q: Matrix, columns: Columns, types: dict[str, pa.DataType], path: Path
-) -> None:
-    table = with_results(text.with_types(piece.read(), types), q, columns.results)
-    metadata = {**(table.schema.metadata or {}), FORMAT_KEY: str(FORMAT_VERSION)}
-    table = table.replace_schema_metadata(metadata)
-    pq.write_table(table, path, use_dictionary=_repetitive(table.schema))
+def _draft(path: Path) -> Path:
+    """A task may run twice, even at once, so each writes a file of its own and renames it."""
+    return path.parent.parent / uuid.uuid4().hex
 
 
-def _repetitive(schema: pa.Schema) -> list[str]:
-    """Columns worth a dictionary. Building one for floats, only to give it up, is slow."""
-    return [field.name for field in schema if not pa.types.is_floating(field.type)]
+def _write_parquet(table: pa.Table, encoding: _Encoding, path: Path) -> None:
+    table = text.with_types(table, encoding.types)
+    table = table.replace_schema_metadata({**(table.schema.metadata or {}), **encoding.metadata})
+    with _parquet_writer(draft := _draft(path), table.schema, encoding.few_rows) as writer:
+        writer.write_table(table)
+    draft.replace(path)
 
 
-def _write_csv(piece: Piece, q: Matrix, columns: Columns, first_row: int, path: Path) -> None:
-    table = with_results(piece.read(), q, columns.results)
-    with path.open("wb") as file:
+def _write_csv(table: pa.Table, first_row: int, path: Path) -> None:
+    with (draft := _draft(path)).open("wb") as file:
         if first_row == 0:
             file.write(text.csv_header(table.column_names))
-        file.write(text.csv_lines(table))
+        for batch in table.to_batches(max_chunksize=1 << 16):  # As text, rows are far larger.
+            file.write(text.csv_lines(pa.table(batch)) if len(batch) else b"")
+    draft.replace(path)
+
+
+def _join(parts: Sequence[Path], path: Path, few_rows: bool) -> None:
+    """One file from the parts, holding one of them at a time."""
+    draft = _draft(parts[0])
+    if parts[0].suffix == ".csv":
+        with draft.open("wb") as joined:
+            for part in parts:
+                with part.open("rb") as file:
+                    shutil.copyfileobj(file, joined)
+    else:
+        with _parquet_writer(draft, pq.read_schema(parts[0]), few_rows) as writer:
+            for part in parts:
+                with pq.ParquetFile(part) as reader:
+                    writer.write_table(reader.read())
+    draft.replace(path)

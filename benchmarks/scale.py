@@ -1,0 +1,129 @@
+"""Large tables on two workers. Run as: python -m benchmarks.scale COMMAND
+
+They write to the temporary folder: about 12 GB for 100 million rows.
+"""
+
+import statistics
+import time
+from contextlib import suppress
+from typing import Any
+
+import click
+import numpy as np
+import pandas as pd
+import psutil
+
+import distcal
+from benchmarks import sweep
+from benchmarks.against_qp import time_clarabel
+from benchmarks.cluster import peak_memory, time_copy, time_run, two_workers, workspace
+from benchmarks.common import softmax_table, timed
+
+main = click.Group(help=__doc__)
+
+
+@main.command()
+@click.argument("sizes", nargs=-1, type=int)
+@click.option("--distinct", type=int)
+@click.option("--strata", type=int)
+def copies(sizes: tuple[int, ...], distinct: int | None, strata: int | None) -> None:
+    """Default options at each number of rows, in copies."""
+    seconds = []
+    for rows in sizes:
+        with workspace() as folder:
+            table, targets = distcal.synth(folder / "in", rows, distinct=distinct, strata=strata)
+            with two_workers() as client:
+                by = ["stratum"] if strata else None
+                seconds.append(time_run(table, targets, folder, client=client, by=by).seconds)
+                memory = peak_memory(client)
+                copy = time_copy(table, folder)
+        print(f"  {memory}; a copy takes {copy:.1f} s, so {seconds[-1] / copy:.2f} copies")
+    print(f"last size over first: {seconds[-1] / seconds[0]:.1f} times the time")
+
+
+class _Enough(Exception):
+    pass
+
+
+def _watch_sweeps(rows: int, sweeps: int, measure: Any, **options: Any) -> dict[int, float]:
+    """`measure()` at the end of each epoch of forced distributed `admm`, by sweep."""
+    seen: dict[int, float] = {}
+
+    def note(progress: distcal.Progress) -> None:
+        if progress.stage == "solving with admm" and progress.sweeps:
+            seen[progress.sweeps] = measure()
+            if progress.sweeps >= sweeps:
+                raise _Enough
+
+    with workspace() as folder, suppress(_Enough):
+        table, targets = distcal.synth(folder / "in", rows)
+        distcal.run(
+            table, targets, folder / "out", solver="admm", gap=1e-8, progress=note, **options
+        )
+    return seen
+
+
+@main.command()
+@click.option("--rows", default=10_000_000, show_default=True)
+@click.option("--study", type=click.Path(exists=True), help="The prototype to compare with.")
+def distributed(rows: int, study: str | None) -> None:
+    """A distributed sweep under 1,500 MB a worker, with its share of the bounds and the saves."""
+    with two_workers("1500MB") as client:
+        seen = _watch_sweeps(rows, 40, time.perf_counter, client=client)
+        ours = (seen[40] - seen[20]) / 20
+        print(f"distcal: {ours:.2f} s a sweep, {peak_memory(client)}", flush=True)
+    if study:
+        epoch = sweep.study_epochs(study, softmax_table(rows))
+        theirs = [timed(epoch)[0] for _ in range(2)][-1] / sweep.SWEEPS
+        print(f"study: {theirs:.2f} s a sweep, {theirs / ours:.2f} times as long")
+
+
+@main.command()
+def scheduler() -> None:
+    """The scheduler's tasks and memory over 1,000 sweeps. It runs in this process."""
+    with two_workers() as client:
+        tasks = []
+
+        def megabytes() -> float:
+            tasks.append(client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
+            return float(psutil.Process().memory_info().rss / 1e6)
+
+        seen = _watch_sweeps(20_000, 1_000, megabytes, client=client, partition_rows=12_000)
+    for (sweeps, memory), count in zip(seen.items(), tasks, strict=True):
+        print(f"sweep {sweeps}: {memory:.1f} MB, {count} tasks")
+
+
+@main.command()
+def strata() -> None:
+    """1,000 strata of 1,000 rows, against a loop of Clarabel QPs timed on ten of them."""
+    with workspace() as folder, two_workers() as client:
+        table, targets = distcal.synth(folder / "in", 1_000_000, strata=1_000)
+        ours = time_run(table, targets, folder, client=client, by=["stratum"]).seconds
+        rows, totals = pd.read_parquet(table), pd.read_csv(targets)
+    samples = [
+        (
+            np.array(rows[rows.stratum == s].filter(like="p_")),
+            np.array(totals[totals.stratum == s].total),
+        )
+        for s in range(0, 1_000, 100)
+    ]
+    for label, gap in ("its defaults", None), ("the same gap", 1e-2):
+        theirs = 1_000 * statistics.mean(time_clarabel(*sample, gap)[0] for sample in samples)
+        print(f"Clarabel at {label}: {theirs:.0f} s for all, {theirs / ours:.0f} times as long")
+
+
+@main.command()
+@click.argument("rows", type=int)
+@click.argument("count", type=int)
+def classes(rows: int, count: int) -> None:
+    """Default options on ROWS × COUNT classes."""
+    with workspace() as folder, two_workers() as client:
+        table, targets = distcal.synth(folder / "in", rows, classes=count)
+        before = sum(client.run(time.process_time).values())
+        seconds = time_run(table, targets, folder, client=client).seconds
+        busy = sum(client.run(time.process_time).values()) - before
+        print(f"  {busy / seconds:.2f} cores busy, {peak_memory(client)}")
+
+
+if __name__ == "__main__":
+    main()

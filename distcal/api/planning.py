@@ -1,0 +1,119 @@
+"""What a job will do and need, worked out from the checking pass and before any solving."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from distcal.api.pipeline import Job
+from distcal.engines import sizing
+from distcal.engines.grouping import plan_bins
+from distcal.engines.placement import Setting, merging_pays, place
+from distcal.engines.sizing import in_units
+from distcal.engines.store import Store
+from distcal.errors import InputError
+from distcal.tables.destination import Destination, free_bytes
+from distcal.tables.source import Source
+
+_SNAPSHOTS_PER_CELL = 50  # the last one, and the one being written
+_TEXT_PER_NUMBER = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Sizes are estimates, in bytes."""
+
+    rows: int
+    classes: int
+    strata: int
+    distinct_rows: int
+    partitions: int
+    partition_rows: int
+    engine: str
+    workers: int
+    steps: list[str]
+    worker_bytes: int
+    """What a worker needs for its tasks. State beyond its limit spills to disk."""
+    worker_limit: int | None
+    scratch_bytes: int
+    output_bytes: int
+    warnings: list[str]
+
+
+def make_plan(job: Job, source: Source, destination: Destination, scratch: Path | None) -> Plan:
+    """Refuses a plan that does not fit. `scratch` is None if workers have their own disks."""
+    prepared, classes = job.prepared, len(job.columns.classes)
+    table, extent = prepared.table, prepared.extent
+    resources, cells = table.pieces.runner.resources, extent.rows * classes
+    steps, certain, possible = _steps(job)
+    in_memory = (resources.memory or 0) * resources.workers // 2
+    spilled, may_spill = (
+        max(per_cell * cells - in_memory, 0) if resources.memory else 0
+        for per_cell in (certain, possible)
+    )
+    repeats = extent.distinct_rows < 50_000 and destination.kind != "csv"
+    per_result = _TEXT_PER_NUMBER if destination.kind == "csv" else 2 if repeats else 8
+    output_bytes = source.stored_bytes + per_result * cells
+    if destination.kind != "folder" and len(table.sizes) > 1:
+        output_bytes *= 2  # the parts, and the file that joins them
+
+    warnings = list(prepared.notes)
+    _require_room("The output", output_bytes, destination.output, "Choose another --output")
+    if scratch is not None:
+        _require_room("Spilled state", spilled, scratch, "Choose another --scratch, or add memory")
+        if may_spill > free_bytes(scratch):
+            warnings.append(
+                f"If it comes to distributed sweeps, they need about {in_units(may_spill)} of "
+                f"scratch space, and {in_units(free_bytes(scratch))} is free."
+            )
+    return Plan(
+        rows=extent.rows,
+        classes=classes,
+        strata=int((prepared.scan.stratum_rows > 0).sum()),
+        distinct_rows=min(extent.distinct_rows, extent.rows),
+        partitions=len(table.sizes),
+        partition_rows=max(table.sizes),
+        engine=table.pieces.runner.name,
+        workers=resources.workers,
+        steps=steps,
+        worker_bytes=sizing.require_tasks_fit(table.limits, max(table.sizes), resources),
+        worker_limit=resources.memory,
+        scratch_bytes=spilled,
+        output_bytes=output_bytes,
+        warnings=warnings,
+    )
+
+
+def _steps(job: Job) -> tuple[list[str], int, int]:
+    """In words, with the bytes of state a cell that they certainly need, and that they may."""
+    prepared, solver = job.prepared, job.options.solver
+    table, extent = prepared.table, prepared.extent
+    setting = Setting(job.options, table.limits, Store())
+    sweeps = sizing.SWEEP_STATE_PER_CELL + _SNAPSHOTS_PER_CELL
+    if prepared.strata is not None:
+        bins = plan_bins(prepared.scan.stratum_rows, table.limits)
+        batches = [b for b in bins if not b.is_slice]
+        large = {b.strata[0] for b in bins if b.is_slice}
+        steps = [
+            "group rows by stratum",
+            f"solve {sum(len(b.strata) for b in batches):,} strata in {len(batches):,} tasks",
+            *([f"solve {len(large):,} large strata across partitions, in turn"] if large else []),
+        ]
+        return steps, sizing.SHUFFLE_STATE_PER_CELL, sizing.SHUFFLE_STATE_PER_CELL
+
+    merging = merging_pays(extent, len(job.columns.classes), setting)
+    rows = min(extent.distinct_rows, extent.rows) if merging else extent.rows
+    steps, sweeps = ["merge identical rows"] * merging, sweeps * rows // extent.rows
+    if place(rows, len(table.sizes), setting) == "one task":
+        sizing.require_solve_fits(rows, len(job.columns.classes), table.pieces.runner.resources)
+        return [*steps, f"solve as one task, with {solver}"], 0, 0
+    if solver != "auto":
+        return [*steps, f"sort, and sweep across partitions with {solver}"], sweeps, sweeps
+    steps += ["certify the affine table, from a sample if need be"]
+    return [*steps, "failing that, sort and sweep across partitions with admm"], 0, sweeps
+
+
+def _require_room(what: str, needed: int, place: Path, remedy: str) -> None:
+    if needed > (free := free_bytes(place)):
+        raise InputError(
+            f"{what} needs about {in_units(needed)}, but the disk of {place} has "
+            f"{in_units(free)} free. {remedy}, or make room."
+        )

@@ -1,0 +1,60 @@
+"""`verify`: a written table's guarantees, measured afresh."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from distcal.api.findings import guarantees
+from distcal.api.opening import PathName, Request
+from distcal.progress import Observer, Progress, ignore
+from distcal.tables.audit import audit
+from distcal.tables.columns import require_numeric
+from distcal.tables.files import storage_errors
+from distcal.tables.scan import as_matrix
+from distcal.tables.source import read_piece
+from distcal.tables.write import claimed_map
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """The figures mean what they do in a `Summary`."""
+
+    broken: list[str]
+    """Each guarantee that does not hold, in words."""
+    rows: int
+    max_row_error: float
+    max_share_error: float
+    allowed_error: float
+    order_violations: int
+    order_check: str
+    out_of_range: int
+    spread_kept: float
+    warnings: list[str]
+
+    @property
+    def holds(self) -> bool:
+        return not self.broken
+
+
+def verify(
+    output: PathName, targets: Any, *, progress: Observer = ignore, **options: Any
+) -> Verification:
+    """Measure a written table against its targets. Give the run's table and order options."""
+    request = Request.of(output, targets, options)
+    source, names, totals = request.source, request.columns.results, request.targets
+    claimed = claimed_map(source.name, source.schema, len(names))
+    require_numeric(source.name, source.schema, names)
+    with storage_errors(), request.opened(progress) as (job, _):
+        progress(Progress("measuring"))
+        q = job.prepared.table.pieces.view(read_piece, names).view(as_matrix, names)
+        maps = {0: claimed} if claimed and not totals.by else {}
+        audits = audit(job.prepared, q, request.options, maps)
+    return Verification(
+        broken=[
+            f"in stratum {totals.describe(s)}, {failure}" if totals.by else failure
+            for s, found in audits.items()
+            for failure in found.broken
+        ],
+        out_of_range=sum(found.out_of_range for found in audits.values()),
+        warnings=job.prepared.notes,
+        **guarantees(job.prepared, audits),
+    )

@@ -1,0 +1,132 @@
+"""Solver state in a folder that every worker can reach.
+
+    <scope>/state.json                  the last snapshot's facts, and the name of its folder
+    <scope>/<name>/<part>-<chunk>.npy   its arrays
+
+The record is replaced only when its arrays are whole, so a kill at any moment leaves a good one.
+"""
+
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from distcal.engines.partitions import Partitions
+from distcal.errors import InputError
+from distcal.solvers.engine import Chunked
+from distcal.solvers.journal import Journal, Parts, Snapshot
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path | None = None
+    lasting: bool = False
+    """A checkpoint outlives the run. Otherwise it only spares a lost worker the replay."""
+    seconds_between_saves: float = 30.0
+    """Within one task. Across partitions every save is made, since it also frees the scheduler."""
+
+    def within(self, scope: str) -> "Store":
+        folder = self.folder and self.folder / scope
+        return Store(folder, self.lasting, self.seconds_between_saves)
+
+    def journal(self, chunks: Partitions[Any]) -> Journal:
+        remote = chunks.runner.name != "local"
+        if self.folder is None or not (remote or self.lasting):
+            return Journal()
+        return _FolderJournal(self.folder, chunks, 0.0 if remote else self.seconds_between_saves)
+
+
+class _FolderJournal(Journal):
+    def __init__(self, folder: Path, chunks: Partitions[Any], pause: float) -> None:
+        self._folder, self._record = folder, folder / "state.json"
+        self._numbers = chunks.numbers()
+        self._remote = chunks.runner.name != "local"
+        self._pause, self._due = pause, time.monotonic() + pause
+        self._latest: dict[str, Path] = {}
+
+    def load(self) -> Snapshot | None:
+        if not self._record.exists():
+            return None
+        try:
+            record = json.loads(self._record.read_text(encoding="utf-8"))
+            folder = self._latest["saved"] = self._folder / record["folder"]
+            for name in record["parts"]:
+                for chunk in range(len(self._numbers)):
+                    np.load(_path(chunk, folder, name), mmap_mode="r")
+        except (ValueError, KeyError, EOFError, FileNotFoundError) as error:
+            raise damaged(self._folder, error) from error
+        for other in self._folder.iterdir():
+            if other.is_dir() and other != folder:
+                shutil.rmtree(other, ignore_errors=True)
+        parts = self._read(folder, record["parts"])
+        return Snapshot(record["facts"], parts if self._remote else _held(parts))
+
+    def save(self, snapshot: Snapshot) -> Parts:
+        if "solver" in snapshot.facts and time.monotonic() < self._due:
+            return snapshot.parts
+        folder = self._write(snapshot.parts)
+        record = {"folder": folder.name, "parts": list(snapshot.parts), "facts": snapshot.facts}
+        write_whole(self._record, lambda file: file.write(json.dumps(record).encode()))
+        self._supersede("saved", folder)
+        self._due = time.monotonic() + self._pause
+        return self._read(folder, list(snapshot.parts)) if self._remote else snapshot.parts
+
+    def anchor(self, parts: Parts) -> Parts:
+        if not self._remote:
+            return parts
+        self._supersede("anchored", folder := self._write(parts))
+        return self._read(folder, list(parts))
+
+    def _write(self, parts: Parts) -> Path:
+        folder = self._folder / uuid.uuid4().hex[:12]
+        folder.mkdir(parents=True)
+        if parts:
+            self._numbers.collect(save_arrays, folder, list(parts), *parts.values())
+        return folder
+
+    def _read(self, folder: Path, names: list[str]) -> dict[str, Chunked[Any]]:
+        return {name: self._numbers.view(_path, folder, name).view(np.load) for name in names}
+
+    def _supersede(self, kind: str, folder: Path) -> None:
+        if kind in self._latest:
+            shutil.rmtree(self._latest[kind], ignore_errors=True)
+        self._latest[kind] = folder
+
+
+def damaged(place: Path, error: Exception) -> InputError:
+    return InputError(
+        f"The checkpoint is damaged at {place} ({error}). Delete its folder to start afresh."
+    )
+
+
+def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """The file appears complete and on disk, or not at all."""
+    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+    try:
+        with partial.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_arrays(chunk: int, folder: Path, names: list[str], *arrays: Any) -> None:
+    for name, array in zip(names, arrays, strict=True):
+        np.save(_path(chunk, folder, name), array)
+
+
+def _path(chunk: int, folder: Path, name: str) -> Path:
+    return folder / f"{name}-{chunk}.npy"
+
+
+def _held(parts: Parts) -> Parts:
+    return {name: part.map(np.asarray) for name, part in parts.items()}

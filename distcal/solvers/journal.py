@@ -1,0 +1,32 @@
+"""Where a solver leaves its state, so that neither a lost worker nor a restart replays it all."""
+
+from typing import Any, NamedTuple
+
+from distcal.solvers.engine import Chunked
+
+Parts = dict[str, Chunked[Any]]
+"""Named arrays, chunked as the table is."""
+
+
+class Snapshot(NamedTuple):
+    facts: dict[str, Any]  # plain numbers and text
+    parts: Parts
+
+
+class Journal:
+    """This one keeps nothing.
+
+    Those that do return parts that come from storage and owe nothing to earlier tasks. A solver
+    must go on from those, and drop all others, because a call discards what the last one stored.
+    """
+
+    def load(self) -> Snapshot | None:
+        return None
+
+    def save(self, snapshot: Snapshot) -> Parts:
+        """Store a point from which to resume."""
+        return snapshot.parts
+
+    def anchor(self, parts: Parts) -> Parts:
+        """Store a detour's state, leaving the last saved point in place."""
+        return parts

@@ -1,0 +1,47 @@
+"""A checkpoint folder, and the proof that it belongs to this job."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from distcal.engines.store import Store, damaged, write_whole
+from distcal.errors import InputError
+
+FORMAT_VERSION = 1
+_IDENTITY = "checkpoint.json"
+
+
+def require_usable(folder: Path) -> None:
+    """Before any work: a checkpoint may not take over a folder that holds other things."""
+    if not folder.exists() or (folder / _IDENTITY).is_file():
+        return
+    if not folder.is_dir() or any(not entry.name.startswith(".") for entry in folder.iterdir()):
+        raise InputError(f"{folder} is not a checkpoint. Give --checkpoint a new or empty folder.")
+
+
+def require_same_job(folder: Path, identity: dict[str, Any]) -> None:
+    path = folder / _IDENTITY
+    if not path.exists():
+        return
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        version, earlier = stored["format_version"], stored["job"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(path, error) from error
+    if version > FORMAT_VERSION:
+        raise InputError(f"The checkpoint {folder} is from a later release. Upgrade distcal.")
+    now = json.loads(json.dumps(identity))
+    if changed := [name for name, value in earlier.items() if now.get(name) != value]:
+        raise InputError(
+            f"The checkpoint {folder} was made by another job, which differs in: "
+            f"{', '.join(changed)}. Repeat that job's command, or give --checkpoint a new folder."
+        )
+
+
+def open_checkpoint(folder: Path, identity: dict[str, Any], seconds_between_saves: float) -> Store:
+    require_same_job(folder, identity)
+    if not (folder / _IDENTITY).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        record = json.dumps({"format_version": FORMAT_VERSION, "job": identity}, indent=2)
+        write_whole(folder / _IDENTITY, lambda file: file.write(record.encode()))
+    return Store(folder / "state", lasting=True, seconds_between_saves=seconds_between_saves)
