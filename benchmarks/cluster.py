@@ -1,6 +1,5 @@
 """Two worker processes, a scratch folder, and the copy that large runs are measured in."""
 
-import logging
 import os
 import resource
 import shutil
@@ -10,13 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import dask.dataframe as dd
-from distributed import Client, LocalCluster
+from distributed import Client
 
 import distcal
 from benchmarks.common import timed
+from distcal.engines.cluster import Cluster
+from distcal.engines.dask_runner import DaskRunner
 
 
 @contextmanager
@@ -28,17 +29,12 @@ def workspace() -> Iterator[Path]:
 @contextmanager
 def two_workers(memory_limit: str = "3GB") -> Iterator[Client]:
     """Warmed up, so that neither imports nor compilation are timed. Fails if a worker died."""
-    cluster = LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        memory_limit=memory_limit,
-        dashboard_address="127.0.0.1:0",
-        silence_logs=logging.ERROR,
-    )
-    with cluster, Client(cluster) as client, workspace() as folder:
+    cluster = Cluster(workers=2, memory_limit=memory_limit)  # as `--workers 2` starts it
+    with workspace() as folder, cluster.runner(True, folder) as runner:
+        client = cast(DaskRunner, runner).client
         table, targets = distcal.synth(folder / "warm", 16_000)
         distcal.run(table, targets, folder / "out", client=client, partition_rows=4_000, gap=0.3)
-        time_copy(table, folder)
+        time_copy(table, folder, client)
         processes = set(client.run(os.getpid).values())
         yield client
         if set(client.run(os.getpid).values()) != processes:
@@ -51,7 +47,7 @@ def peak_memory(client: Client) -> str:
     return f"peak {max(kibibytes.values()) * 1024 / 1e6:,.0f} MB a worker"
 
 
-def time_copy(table: Path, folder: Path) -> float:
+def time_copy(table: Path, folder: Path, client: Client) -> float:
     """Dask reading the table and writing it back with a float column more for each class."""
 
     def copy() -> None:
@@ -59,7 +55,9 @@ def time_copy(table: Path, folder: Path) -> float:
         more = {
             f"q{name[1:]}": frame[name] * 0.5 for name in frame.columns if name.startswith("p_")
         }
-        frame.assign(**more).to_parquet(folder / "copy", write_index=False)
+        frame.assign(**more).to_parquet(
+            folder / "copy", write_index=False, compute_kwargs={"scheduler": client}
+        )
 
     os.sync()  # Neither side should wait for the other's writes.
     seconds, _ = timed(copy)

@@ -36,7 +36,7 @@ def copies(sizes: tuple[int, ...], distinct: int | None, strata: int | None) -> 
                 by = ["stratum"] if strata else None
                 seconds.append(time_run(table, targets, folder, client=client, by=by).seconds)
                 memory = peak_memory(client)
-                copy = time_copy(table, folder)
+                copy = time_copy(table, folder, client)
         print(f"  {memory}; a copy takes {copy:.1f} s, so {seconds[-1] / copy:.2f} copies")
     print(f"last size over first: {seconds[-1] / seconds[0]:.1f} times the time")
 

@@ -16,6 +16,8 @@ from distcal.engines.runner import InlineRunner, Runner
 from distcal.errors import InputError, ResourceError
 
 _LOOPBACK = "127.0.0.1"
+# Dask's default has glibc hand every freed array back at once, and fault the next one in afresh.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 1 << 24, "MALLOC_TRIM_THRESHOLD_": 1 << 26}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +82,8 @@ class Cluster:
 
 
 def _start(workers: int, memory: int | None, scratch: Path | None, stack: ExitStack) -> Client:
+    environment = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **_ALLOCATOR}
+    stack.enter_context(dask.config.set({"distributed.nanny.pre-spawn-environ": environment}))
     if scratch is not None:
         stack.enter_context(dask.config.set({"temporary-directory": str(scratch)}))
     cluster = LocalCluster(

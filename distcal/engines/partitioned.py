@@ -81,11 +81,8 @@ def _ranked(layout: Layout, mass: Vector) -> list[Vector]:
 
 def _fit_segments(layout: Layout, values: Vector, masses: list[Vector]) -> SegmentFits:
     fit = np.empty_like(values)
-    blocks = []
-    for chain, mass in zip(layout.chains, masses, strict=True):
-        found = fit_chain(values, chain, mass, fit)
-        blocks.append(Blocks(found.mean.copy(), found.mass.copy()))  # frees the work arrays
-    return SegmentFits(fit, blocks)
+    pairs = zip(layout.chains, masses, strict=True)
+    return SegmentFits(fit, [fit_chain(values, chain, mass, fit) for chain, mass in pairs])
 
 
 def _sketches(fits: SegmentFits, focus: Vector) -> list[Sketch]:

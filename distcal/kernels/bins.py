@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Matrix, Positions, Vector, compiled
 
@@ -19,7 +18,7 @@ class Marks(NamedTuple):
     keys: Vector
     origin: int
     shift: int
-    below: NDArray[np.int32]  # below[b]: how many marks lie in buckets before b
+    below: Positions  # below[b]: how many marks lie in buckets before b
 
     @classmethod
     def at(cls, keys: Vector) -> "Marks":
@@ -30,7 +29,7 @@ class Marks(NamedTuple):
         )  # not set by 0 or a few outliers
         shift = (max(int(bits[-1]) - origin, 0) // _INDEX_SIZE).bit_length()
         buckets = np.clip((bits - origin) >> shift, 0, _INDEX_SIZE - 1)
-        below = np.searchsorted(buckets, np.arange(_INDEX_SIZE + 1)).astype(np.int32)
+        below = np.searchsorted(buckets, np.arange(_INDEX_SIZE + 1)).astype(np.uint32)
         return cls(marks, origin, shift, below)
 
     def bins_of(self, keys: Vector) -> Positions:
@@ -44,19 +43,20 @@ class Marks(NamedTuple):
 
 @compiled
 def _bins(
-    keys: Vector, bits: Integers, marks: Vector, origin: int, shift: int, below: NDArray[np.int32]
+    keys: Vector, bits: Integers, marks: Vector, origin: int, shift: int, below: Positions
 ) -> Positions:
     bins = np.empty(len(keys), np.uint32)
+    padded = np.append(marks, np.full(4, np.inf))
+    # Two loops, each with one cache miss a key and no branch to wait for, so the misses overlap.
     for i in range(len(keys)):
-        bucket = min(max((bits[i] - origin) >> shift, 0), _INDEX_SIZE - 1)
-        low, high, key = int(below[bucket]), int(below[bucket + 1]), keys[i]
-        while high - low > 4:
-            middle = (low + high) // 2
-            low, high = (middle, high) if marks[middle] < key else (low, middle + 1)
-        found = 2 * low
-        # Always four comparisons, where a loop of varying length would be mispredicted.
-        for k in range(low, min(low + 4, len(marks))):
-            found += int(marks[k] < key) + int(marks[k] <= key)
+        bins[i] = below[min(max((bits[i] - origin) >> shift, 0), _INDEX_SIZE - 1)]
+    for i in range(len(keys)):
+        key, at = keys[i], bins[i]
+        found = 2 * at
+        for k in range(4):
+            found += int(padded[at + k] < key) + int(padded[at + k] <= key)
+        if found == 2 * (at + 4):  # a crowded bucket
+            found = np.searchsorted(marks, key) + np.searchsorted(marks, key, side="right")
         bins[i] = found
     return bins
 

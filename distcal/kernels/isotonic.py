@@ -1,5 +1,6 @@
 """Weighted isotonic regression along a chain, by pooling adjacent violators (PAV)."""
 
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -18,13 +19,29 @@ class Blocks(NamedTuple):
     mass: Vector
 
 
+class _Workspace(threading.local):
+    """Kept between fits: on a Dask worker, fresh memory costs page faults that rival the fit."""
+
+    size = -1
+
+    def of(self, n: int) -> tuple[Vector, Vector, Vector, Positions]:
+        if n > self.size:
+            self.size, self.floats, self.starts = n, np.empty((3, n)), np.empty(n + 1, np.uint32)
+        return self.floats[0, :n], self.floats[1, :n], self.floats[2, :n], self.starts
+
+
+_workspace = _Workspace()
+
+
 def fit_chain(values: Vector, chain: Chain, ranked_mass: Vector, out: Vector) -> Blocks:
     """Minimise Σ mass·(x − values)² over the x that keep the chain's order, exactly.
 
     `ranked_mass` is positive and already in the chain's order, since one set of masses serves
     many fits. The fit is written to `out` at the chain's positions, and nowhere else.
     """
-    return Blocks(*_fit(values, chain.order, chain.tie_groups, chain.ties_equal, ranked_mass, out))
+    ranked, means, masses, starts = _workspace.of(len(chain.order))
+    count = _fit(values, *chain, ranked_mass, out, ranked, means, masses, starts)
+    return Blocks(means[:count].copy(), masses[:count].copy())
 
 
 @compiled
@@ -35,9 +52,12 @@ def _fit(
     ties_equal: bool,
     mass: Vector,
     out: Vector,
-) -> tuple[Vector, Vector]:
+    ranked: Vector,
+    total: Vector,
+    weight: Vector,
+    starts: Positions,
+) -> int:
     n = len(order)
-    ranked = np.empty(n)
     for k in range(n):  # A loop of its own lets the cache misses overlap.
         ranked[k] = values[order[k]]
     if len(tie_groups) and ties_equal:
@@ -46,7 +66,6 @@ def _fit(
         order, mass = order.copy(), mass.copy()
         _sort_groups(ranked, mass, order, tie_groups)
 
-    total, weight, starts = np.empty(n), np.empty(n), np.empty(n + 1, np.uint32)
     # PAV's time goes on mispredicted branches. Passes without any do most of its pooling first.
     before, count = n, _pool_descents(ranked, mass, total, weight, starts)
     while count < _WORTH_ANOTHER_PASS * before:
@@ -64,7 +83,7 @@ def _fit(
     for k in range(n):
         level = max(level, ranked[k])
         out[order[k]] = level
-    return total[:count], weight[:count]
+    return count
 
 
 @compiled

@@ -2,7 +2,8 @@
 
 The multipliers are zero on every other row, and those rows are in order already. So the column
 step needs no sort: between two sampled scores, the other rows can be replaced by their weighted
-mean. By convexity that can only lower the bound, so it remains one for the whole table.
+mean. By convexity that can only lower the bound, so it remains one for the whole table. One pass
+finds those means, and they then serve for any multipliers.
 """
 
 from functools import reduce
@@ -15,11 +16,11 @@ from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.bins import Marks
 from distcal.kernels.sums import weighted_sums
 from distcal.options import Ties
-from distcal.progress import Observer, Progress
+from distcal.progress import Observer, Progress, ignore
 from distcal.solvers.admm import Admm
 from distcal.solvers.affine import AffineMap
-from distcal.solvers.certificate import Bound, dual_bound
-from distcal.solvers.engine import OpenEngine, Scores
+from distcal.solvers.certificate import Bound, dual_bound, relative_gap
+from distcal.solvers.engine import Engine, OpenEngine, Scores
 from distcal.solvers.incumbent import Goal, Incumbent
 from distcal.solvers.problem import Problem, Rows, rows_of
 from distcal.solvers.sampling import Sample
@@ -27,39 +28,51 @@ from distcal.solvers.sampling import Sample
 _FIRST_ROWS = 200_000
 _GROWTH = 4
 _GAP_EXPONENT = -0.8  # about the fastest that the gap falls with a sample's rows
-_MOST_SWEEPS = 3_000
+_PATIENCE, _PROGRESS = 4, 0.95  # epochs in which the gap must fall to this part of what it was
 
 
-class _Solved(NamedTuple):
-    """Stays on the cluster."""
+class _Whole(NamedTuple):
+    """What the task that solves a sample must know of the table."""
 
-    u: Vector  # for each sampled row, in the whole table's units
-    marks: list[Marks]
+    affine: AffineMap
+    cost: float
+    weight: float
+    ties: Ties
+    goal: Goal
 
 
 def certify(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> int:
     """Offer `best` bounds from samples that grow while that may pay. Returns the last's rows."""
-    problem, engine = best.problem, best.problem.engine
-    most_rows = min(most_rows, problem.row_count // 2)
+    problem, engine, scores = best.problem, best.problem.engine, best.problem.scores
     # A bound that ignores the order within ties is also one for `stable`, which only adds to it.
     ties: Ties = "equal" if engine.ties == "equal" else "free"
+    whole = _Whole(problem.affine, best.cost, problem.total_weight, ties, best.goal)
+    most_rows = min(most_rows, problem.row_count // 2)
     rows = min(_FIRST_ROWS, most_rows)
     while True:
         observe(Progress(f"sampling {rows:,} rows"))
         rate = rows / problem.total_weight
-        sample = problem.scores.sum(Sample.draw, problem.scores.numbers(), rate, [seed, rows])
-        solved = engine.alone(_solve, observe, sample, rate, problem.affine, ties, best.goal)
-
-        observe(Progress(f"bounding from {rows:,} rows"))
-        chunks = problem.scores.numbers()
-        histogram = problem.scores.sum(_histogram, chunks, sample, solved, fan_in=3)
-        found = engine.alone(_bound, observe, sample, solved, histogram, problem.affine, ties)
-        best.offer_bound(found.get())
-
+        sample = scores.sum(Sample.draw, scores.numbers(), rate, [seed, rows])
+        marks = engine.alone(_marks, observe, sample)
+        observe(Progress("summing the other rows"))
+        histogram = scores.sum(_histogram, scores.numbers(), sample, marks, fan_in=3)
+        best.offer_bound(engine.alone(_solve, observe, sample, rate, marks, histogram, whole).get())
         hope = best.gap * (most_rows / rows) ** _GAP_EXPONENT
         if best.certified or hope > best.goal.gap:
             return rows
         rows = min(_GROWTH * rows, most_rows)
+
+
+def _marks(open_engine: OpenEngine, observe: Observer, sample: Sample) -> list[Marks]:
+    return [Marks.at(keys) for keys in sample.scores.keys]
+
+
+def _histogram(scores: Scores, chunk: int, sample: Sample, marks: list[Marks]) -> Matrix:
+    """Of the rows outside the sample, each class's bins after the last's."""
+    weight = scores.weight.copy()
+    weight[sample.row[sample.chunk == chunk]] = 0.0
+    columns = zip(marks, scores.keys, scores.p, strict=True)
+    return np.concatenate([own.histogram(keys, p, weight) for own, keys, p in columns])
 
 
 def _solve(
@@ -67,69 +80,72 @@ def _solve(
     observe: Observer,
     sample: Sample,
     rate: float,
-    affine: AffineMap,
-    ties: Ties,
-    goal: Goal,
-) -> _Solved:
-    """Sweep the sample until its bound should do, or is about as high as it will get."""
-    weight = sample.standing_weights(rate)
+    marks: list[Marks],
+    histogram: Matrix,
+    whole: _Whole,
+) -> Bound:
+    """Sweep the sample until the whole table's bound meets the goal, or stops rising."""
+    sums = rows_of(sample.scores, whole.affine).sums / len(marks)
+    bins = np.split(histogram, np.cumsum([2 * len(own.keys) + 1 for own in marks]))
+    columns = [
+        _Column(open_engine(_points(sample.scores, j, marks[j], bins[j]), whole.ties), sums, share)
+        for j, share in enumerate(whole.affine.shares)
+    ]
+
+    def bound_at(u: Vector) -> Bound:
+        return reduce(add, (column.bound(u) for column in columns))
+
+    problem = _sample_problem(open_engine, sample, rate, whole)
+    admm = Admm(Incumbent(problem, whole.goal), ignore)
+    bound = bound_at(np.zeros_like(sums))
+    gaps = [relative_gap(whole.cost, bound.value, whole.weight)]
+    while gaps[-1] > whole.goal.gap and admm.best.sweeps_left:
+        if len(gaps) > _PATIENCE and gaps[-1] > _PROGRESS * gaps[-1 - _PATIENCE]:
+            break
+        admm.rebalance(admm.run_epoch())
+        found = bound_at(admm.u.sum(np.multiply, problem.weight_unit).get())
+        bound = max(bound, found, key=attrgetter("value"))
+        gaps.append(relative_gap(whole.cost, bound.value, whole.weight))
+        observe(Progress("solving the sample", admm.best.sweeps, gaps[-1]))
+    return bound
+
+
+def _sample_problem(open_engine: OpenEngine, sample: Sample, rate: float, whole: _Whole) -> Problem:
+    weight, affine = sample.standing_weights(rate), whole.affine
     # With totals moved by this much, the sample's affine table is the whole table's.
     error = weighted_sums(sample.scores.p, weight) / weight.sum() - affine.means
     shares = np.maximum(affine.shares + affine.slope * error, 0.0)
-    problem = Problem(open_engine(sample.scores._replace(weight=weight), ties), shares)
+    problem = Problem(open_engine(sample.scores._replace(weight=weight), whole.ties), shares)
     problem.keep_rows()
-    # The whole table's gap comes out a little above the sample's, so this aims lower.
-    best = Incumbent(problem, Goal(0.7 * goal.gap, goal.tol, min(goal.max_iter, _MOST_SWEEPS)))
-    admm = Admm(best, lambda progress: observe(progress._replace(stage="solving the sample")))
-    u = admm.u
-    while not best.certified and best.sweeps_left:
-        standing = admm.run_epoch()
-        u = admm.u if standing.bound is best.bound else u
-        if admm.is_within(max(0.1 * goal.gap, 0.25 * (best.gap - goal.gap)), standing):
-            break
-        admm.rebalance(standing)
-    multipliers = u.sum(np.multiply, problem.weight_unit).get()
-    return _Solved(multipliers, [Marks.at(keys) for keys in sample.scores.keys])
+    return problem
 
 
-def _histogram(scores: Scores, chunk: int, sample: Sample, solved: _Solved) -> Matrix:
-    """Of the rows outside the sample, each class's bins after the last's."""
-    weight = scores.weight.copy()
-    weight[sample.row[sample.chunk == chunk]] = 0.0
-    columns = zip(solved.marks, scores.keys, scores.p, strict=True)
-    return np.concatenate([marks.histogram(keys, p, weight) for marks, keys, p in columns])
+def _points(sampled: Scores, j: int, marks: Marks, bins: Matrix) -> Scores:
+    """Class j of the whole table: the sampled rows at their own weights, then the bins' means."""
+    filled = np.flatnonzero(bins[:, 0])
+    mass, total = bins[filled].T
+    p = np.concatenate([sampled.p[j], total / mass])
+    levels = np.concatenate([marks.bins_of(sampled.keys[j]), filled]).astype(np.float64)
+    return Scores(p[None], levels[None], np.concatenate([sampled.weight, mass]))
 
 
-def _bound(
-    open_engine: OpenEngine,
-    observe: Observer,
-    sample: Sample,
-    solved: _Solved,
-    histogram: Matrix,
-    affine: AffineMap,
-    ties: Ties,
-) -> Bound:
-    """The dual value separates by class, and each class is one column of points."""
-    sums = rows_of(sample.scores, affine).sums / len(solved.marks)
-    ends = np.cumsum([2 * len(marks.keys) + 1 for marks in solved.marks])
-    bounds = []
-    for j, bins in enumerate(np.split(histogram, ends[:-1])):
-        filled = np.flatnonzero(bins[:, 0])
-        mass, total = bins[filled].T
-        p = np.concatenate([sample.scores.p[j], total / mass])[None]
-        levels = np.concatenate([solved.marks[j].bins_of(sample.scores.keys[j]), filled])
-        weight = np.concatenate([sample.scores.weight, mass])
-        engine = open_engine(Scores(p, levels[None].astype(np.float64), weight), ties)
-        rows = engine.scores.map(_padded_rows, sums)
-        u = engine.scores.map(_padded, solved.u)
-        isotonic = engine.isotonic(rows.view(attrgetter("w")))
-        bounds.append(dual_bound(rows, u, isotonic, affine.shares[j : j + 1], weight.sum()))
-    return reduce(add, bounds)
+class _Column:
+    """One class's term of the bound, which separates by class."""
+
+    def __init__(self, engine: Engine, sums: Vector, share: float) -> None:
+        self._points, self._shares = engine.scores, np.array([share])
+        self._rows = self._points.map(_as_rows, sums)
+        weights = self._rows.view(attrgetter("w"))
+        self._isotonic, self._weight = engine.isotonic(weights), weights.sum(np.sum).get()
+
+    def bound(self, u: Vector) -> Bound:
+        padded = self._points.map(_padded, u)
+        return dual_bound(self._rows, padded, self._isotonic, self._shares, self._weight)
 
 
 def _padded(points: Scores, of_sampled_rows: Vector) -> Vector:
     return np.pad(of_sampled_rows, (0, len(points.weight) - len(of_sampled_rows)))
 
 
-def _padded_rows(points: Scores, sums: Vector) -> Rows:
+def _as_rows(points: Scores, sums: Vector) -> Rows:
     return Rows(points.p, points.weight, _padded(points, sums))
