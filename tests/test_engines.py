@@ -8,6 +8,7 @@ import distcal
 from distcal.engines import partitioned, runner
 from distcal.engines.merge import DistinctRows
 from distcal.engines.partitioned import PartitionedEngine
+from distcal.engines.shelf import Shelf
 from distcal.engines.whole import WholeEngine
 from tests import oracles, samples
 from tests.samples import TIES, chunked, joined, scores
@@ -84,6 +85,18 @@ def test_merging_keeps_weight_and_expands_back(seed):
     assert distinct.count == len(np.unique(p, axis=0))
     assert_allclose(distinct.scores.sum(lambda s: s.p @ s.weight).get(), w @ p)
     assert_array_equal(joined(distinct.expand(distinct.scores.map(lambda s: s.p))), p)
+
+
+def test_shelved_state_gives_the_same_projection_and_is_cleared_away(tmp_path):
+    p, mass, edges = samples.votes(500), samples.weights(500), [0, 200]
+    values = chunked(np.random.default_rng(0).normal(size=p.shape), edges)
+    held = PartitionedEngine(scores(p, None, edges), "free").isotonic(chunked(mass, edges))
+    engine = PartitionedEngine(scores(p, None, edges), "free", shelf=Shelf(tmp_path))
+    shelved = engine.isotonic(chunked(mass, edges))
+    assert_array_equal(joined(shelved(values)), joined(held(values)))
+    files = len(list(tmp_path.iterdir()))
+    del shelved
+    assert len(list(tmp_path.iterdir())) == files - 3 > 0
 
 
 def cells_in(value):

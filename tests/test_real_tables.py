@@ -19,11 +19,13 @@ TABLES = [
 
 
 def run_and_check(shared, name, source, output, tol=None, **options):
-    targets = shared / "data" / f"{name}.targets.csv"
+    by = options.get("by")
+    targets = shared / "data" / f"{name}.targets{'_by_stratum' if by else ''}.csv"
     weight = "weight" if "weight" in pd.read_parquet(source) else None
     summary = distcal.run(source, targets, output, weight=weight, **options)
     assert summary.converged
-    flags = [*(["--weight", weight] if weight else []), *(["--tol", tol] if tol else [])]
+    given = {"weight": weight, "by": by, "tol": tol}
+    flags = [f"--{flag}={value}" for flag, value in given.items() if value]
     subprocess.run(
         [sys.executable, shared / "check_output.py", output, targets, *flags], check=True
     )
@@ -49,3 +51,12 @@ def test_dykstra_across_partitions(shared, tmp_path, client):
     options = {"client": client, "solver": "dykstra", "partition_rows": 12_000}
     summary = run_and_check(shared, "gss_party", source, tmp_path / "out", **options)
     assert (summary.engine, summary.partitions) == ("dask", 4)
+
+
+@pytest.mark.parametrize(
+    "name", ["crash_injury", "crash_injury_forest", "gss_party", "nhanes_health"]
+)
+def test_by_stratum(shared, tmp_path, name):
+    source = shared / "data" / f"{name}.parquet"
+    summary = run_and_check(shared, name, source, tmp_path / "out", by="stratum")
+    assert len(summary.strata) == pd.read_parquet(source)["stratum"].nunique()

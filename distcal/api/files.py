@@ -16,8 +16,9 @@ from distcal.progress import Observer, ignore
 from distcal.tables import checkpoint as checkpoints
 from distcal.tables.columns import require_results_absent
 from distcal.tables.csv_source import CsvSource
-from distcal.tables.destination import Destination, require_writable, within
+from distcal.tables.destination import Destination
 from distcal.tables.files import storage_errors
+from distcal.tables.folders import require_writable, within
 from distcal.tables.text import require_csv_can_hold
 from distcal.tables.write import Writer
 
@@ -45,15 +46,14 @@ def run(
     request, destination = _checked(input, targets, output, summary, overwrite, saved, options)
     with (
         storage_errors(),
-        request.opened(progress) as (job, scratch),
+        request.opened(progress, saved) as (job, scratch),
         destination.staging(saved) as staging,
     ):
         _plan(job, request, destination)
-        if saved is not None:
-            store = checkpoints.open_checkpoint(saved, job.identity, checkpoint_every)
-        else:  # Beside the output is the one place that a joined cluster is known to reach.
-            unreachable = request.cluster.is_joined and request.scratch is None
-            store = Store((staging if unreachable else scratch) / "state")
+        # Beside the output is the one place that a joined cluster is known to reach.
+        shared = staging if request.cluster.is_joined and request.scratch is None else scratch
+        lasting = saved and checkpoints.open_checkpoint(saved, job.identity)
+        store = Store(shared / "state", lasting, checkpoint_every)
         from_text = isinstance(request.source, CsvSource)
         writer = Writer(staging, destination.kind, request.columns, from_text)
         _, result = job.solve(store, writer)

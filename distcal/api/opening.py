@@ -19,8 +19,8 @@ from distcal.engines.sizing import limits_for, require_tasks_fit
 from distcal.options import Options
 from distcal.progress import Observer, Progress
 from distcal.tables.columns import Columns, match_columns
-from distcal.tables.destination import require_writable, temporary_folder
 from distcal.tables.files import open_table
+from distcal.tables.folders import require_writable, temporary_folder
 from distcal.tables.source import Source, Table
 from distcal.tables.targets import Targets
 
@@ -56,7 +56,7 @@ class Request:
         return self.scratch or Path(dask.config.get("temporary-directory") or tempfile.gettempdir())
 
     @contextmanager
-    def opened(self, observe: Observer) -> Iterator[tuple[Job, Path]]:
+    def opened(self, observe: Observer, job: Path | None = None) -> Iterator[tuple[Job, Path]]:
         """The checked job, and a scratch folder that lasts as long as its cluster."""
         observe(Progress("starting"))
         source, shape = (
@@ -66,7 +66,7 @@ class Request:
         usual = limits_for(*shape, InlineRunner().resources)
         pieces = source.split(usual.partition_rows)
         with (
-            temporary_folder(self.local_scratch, "distcal") as scratch,
+            temporary_folder(self.local_scratch, "distcal", job) as scratch,
             self.cluster.runner(len(pieces) > 1, scratch) as runner,
         ):
             limits = limits_for(*shape, runner.resources)

@@ -10,7 +10,8 @@ from distcal.engines.placement import Setting, merging_pays, place
 from distcal.engines.sizing import in_units
 from distcal.engines.store import Store
 from distcal.errors import InputError
-from distcal.tables.destination import Destination, free_bytes
+from distcal.tables.destination import Destination
+from distcal.tables.folders import free_bytes
 from distcal.tables.source import Source
 
 _SNAPSHOTS_PER_CELL = 50  # the last one, and the one being written
@@ -44,11 +45,8 @@ def make_plan(job: Job, source: Source, destination: Destination, scratch: Path 
     table, extent = prepared.table, prepared.extent
     resources, cells = table.pieces.runner.resources, extent.rows * classes
     steps, certain, possible = _steps(job)
-    in_memory = (resources.memory or 0) * resources.workers // 2
-    spilled, may_spill = (
-        max(per_cell * cells - in_memory, 0) if resources.memory else 0
-        for per_cell in (certain, possible)
-    )
+    room = sizing.cluster_room(resources)
+    spilled, may_spill = (int(max(per_cell * cells - room, 0)) for per_cell in (certain, possible))
     repeats = extent.distinct_rows < 50_000 and destination.kind != "csv"
     per_result = _TEXT_PER_NUMBER if destination.kind == "csv" else 2 if repeats else 8
     output_bytes = source.stored_bytes + per_result * cells

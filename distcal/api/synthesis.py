@@ -7,8 +7,8 @@ from distcal.api.opening import PathName
 from distcal.engines.cluster import Cluster
 from distcal.engines.partitions import Partitions
 from distcal.errors import InputError
-from distcal.tables.destination import require_writable, temporary_folder
 from distcal.tables.files import storage_errors
+from distcal.tables.folders import require_writable, temporary_folder
 from distcal.tables.synth import Synthetic
 
 

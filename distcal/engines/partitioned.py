@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distcal.engines.partitions import Partitions
 from distcal.engines.runner import Ref
+from distcal.engines.shelf import Shelf
 from distcal.engines.sort import SEGMENTS, Layout, SortedColumns
 from distcal.engines.whole import run_alone
 from distcal.kernels.arrays import Integers, Matrix, Vector
@@ -31,13 +32,19 @@ class SegmentFits(NamedTuple):
 
 
 class PartitionedEngine:
-    def __init__(self, scores: Partitions[Scores], ties: Ties, seed: int = 0) -> None:
+    def __init__(
+        self, scores: Partitions[Scores], ties: Ties, seed: int = 0, shelf: Shelf | None = None
+    ) -> None:
         self.scores = scores
         self.ties = ties
         self._seed = seed
+        self._shelf = shelf or Shelf()
+
+    def keep(self, values: Chunked[T]) -> Chunked[T]:
+        return self._shelf.keep(cast(Partitions[T], values))
 
     def isotonic(self, mass: Chunked[Vector]) -> Projection:
-        return _Projection(self._columns, mass)
+        return _Projection(self._columns, mass, self._shelf)
 
     def alone(self, function: Callable[..., T], observe: Observer, *args: Any) -> Ref[T]:
         return run_alone(self.scores.runner, function, observe, *args)
@@ -51,14 +58,14 @@ class PartitionedEngine:
 
     @cached_property
     def _columns(self) -> SortedColumns:
-        return SortedColumns(self.scores, self.ties, len(self.scores), self._seed)
+        return SortedColumns(self.scores, self.ties, self._seed, self._shelf)
 
 
 class _Projection:
-    def __init__(self, columns: SortedColumns, mass: Chunked[Vector]) -> None:
+    def __init__(self, columns: SortedColumns, mass: Chunked[Vector], shelf: Shelf) -> None:
         self._columns = columns
         per_cell = mass.view(np.tile, (columns.levels.shape[1], 1))
-        self._masses = columns.layouts.map(_ranked, columns.to_columns(per_cell))
+        self._masses = shelf.keep(columns.layouts.view(_ranked, columns.to_columns(per_cell)), self)
         # Cuts move little between sweeps, so sketches sharp at the last ones usually suffice.
         self._last_cuts: Vector = np.empty((*columns.levels.shape, 0))
 

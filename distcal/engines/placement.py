@@ -9,7 +9,8 @@ import numpy as np
 from distcal.engines.merge import DistinctRows
 from distcal.engines.partitioned import PartitionedEngine
 from distcal.engines.partitions import Partitions
-from distcal.engines.sizing import ONE_TASK_CELLS, Limits
+from distcal.engines.shelf import Shelf
+from distcal.engines.sizing import ONE_TASK_CELLS, Limits, sweeps_fit_in_memory
 from distcal.engines.store import Store
 from distcal.engines.whole import WholeEngine, run_alone
 from distcal.kernels.arrays import Matrix, Vector
@@ -100,7 +101,10 @@ def solve(
         evidence = runner.call(itemgetter(1), result).get()
         q = scores.like(runner.call(_piece, result, i) for i in range(len(scores)))
     else:
-        engine, journal = engine_for(scores, options), setting.store.journal(scores)
+        cramped = not sweeps_fit_in_memory(rows * classes, scores.runner.resources)
+        shelf = Shelf(setting.store.scratch if cramped else None)
+        engine = PartitionedEngine(scores, options.ties, options.seed, shelf)
+        journal = setting.store.journal(scores)
         table, evidence = strategy.solve(engine, brief, options, journal, observe)
         q, partitions = cast(Partitions[Matrix], table), len(scores)
 

@@ -4,6 +4,7 @@ Defaults are constants that shrink only on small workers, so that a result does 
 cluster that happened to compute it.
 """
 
+import math
 from dataclasses import dataclass
 
 from distcal.engines.runner import Resources
@@ -12,7 +13,7 @@ from distcal.options import Options
 
 ONE_TASK_CELLS = 10_000_000
 IDLE_WORKER = 350_000_000  # Python, with the libraries and compiled kernels loaded
-SWEEP_STATE_PER_CELL = 100  # held by the cluster, in memory or spilled, during distributed sweeps
+SWEEP_STATE_PER_CELL = 70  # held by the cluster, in memory or spilled, during distributed sweeps
 SHUFFLE_STATE_PER_CELL = 50  # likewise while rows are grouped by stratum or sorted
 
 _PARTITION_CELLS = 1 << 22  # at 4 classes, the row group that most Parquet writers make
@@ -43,6 +44,17 @@ def limits_for(options: Options, classes: int, row_bytes: int, resources: Resour
     one_task_rows = max(1, one_task_cells // classes)
     rows = max(1, min(_PARTITION_CELLS // classes, budget // per_row, one_task_rows))
     return Limits(rows, one_task_rows, per_row)
+
+
+def cluster_room(resources: Resources) -> float:
+    """The state that all workers together hold before they spill."""
+    if resources.memory is None:
+        return math.inf
+    return resources.workers * max(0.7 * resources.memory - IDLE_WORKER, 0)
+
+
+def sweeps_fit_in_memory(cells: int, resources: Resources) -> bool:
+    return cells * SWEEP_STATE_PER_CELL <= cluster_room(resources)
 
 
 def require_tasks_fit(limits: Limits, rows: int, resources: Resources) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.engines.partitions import Partitions
+from distcal.engines.shelf import Shelf
 from distcal.kernels.arrays import Integers, Matrix, Positions, Vector
 from distcal.kernels.cuts import scatter_clipped
 from distcal.kernels.order import Chain, chain_of, stable_argsort
@@ -43,15 +44,17 @@ class Layout(NamedTuple):
 
 
 class SortedColumns:
-    def __init__(self, scores: Partitions[Scores], ties: Ties, count: int, seed: int) -> None:
-        self.count = count
+    def __init__(self, scores: Partitions[Scores], ties: Ties, seed: int, shelf: Shelf) -> None:
+        self.count = count = len(scores)
         sizes = scores.collect(_row_count)
         first_rows = scores.like(np.cumsum([0, *sizes[:-1]]).tolist())
         ranks = scores.map(_ranks)
         samples = scores.map(_sample, ranks, first_rows, count, seed)
         splitters = scores.runner.call(_splitters, samples.parts, count)
-        self._routes = scores.map(_route, ranks, first_rows, splitters)
-        self.layouts = scores.map(_pack_keys, self._routes).exchange(count).map(_layout, ties)
+        self._routes = shelf.keep(scores.view(_route, ranks, first_rows, splitters))
+        self.layouts = shelf.keep(
+            scores.map(_pack_keys, self._routes).exchange(count).view(_layout, ties)
+        )
         self.levels = _levels(splitters.get().keys, ties)
         """(partitions, classes, SEGMENTS). Within a class, only pieces of one tie share a level."""
         self.pooled: NDArray[np.bool_] = (self.levels % 2 == 1) & (ties == "equal")

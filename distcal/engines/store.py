@@ -26,21 +26,22 @@ from distcal.solvers.journal import Journal, Parts, Snapshot
 
 @dataclass(frozen=True)
 class Store:
-    folder: Path | None = None
-    lasting: bool = False
-    """A checkpoint outlives the run. Otherwise it only spares a lost worker the replay."""
+    scratch: Path | None = None
+    """Removed when the run ends. State there only spares a lost worker the replay."""
+    checkpoint: Path | None = None
     seconds_between_saves: float = 30.0
     """Within one task. Across partitions every save is made, since it also frees the scheduler."""
 
     def within(self, scope: str) -> "Store":
-        folder = self.folder and self.folder / scope
-        return Store(folder, self.lasting, self.seconds_between_saves)
+        scratch, checkpoint = (path and path / scope for path in (self.scratch, self.checkpoint))
+        return Store(scratch, checkpoint, self.seconds_between_saves)
 
     def journal(self, chunks: Partitions[Any]) -> Journal:
         remote = chunks.runner.name != "local"
-        if self.folder is None or not (remote or self.lasting):
+        folder = self.checkpoint or (self.scratch if remote else None)
+        if folder is None:
             return Journal()
-        return _FolderJournal(self.folder, chunks, 0.0 if remote else self.seconds_between_saves)
+        return _FolderJournal(folder, chunks, 0.0 if remote else self.seconds_between_saves)
 
 
 class _FolderJournal(Journal):
@@ -68,8 +69,8 @@ class _FolderJournal(Journal):
         parts = self._read(folder, record["parts"])
         return Snapshot(record["facts"], parts if self._remote else _held(parts))
 
-    def save(self, snapshot: Snapshot) -> Parts:
-        if "solver" in snapshot.facts and time.monotonic() < self._due:
+    def save(self, snapshot: Snapshot, skippable: bool) -> Parts:
+        if skippable and time.monotonic() < self._due:
             return snapshot.parts
         folder = self._write(snapshot.parts)
         record = {"folder": folder.name, "parts": list(snapshot.parts), "facts": snapshot.facts}

@@ -71,7 +71,7 @@ def solve(
 def solve_batch(
     scores: Scores, batch: Bin, shares: Matrix, setting: Setting
 ) -> tuple[Matrix, list[Outcome]]:
-    folder = setting.store.folder if setting.store.lasting else None
+    folder = setting.store.checkpoint
     if folder is not None and (folder / "result.npz").exists():
         return _load(folder / "result.npz")
     # Only a stratum with a task to itself takes long enough to be worth saving part-way.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -25,6 +25,9 @@ class WholeEngine:
             raise ValueError(f"WholeEngine takes one chunk, not {len(scores)}")
         self.scores = scores
         self.ties = ties
+
+    def keep(self, values: Chunked[T]) -> Chunked[T]:
+        return cast(Partitions[T], values).kept()
 
     def isotonic(self, mass: Chunked[Vector]) -> Projection:
         masses = mass.map(_ranked, self._chains)

@@ -67,6 +67,7 @@ class Admm:
             best.sweeps += count
             if best.sweeps == end:
                 break
+            del x
             self.save()
 
         self.u = self.u.map(_smoothed, self.state, end - start)

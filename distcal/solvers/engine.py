@@ -79,6 +79,9 @@ class Engine(Protocol):
     @property
     def ties(self) -> Ties: ...
 
+    def keep(self, values: Chunked[U]) -> Chunked[U]:
+        """Compute once what will be read on every sweep and never change."""
+
     def isotonic(self, mass: Chunked[Vector]) -> Projection:
         """The projection of every column onto its order, in the norm with these row masses."""
 

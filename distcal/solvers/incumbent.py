@@ -67,7 +67,7 @@ class Incumbent:
         own = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {"bound": astuple(self.bound)}
         own |= {} if facts is None else {"solver": facts}
         table = {} if self.source == "affine" else {"table": self.table}
-        stored = self.journal.save(Snapshot(own, (parts or {}) | table))
+        stored = self.journal.save(Snapshot(own, (parts or {}) | table), facts is not None)
         self.table = stored.get("table", self.table)
         return stored
 

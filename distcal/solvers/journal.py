@@ -23,8 +23,8 @@ class Journal:
     def load(self) -> Snapshot | None:
         return None
 
-    def save(self, snapshot: Snapshot) -> Parts:
-        """Store a point from which to resume."""
+    def save(self, snapshot: Snapshot, skippable: bool) -> Parts:
+        """Store a point from which to resume, unless it is skippable and the last is recent."""
         return snapshot.parts
 
     def anchor(self, parts: Parts) -> Parts:

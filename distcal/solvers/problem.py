@@ -71,8 +71,8 @@ class Problem:
         self.rows = self.scores.view(rows_of, self.affine)
 
     def keep_rows(self) -> None:
-        """Hold the rows in memory, ahead of many passes."""
-        self.rows = self.scores.map(rows_of, self.affine)
+        """Compute the rows once, ahead of many passes."""
+        self.rows = self.engine.keep(self.scores.view(rows_of, self.affine))
 
     def isotonic(self) -> Projection:
         """The projection onto the order, in the norm of the cost."""

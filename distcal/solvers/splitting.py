@@ -60,10 +60,15 @@ def run_sweeps(
     rows = problem.rows
     isotonic = problem.engine.isotonic(rows.view(_metric, m))
     mobility = rows.sum(_mobility, m)
-    for _ in range(count):
+
+    def sweep(state: Chunked[Iterate]) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
         fit = isotonic(rows.view(_column_input, near, state, m))
         totals = rows.sum(_positive_totals, fit)
-        state = rows.map(_row_step, state, fit, m, totals, problem.totals, mobility)
+        return rows.map(_row_step, state, fit, m, totals, problem.totals, mobility), fit
+
+    for _ in range(count - 1):
+        state = sweep(state)[0]  # A handle on its fit would keep that alive through the next.
+    state, fit = sweep(state)
     return state, fit.view(np.maximum, 0.0)
 
 

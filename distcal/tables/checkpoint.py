@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from distcal.engines.store import Store, damaged, write_whole
+from distcal.engines.store import damaged, write_whole
 from distcal.errors import InputError
 
 FORMAT_VERSION = 1
@@ -38,10 +38,11 @@ def require_same_job(folder: Path, identity: dict[str, Any]) -> None:
         )
 
 
-def open_checkpoint(folder: Path, identity: dict[str, Any], seconds_between_saves: float) -> Store:
+def open_checkpoint(folder: Path, identity: dict[str, Any]) -> Path:
+    """Claim the folder for this job, and return where its state goes."""
     require_same_job(folder, identity)
     if not (folder / _IDENTITY).exists():
         folder.mkdir(parents=True, exist_ok=True)
         record = json.dumps({"format_version": FORMAT_VERSION, "job": identity}, indent=2)
         write_whole(folder / _IDENTITY, lambda file: file.write(record.encode()))
-    return Store(folder / "state", lasting=True, seconds_between_saves=seconds_between_saves)
+    return folder / "state"

@@ -1,18 +1,15 @@
 """Where results go. An output appears whole or not at all, and replaces nothing unasked."""
 
-import glob
-import hashlib
 import json
-import os
-import shutil
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from distcal.errors import InputError
+from distcal.tables.folders import require_writable, temporary_folder, within
 
 SUMMARY_NAME = "_summary.json"
 
@@ -50,16 +47,8 @@ class Destination:
             raise InputError(f"{outer} exists. Add --overwrite, or choose another --summary.")
 
     def staging(self, job: Path | None = None) -> AbstractContextManager[Path]:
-        """A hidden folder beside the output: workers can reach it, and a rename is atomic.
-
-        What a killed attempt left is removed first, if it had the same `job` (its checkpoint).
-        """
-        stem = f".{self.output.name[:100]}"
-        if job is not None:
-            stem += f".{hashlib.sha256(os.fsencode(job)).hexdigest()[:8]}"
-            for stale in self.output.parent.glob(f"{glob.escape(stem)}.*.partial"):
-                shutil.rmtree(stale, ignore_errors=True)
-        return temporary_folder(self.output.parent, stem)
+        """A hidden folder beside the output: workers can reach it, and a rename is atomic."""
+        return temporary_folder(self.output.parent, f".{self.output.name[:100]}", job)
 
     def publish(self, staged: Path, summary: str) -> Path:
         """Put a finished output in place, and return where its summary is."""
@@ -116,27 +105,6 @@ class Destination:
             )
 
 
-@contextmanager
-def temporary_folder(parent: Path, stem: str) -> Iterator[Path]:
-    """Removed at the end, with any folders above it that it made and that stayed empty."""
-    folder = parent / f"{stem}.{uuid.uuid4().hex[:12]}.partial"
-    made = [path for path in folder.parents if not path.exists()]
-    try:
-        folder.mkdir(parents=True)
-        yield folder
-    finally:
-        with suppress(OSError):  # Under another name, tasks still running cannot add to it.
-            folder = folder.rename(folder.with_suffix(".old.partial"))
-        shutil.rmtree(folder, ignore_errors=True)
-        with suppress(OSError):
-            for path in made:
-                path.rmdir()
-
-
-def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
-
-
 def _is_output_folder(folder: Path) -> bool:
     others = (entry for entry in folder.iterdir() if not entry.name.startswith(("_", ".")))
     return (folder / SUMMARY_NAME).is_file() and all(e.match("part-*.parquet") for e in others)
@@ -149,13 +117,3 @@ def _records_no_output(path: Path) -> bool:
         return "format_version" in summary and summary["output"] is None
     except (OSError, ValueError, KeyError, TypeError):
         return False
-
-
-def require_writable(path: Path) -> None:
-    parent = next((folder for folder in path.parents if folder.exists()), None)
-    if parent is None or not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"{path} cannot be written: {parent} is not a writable folder.")
-
-
-def within(inner: Path, outer: Path) -> bool:
-    return inner.resolve().is_relative_to(outer.resolve())

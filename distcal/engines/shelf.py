@@ -1,0 +1,69 @@
+"""Keeping what never changes in scratch files, when a cluster's memory cannot hold it.
+
+Dask spills what was used least recently, and every sweep uses everything in turn. So it would
+write the same unchanged arrays out again on each one. A shelved value is written once, and mapped
+into memory by the tasks that use it.
+"""
+
+import mmap
+import pickle
+import uuid
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from distcal.engines.partitions import Partitions
+
+T = TypeVar("T")
+
+_ALIGNMENT = 64
+
+
+class _Slip(NamedTuple):
+    """All of a value but its arrays' bytes, which are all that the file holds."""
+
+    path: Path
+    skeleton: bytes
+    spans: list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Shelf:
+    folder: Path | None = None
+    """Reached by every worker, and removed by whoever made it. None keeps values in memory."""
+
+    def keep(self, values: Partitions[T], owner: object = None) -> Partitions[T]:
+        """The same values, computed once. Their files go when `owner` does, if there is one."""
+        if self.folder is None:
+            return values.kept()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        paths = [self.folder / uuid.uuid4().hex for _ in values.parts]
+        if owner is not None:
+            weakref.finalize(owner, _remove, paths)
+        return values.map(_shelve, values.like(paths)).view(_unshelve)
+
+
+def _shelve(value: Any, path: Path) -> _Slip:
+    buffers: list[pickle.PickleBuffer] = []
+    skeleton = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    spans = []
+    # Renamed into place: if this task runs again, another may still have the first file mapped.
+    with (draft := path.with_name(uuid.uuid4().hex)).open("wb") as file:
+        for buffer in buffers:
+            start = file.tell()
+            spans.append((start, start + file.write(buffer.raw())))
+            file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
+    draft.replace(path)
+    return _Slip(path, skeleton, spans)
+
+
+def _unshelve(slip: _Slip) -> Any:
+    with slip.path.open("rb") as file:
+        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    return pickle.loads(slip.skeleton, buffers=[mapped[start:stop] for start, stop in slip.spans])
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
