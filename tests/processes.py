@@ -1,6 +1,7 @@
 """Real processes on loopback: the distcal command, and a Dask cluster started as users do."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -52,6 +53,8 @@ def dask_cluster(folder, workers=2):
         def start(*arguments):
             # From the checkout, so that workers can import functions that tests define.
             settings = {"cwd": Path(__file__).parents[1], "stdout": log, "stderr": log}
+            # A peer that was killed is given up on in 3 s, not 30.
+            settings["env"] = {**os.environ, "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "3s"}
             return stack.enter_context(started([*_DASK, *arguments, *_LOOPBACK], **settings))
 
         scheduler = start("scheduler", "--port", "0", "--scheduler-file", announcement)

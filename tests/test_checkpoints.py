@@ -14,6 +14,14 @@ JOB = {"input": "in.parquet", "targets": "targets.csv", "weight": "w"}
 SAVING = {"checkpoint": "saved", "checkpoint_every": 0}
 
 
+@pytest.fixture
+def table(table):
+    """Large enough to need hundreds of sweeps."""
+    table = samples.frame(samples.softmax(300)).assign(w=samples.weights(300))
+    table.to_parquet("in.parquet")
+    return table
+
+
 class Interrupted(Exception):
     pass
 
@@ -32,9 +40,13 @@ def interrupt(stage, sweeps=0, **options):
     ("stage", "sweeps", "options"),
     [
         ("solving with admm", 60, {"solver": "admm"}),
-        ("solving with admm", 350, {"solver": "admm", "gap": 1e-8, "tol": 1e-12}),
+        (
+            "solving with admm",
+            350,
+            {"solver": "admm", "gap": 1e-8, "max_iter": 500, "keep_unconverged": True},
+        ),
         ("making feasible", 0, {"gap": 1e-3}),
-        ("solving with dykstra", 60, {"solver": "dykstra"}),
+        ("solving with dykstra", 60, {"solver": "dykstra", "tol": 1e-4}),
         ("measuring", 0, {"solver": "admm"}),
         ("measuring", 0, {}),
     ],
@@ -56,7 +68,7 @@ def test_a_resumed_job_gives_the_undisturbed_result(table, stage, sweeps, option
 
 def test_finished_strata_are_not_solved_again(table, monkeypatch):
     totals = {s: dict(zip("abcd", samples.shares(4, s), strict=True)) for s in range(3)}
-    table.assign(state=[0, 1, 2] * 20).to_parquet("in.parquet")
+    table.assign(state=[0, 1, 2] * 100).to_parquet("in.parquet")
     first = distcal.run("in.parquet", totals, "first", by="state", **SAVING)
     monkeypatch.setattr(strata.placement, "solve", None)
     second = distcal.run("in.parquet", totals, "second", by="state", **SAVING)

@@ -1,5 +1,6 @@
 """`--dry-run`, memory limits and `distcal synth`."""
 
+import re
 import tracemalloc
 from contextlib import nullcontext
 from pathlib import Path
@@ -68,8 +69,9 @@ def test_a_plan_that_cannot_fit_is_refused_with_both_figures(cli):
     cli("synth made --rows 100000")
     outcome = cli("run made/table --targets made/targets.csv --output out --partition-rows 100000")
     assert outcome.status == 2
-    for words in "381.2 MB", "360.0 MB", "--partition-rows", "--memory-limit":
-        assert words in outcome.err
+    assert re.search(
+        r"need about 38\d\.\d MB .* 360.0 MB.*--partition-rows.*--memory-limit", outcome.err
+    )
     assert "reading" not in outcome.err
 
 

@@ -1,5 +1,6 @@
 """The `distcal` command."""
 
+import logging
 import shutil
 import signal
 import sys
@@ -142,6 +143,9 @@ def _terminate(number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
+    # These log, with tracebacks, the same failures that distcal's own errors explain.
+    for library in "distributed", "distributed.client", "tornado":
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     for number in _SIGNALS:
         signal.signal(number, _terminate)
     try:

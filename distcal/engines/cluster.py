@@ -16,6 +16,8 @@ from distcal.engines.runner import InlineRunner, Runner
 from distcal.errors import InputError, ResourceError
 
 _LOOPBACK = "127.0.0.1"
+# Ctrl-C reaches every process of a terminal. The client hears it, and stops its workers in order.
+_IGNORE_INTERRUPT = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 # Dask's default has glibc hand every freed array back at once, and fault the next one in afresh.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 1 << 24, "MALLOC_TRIM_THRESHOLD_": 1 << 26}
 
@@ -93,6 +95,7 @@ def _start(workers: int, memory: int | None, scratch: Path | None, stack: ExitSt
         host=_LOOPBACK,
         dashboard_address=f"{_LOOPBACK}:0",
         scheduler_kwargs={"dashboard": False},
+        preload=[_IGNORE_INTERRUPT],
         silence_logs=logging.CRITICAL,
     )
     stack.enter_context(cluster)

@@ -30,11 +30,7 @@ class Partitions(Chunked[T_co]):
         return self.like(Recipe(function, *row) for row in self._aligned(args))
 
     def sum(self, function: Callable[..., T], *args: Any, fan_in: int = 16) -> Ref[T]:
-        terms: list[Ref[T]] = self.map(function, *args).parts
-        while len(terms) > 1:  # The tree's shape, and so its rounding, ignores the workers.
-            starts = range(0, len(terms), fan_in)
-            terms = [self.runner.call(_add, terms[start : start + fan_in]) for start in starts]
-        return terms[0]
+        return self._tree_sum(function, list(self._aligned(args)), fan_in)
 
     def numbers(self) -> "Partitions[int]":
         return self.like(range(len(self)))
@@ -62,6 +58,16 @@ class Partitions(Chunked[T_co]):
 
     def like(self, parts: Iterable[Any]) -> "Partitions[Any]":
         return Partitions(self.runner, parts)
+
+    def _tree_sum(self, function: Callable[..., T], rows: list[Any], fan_in: int) -> Ref[T]:
+        """Depth first, so few terms exist at once. The shape, and so the rounding, is fixed."""
+        if len(rows) == 1:
+            return self.runner.call(function, *rows[0])
+        size = 1
+        while size * fan_in < len(rows):
+            size *= fan_in
+        branches = (rows[start : start + size] for start in range(0, len(rows), size))
+        return self.runner.call(_add, [self._tree_sum(function, b, fan_in) for b in branches])
 
     def _aligned(self, args: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
         columns = [arg.parts if type(arg) is Partitions else [arg] * len(self) for arg in args]

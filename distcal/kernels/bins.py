@@ -6,7 +6,7 @@ import numpy as np
 
 from distcal.kernels.arrays import Integers, Matrix, Positions, Vector, compiled
 
-_INDEX_SIZE = 1 << 19
+_BUCKETS_PER_MARK = 4
 
 
 class Marks(NamedTuple):
@@ -27,9 +27,10 @@ class Marks(NamedTuple):
         origin = int(
             bits[min(len(bits) // 1000 + 1, len(bits) - 1)]
         )  # not set by 0 or a few outliers
-        shift = (max(int(bits[-1]) - origin, 0) // _INDEX_SIZE).bit_length()
-        buckets = np.clip((bits - origin) >> shift, 0, _INDEX_SIZE - 1)
-        below = np.searchsorted(buckets, np.arange(_INDEX_SIZE + 1)).astype(np.uint32)
+        size = _BUCKETS_PER_MARK * len(marks)
+        shift = (max(int(bits[-1]) - origin, 0) // size).bit_length()
+        buckets = np.clip((bits - origin) >> shift, 0, size - 1)
+        below = np.searchsorted(buckets, np.arange(size)).astype(np.uint32)
         return cls(marks, origin, shift, below)
 
     def bins_of(self, keys: Vector) -> Positions:
@@ -49,7 +50,7 @@ def _bins(
     padded = np.append(marks, np.full(4, np.inf))
     # Two loops, each with one cache miss a key and no branch to wait for, so the misses overlap.
     for i in range(len(keys)):
-        bins[i] = below[min(max((bits[i] - origin) >> shift, 0), _INDEX_SIZE - 1)]
+        bins[i] = below[min(max((bits[i] - origin) >> shift, 0), len(below) - 1)]
     for i in range(len(keys)):
         key, at = keys[i], bins[i]
         found = 2 * at
