@@ -64,6 +64,8 @@ class Options:
                 if len(set(names)) < len(names):
                     raise self._illegal(name, "a list of different column names")
                 object.__setattr__(self, name, names)
+        if {"class", "total"} & {name.lower() for name in self.by or ()}:
+            raise self._illegal("by", "columns with other names than the targets' class and total")
         if not self.momentum and self.solver != "dykstra":
             raise InputError("--no-momentum applies only to dykstra; add --solver dykstra.")
 

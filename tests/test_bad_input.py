@@ -117,11 +117,35 @@ def test_bad_files(refused, content, expected):
         ("--output . --overwrite", ["would change the input"]),
         ("--output in.csv/out", ["not a writable folder"]),
         ("--summary targets.csv --overwrite", ["would change the input"]),
+        ("--output s3://bucket/out", ["is a URL"]),
+        ("--summary out/_summary.json", ["lies in the output"]),
+        ("--by class", ["other names"]),
         ("--summary in.csv", ["in.csv exists"]),
     ],
 )
 def test_bad_usage(refused, flags, expected):
     refused(f"{RUN} {flags}", *expected)
+
+
+def test_bad_text_in_an_unused_column_is_found_before_solving(refused):
+    Path("bad.csv").write_bytes(b"n,p_a,p_b,p_c,p_d\n" + b"x,1,0,0,0\n" * 5000 + b"\xe9,1,0,0,0\n")
+    refused(RUN.replace("in.parquet", "bad.csv --dry-run"), "Row 5,001", "UTF-8")
+
+
+def test_overwrite_spares_a_users_file_in_an_earlier_output(refused, cli):
+    cli(RUN)
+    Path("out/_notes.txt").write_text("mine")
+    refused(f"{RUN} --overwrite", "will not delete")
+
+
+def test_a_file_where_the_summary_might_go_is_spared(refused):
+    Path("out.summary.json").write_text("mine")
+    refused(f"{RUN} --min-spread 1", "out.summary.json exists")
+
+
+def test_a_dry_run_refuses_a_table_too_large_for_qp(refused):
+    samples.frame(samples.softmax(70_000)).to_parquet("in.parquet")
+    refused(f"{RUN} --solver qp --dry-run", "--solver auto")
 
 
 def test_a_missing_input(refused):

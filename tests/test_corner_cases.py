@@ -170,3 +170,10 @@ def test_shapes_that_need_no_special_treatment(p, totals, ties, solver):
     assert result.converged
     oracles.assert_guarantees(p, result.q, totals, ties=ties)
     assert result.cost == pytest.approx(oracles.optimum(p, totals, ties=ties)[1], rel=1.1e-3)
+
+
+def test_a_row_of_two_ones_is_not_rounding_however_many_the_classes():
+    p = np.eye(20)
+    p[3, 0] = 1
+    with pytest.raises(distcal.InputError, match="row 4: the sum is 2"):
+        distcal.calibrate(p, np.ones(20))

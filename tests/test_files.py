@@ -223,3 +223,46 @@ def test_verify_applies_the_tie_rule(cli):
     assert cli("verify free --targets targets.csv").status == 0
     assert cli("verify equal --targets targets.csv --ties equal").status == 0
     assert cli("verify free --targets targets.csv --ties equal").status == 1
+
+
+def test_linked_folders_are_read_and_broken_links_refused(cli, table):
+    for folder, rows in ("parts/s=1", table[:30]), ("elsewhere", table[30:]):
+        Path(folder).mkdir(parents=True)
+        rows.to_parquet(f"{folder}/part.parquet", index=False)
+    Path("parts/s=2").symlink_to("../elsewhere")
+    job = "run parts --targets targets.csv --output out --overwrite"
+    assert "60 rows" in cli(job).out
+    Path("parts/s=3").symlink_to("../absent")
+    assert "leads nowhere" in cli(job).err
+
+
+@pytest.mark.parametrize("codes", [("250.1", "250.10"), ("1.5", "123456789012345.6789")])
+def test_decimal_codes_stay_text(cli, codes):
+    Path("in.csv").write_text("code,p_a,p_b\n{},0.9,0.1\n{},0.4,0.6\n".format(*codes))
+    samples.write_targets(Path("targets.csv"), [1, 1])
+    cli("run in.csv --targets targets.csv --output out.parquet")
+    assert tuple(read("out.parquet")["code"]) == codes
+
+
+def test_no_output_appears_if_its_summary_cannot_be_written(cli, table, monkeypatch):
+    def full_disk(*args, **settings):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", full_disk)
+    assert cli(f"{RUN} --output out.parquet").status == 5
+    assert listing() == FILES
+
+
+def test_a_failed_overwrite_says_that_the_old_output_remains(cli, table):
+    cli(f"{RUN} --output out.parquet")
+    assert "earlier run's" in cli(f"{RUN} --output out.parquet --overwrite --min-spread 1").out
+
+
+def test_verify_never_takes_results_for_scores(cli, table):
+    table.rename(columns=lambda name: name.removeprefix("p_")).to_parquet("in.parquet")
+    cli(f"{RUN} --output out.parquet --output-prefix p_")
+    found, names = read("out.parquet"), ["p_a", "p_b", "p_c", "p_d"]
+    found[names] = found[names].to_numpy()[::-1]
+    found.to_parquet("out.parquet")
+    assert cli("verify out.parquet --targets targets.csv --output-prefix p_").status == 1
+    assert cli("verify in.csv --targets targets.csv --output-prefix p_").status == 2

@@ -1,6 +1,7 @@
 """What any release stored must still open. A sample in `formats` is never rewritten."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -37,3 +38,18 @@ def test_a_later_format_is_refused(tmp_path):
     pq.write_table(table, tmp_path / "t.parquet")
     with pytest.raises(distcal.InputError, match="Upgrade"):
         distcal.verify(tmp_path / "t.parquet", SAMPLES[0] / "targets.csv")
+
+
+@pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: folder.name)
+def test_stored_checkpoints_resume(folder, tmp_path):
+    """One was stopped part-way through `admm`, and one holds a finished batch of strata."""
+    jobs = {
+        "checkpoint": ({"a": 0.05, "b": 0.45, "c": 0.5}, {"solver": "admm", "gap": 1e-8}),
+        "checkpoint_by_stratum": (folder / "stratum_targets.csv", {"by": "g"}),
+    }
+    for name, (targets, options) in jobs.items():
+        saved = shutil.copytree(folder / name, tmp_path / name)
+        table, output = folder / "checkpoint_input.csv", tmp_path / f"{name}.csv"
+        resumed = distcal.run(table, targets, output, checkpoint=saved, **options)
+        assert resumed.converged
+        assert "Resumed" in resumed.warnings[0]

@@ -174,3 +174,25 @@ def test_one_unconverged_stratum_stops_the_job(cli, states):
     (warning,) = distcal.Summary.read("out.summary.json").warnings
     assert "state='Ohio'" in warning
     assert "Iowa" not in warning
+
+
+def test_typed_strata_still_match_once_written_as_csv(cli, table):
+    table.assign(state=[True, False] * 30).to_parquet("in.parquet")
+    as_table(targets_for([True, False])).to_csv("by.csv", index=False)
+    assert cli(f"{RUN}.csv").status == 0
+    assert cli("verify out.csv --targets by.csv --by state").status == 0
+
+
+def test_missing_values_are_a_stratum_in_totals_too():
+    table = samples.frame(samples.softmax(20)).assign(state=["x", None] * 10)
+    assert distcal.calibrate(table, as_table(targets_for(["x", None])), by="state").converged
+
+
+@pytest.mark.parametrize(
+    ("state", "message"), [(["x", "y"], "'y' they sum to 3, for weights"), ([b"x", b"y"], "binary")]
+)
+def test_counts_for_no_weight_and_strata_that_are_not_text_are_refused(state, message):
+    table = samples.frame(samples.softmax(20)).assign(state=state * 10)
+    totals = targets_for(["x"]) | {"y": dict(zip(CLASSES, [1, 1, 1, 0], strict=True))}
+    with pytest.raises(distcal.InputError, match=message):
+        distcal.calibrate(table, totals, [1, 0] * 10, by="state")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from distcal.api.opening import PathName, Request, absolute
+from distcal.api.opening import PathName, Request, absolute, absolute_if_given
 from distcal.api.pipeline import Job
 from distcal.api.planning import Plan, make_plan
 from distcal.api.summary import Summary
@@ -42,7 +42,7 @@ def run(
     and `client`, `scheduler`, `workers`, `memory_limit`, `scratch` and `timeout`. Unless the status
     is `converged`, or `keep_unconverged` is set, only the summary is written.
     """
-    began, saved = time.perf_counter(), absolute(checkpoint)
+    began, saved = time.perf_counter(), absolute_if_given(checkpoint)
     request, destination = _checked(input, targets, output, summary, overwrite, saved, options)
     with (
         storage_errors(),
@@ -58,7 +58,9 @@ def run(
         writer = Writer(staging, destination.kind, request.columns, from_text)
         _, result = job.solve(store, writer)
         if not result.converged and not keep_unconverged:
-            result = replace(result, seconds=time.perf_counter() - began)
+            stale = [f"{output} is still an earlier run's."] * destination.output.exists()
+            seconds = time.perf_counter() - began
+            result = replace(result, seconds=seconds, warnings=result.warnings + stale)
             destination.write_summary(result.to_json())
             return result
         staged = writer.finish(job.prepared.table)
@@ -79,7 +81,7 @@ def plan(
     **options: Any,
 ) -> Plan:
     """Make the checks that `run` makes before solving, and say what it would do."""
-    saved = absolute(checkpoint)
+    saved = absolute_if_given(checkpoint)
     request, destination = _checked(input, targets, output, summary, overwrite, saved, options)
     with storage_errors(), request.opened(progress) as (job, _):
         if saved is not None:
@@ -104,7 +106,7 @@ def _checked(
     request = Request.of(input, targets, options)
     source = request.source
     require_results_absent(source.name, source.schema.names, request.columns)
-    destination = Destination(Path(output).resolve(), absolute(summary), overwrite)
+    destination = Destination(absolute(output), absolute_if_given(summary), overwrite)
     destination.require_free(
         [Path(p) for p in (input, targets) if isinstance(p, str | os.PathLike)]
     )

@@ -16,6 +16,7 @@ from distcal.engines.cluster import Cluster
 from distcal.engines.partitions import Partitions
 from distcal.engines.runner import InlineRunner
 from distcal.engines.sizing import limits_for, require_tasks_fit
+from distcal.errors import InputError
 from distcal.options import Options
 from distcal.progress import Observer, Progress
 from distcal.tables.columns import Columns, match_columns
@@ -42,7 +43,7 @@ class Request:
     def of(cls, table: PathName, targets: Any, keywords: dict[str, Any]) -> "Request":
         keywords = dict(keywords)
         chosen = {f.name: keywords.pop(f.name) for f in fields(Cluster) if f.name in keywords}
-        scratch = absolute(keywords.pop("scratch", None))
+        scratch = absolute_if_given(keywords.pop("scratch", None))
         options, cluster = Options.from_keywords(keywords), Cluster(**chosen)
         if scratch is not None:
             require_writable(scratch / "spill")
@@ -81,6 +82,12 @@ class Request:
             yield Job(table, self.columns, self.targets, self.options, observe), scratch
 
 
-def absolute(path: PathName | None) -> Path | None:
+def absolute(path: PathName) -> Path:
     """Workers have working directories of their own."""
-    return None if path is None else Path(path).resolve()
+    if "://" in os.fspath(path):
+        raise InputError(f"{path} is a URL. Give a path on a disk that every worker can reach.")
+    return Path(path).resolve()
+
+
+def absolute_if_given(path: PathName | None) -> Path | None:
+    return None if path is None else absolute(path)

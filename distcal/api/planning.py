@@ -10,6 +10,7 @@ from distcal.engines.placement import Setting, merging_pays, place
 from distcal.engines.sizing import in_units
 from distcal.engines.store import Store
 from distcal.errors import InputError
+from distcal.solvers.strategy import require_qp_fits
 from distcal.tables.destination import Destination
 from distcal.tables.folders import free_bytes
 from distcal.tables.source import Source
@@ -84,6 +85,7 @@ def _steps(job: Job) -> tuple[list[str], int, int]:
     """In words, with the bytes of state a cell that they certainly need, and that they may."""
     prepared, solver = job.prepared, job.options.solver
     table, extent = prepared.table, prepared.extent
+    classes, resources = len(job.columns.classes), table.pieces.runner.resources
     setting = Setting(job.options, table.limits, Store())
     sweeps = sizing.SWEEP_STATE_PER_CELL + _SNAPSHOTS_PER_CELL
     if prepared.strata is not None:
@@ -95,13 +97,18 @@ def _steps(job: Job) -> tuple[list[str], int, int]:
             f"solve {sum(len(b.strata) for b in batches):,} strata in {len(batches):,} tasks",
             *([f"solve {len(large):,} large strata across partitions, in turn"] if large else []),
         ]
+        whole = sorted((max(b.sizes) for b in batches), reverse=True)
+        # A worker with several threads solves as many batches at once.
+        sizing.require_solve_fits(sum(whole[: resources.slots]), classes, resources)
         return steps, sizing.SHUFFLE_STATE_PER_CELL, sizing.SHUFFLE_STATE_PER_CELL
 
-    merging = merging_pays(extent, len(job.columns.classes), setting)
+    merging = merging_pays(extent, classes, setting)
     rows = min(extent.distinct_rows, extent.rows) if merging else extent.rows
     steps, sweeps = ["merge identical rows"] * merging, sweeps * rows // extent.rows
+    if solver == "qp":  # The count is an estimate, so a near miss is left for the solver to judge.
+        require_qp_fits(int(0.95 * rows), classes, table.limits.one_task_rows)
     if place(rows, len(table.sizes), setting) == "one task":
-        sizing.require_solve_fits(rows, len(job.columns.classes), table.pieces.runner.resources)
+        sizing.require_solve_fits(rows, classes, resources)
         return [*steps, f"solve as one task, with {solver}"], 0, 0
     if solver != "auto":
         return [*steps, f"sort, and sweep across partitions with {solver}"], sweeps, sweeps

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from distcal.api.opening import PathName
+from distcal.api.opening import PathName, absolute
 from distcal.engines.cluster import Cluster
 from distcal.engines.partitions import Partitions
 from distcal.errors import InputError
@@ -31,7 +31,7 @@ def synth(
     spec = Synthetic(
         rows=rows, classes=classes, distinct=distinct, strata=strata, weights=weights, seed=seed
     )
-    final = Path(folder).resolve()
+    final = absolute(folder)
     if final.exists():
         raise InputError(f"{folder} exists. Choose a new folder.")
     require_writable(final)

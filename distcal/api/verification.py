@@ -5,6 +5,7 @@ from typing import Any
 
 from distcal.api.findings import guarantees
 from distcal.api.opening import PathName, Request
+from distcal.errors import InputError
 from distcal.progress import Observer, Progress, ignore
 from distcal.tables.audit import audit
 from distcal.tables.columns import require_numeric
@@ -41,6 +42,11 @@ def verify(
     """Measure a written table against its targets. Give the run's table and order options."""
     request = Request.of(output, targets, options)
     source, names, totals = request.source, request.columns.results, request.targets
+    if set(names) & set(request.columns.scores):
+        raise InputError(
+            f"The scores and the results in {source.name} would be the same columns. Give the "
+            "run's --input-prefix and --output-prefix."
+        )
     claimed = claimed_map(source.name, source.schema, len(names))
     require_numeric(source.name, source.schema, names)
     with storage_errors(), request.opened(progress) as (job, _):

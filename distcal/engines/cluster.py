@@ -10,6 +10,7 @@ import dask
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 from distributed import Client, LocalCluster
+from distributed.system import MEMORY_LIMIT
 
 from distcal.engines.dask_runner import DEFAULT_TIMEOUT, DaskRunner
 from distcal.engines.runner import InlineRunner, Runner
@@ -91,7 +92,7 @@ def _start(workers: int, memory: int | None, scratch: Path | None, stack: ExitSt
     cluster = LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
-        memory_limit=memory or "auto",
+        memory_limit=memory or MEMORY_LIMIT // workers,
         host=_LOOPBACK,
         dashboard_address=f"{_LOOPBACK}:0",
         scheduler_kwargs={"dashboard": False},

@@ -73,7 +73,7 @@ def require_solve_fits(rows: int, classes: int, resources: Resources) -> None:
     needed = IDLE_WORKER + rows * classes * _ONE_TASK_PER_CELL
     if resources.memory is not None and needed > resources.memory:
         raise InputError(
-            f"Solving {rows:,} rows as one task needs about {in_units(needed)}, but a worker's "
+            f"Solving {rows:,} rows on one worker needs about {in_units(needed)}, but a worker's "
             f"limit is {in_units(resources.memory)}. Lower --partition-rows or leave it out, or "
             "raise the workers' --memory-limit."
         )

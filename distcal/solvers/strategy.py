@@ -69,7 +69,7 @@ def require_qp_fits(rows: int, classes: int, rows_per_task: int) -> None:
     if rows > most:
         raise InputError(
             f"--solver qp solves the table as one task, of at most {most:,} rows here, and this "
-            f"table needs {rows:,}. Use --solver auto."
+            f"table needs at least {rows:,}. Use --solver auto."
         )
 
 

@@ -46,7 +46,9 @@ def match_columns(table: str, names: Sequence[str], targets: Targets, options: O
 
     class_of = {}
     for label in targets.classes:
-        column = _column_for(label, offered, prefix)
+        # A result is never taken for a score that is there, or `verify` would compare it to itself.
+        others = [name for name in offered if name != options.output_prefix + label]
+        column = _column_for(label, others, prefix) or _column_for(label, offered, prefix)
         if column is None or column in class_of:
             place = table if options.columns is None else "--columns"
             raise InputError(

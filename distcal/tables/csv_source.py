@@ -3,6 +3,7 @@
 Every column is read as text, so that whatever distcal does not use passes through unchanged.
 """
 
+import codecs
 import csv
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -90,11 +91,22 @@ class CsvSource:
 
     def split(self, most_rows: int) -> list[CsvPiece]:
         starts: list[int] = []
-        state, records, offset = _RECORD_START, 0, 0
+        state, records = _RECORD_START, 0
+        decoder = codecs.getincrementaldecoder("utf-8")()
         with self._path.open("rb") as file:
             offset = 3 if file.read(3) == b"\xef\xbb\xbf" else 0
             file.seek(offset)
             while block := file.read(_BLOCK_BYTES):
+                try:
+                    decoder.decode(block)
+                except UnicodeDecodeError as error:
+                    before = _record_starts(
+                        np.frombuffer(block[: error.start + 1], np.uint8), state
+                    )[0]
+                    row = records + len(before) - 1
+                    raise InputError(
+                        f"Row {row:,} of {self.name} is not UTF-8. {_REMEDY}"
+                    ) from error
                 found, state = _record_starts(np.frombuffer(block, np.uint8), state)
                 numbers = np.arange(records, records + len(found))  # the header's is 0
                 starts += (

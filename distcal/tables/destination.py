@@ -1,9 +1,8 @@
 """Where results go. An output appears whole or not at all, and replaces nothing unasked."""
 
 import json
-import uuid
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -37,26 +36,46 @@ class Destination:
                     raise InputError(
                         f"Writing {written} would change the input {read}. Choose another path."
                     )
-        if within(outer, self.output) and not self._summary_is_inner:
-            raise InputError(f"--summary {outer} lies in the output. Choose a path outside it.")
+        if within(outer, self.output):
+            raise InputError(
+                f"--summary {outer} lies in the output. Choose a path outside it; an output "
+                f"folder has its own {SUMMARY_NAME} in any case."
+            )
         self._require_output_replaceable()
         if outer.is_dir():
             raise InputError(f"{outer} is a folder. Give --summary the path of a file.")
-        wanted = self.summary is not None or self.kind != "folder"
-        if wanted and outer.exists() and not self.overwrite and not _records_no_output(outer):
+        if outer.exists() and not self.overwrite and not _records_no_output(outer):
             raise InputError(f"{outer} exists. Add --overwrite, or choose another --summary.")
 
     def staging(self, job: Path | None = None) -> AbstractContextManager[Path]:
         """A hidden folder beside the output: workers can reach it, and a rename is atomic."""
         return temporary_folder(self.output.parent, f".{self.output.name[:100]}", job)
 
-    def publish(self, staged: Path, summary: str) -> Path:
-        """Put a finished output in place, and return where its summary is."""
+    def publish(self, staged: Path, summary: str) -> None:
+        """Put a finished output in place. All writing comes first, so only renames can fail."""
         self._require_output_replaceable()  # Another job may have written it meanwhile.
         if self.kind != "folder":
-            staged.replace(self.output)
-            return self.write_summary(summary)
+            with self._summary_on_success(summary):
+                staged.replace(self.output)
+            return
         (staged / SUMMARY_NAME).write_text(summary, encoding="utf-8")
+        with self._summary_on_success(summary) if self.summary else nullcontext():
+            self._swap_folder(staged)
+        if _records_no_output(self._outer_summary):
+            self._outer_summary.unlink()  # an earlier attempt's, and now untrue
+
+    def write_summary(self, summary: str) -> None:
+        with self._summary_on_success(summary):
+            pass
+
+    @contextmanager
+    def _summary_on_success(self, summary: str) -> Iterator[None]:
+        with temporary_folder(self._outer_summary.parent, ".summary") as folder:
+            (folder / SUMMARY_NAME).write_text(summary, encoding="utf-8")
+            yield
+            (folder / SUMMARY_NAME).replace(self._outer_summary)
+
+    def _swap_folder(self, staged: Path) -> None:
         replaced = staged.with_name("replaced")
         try:
             if self.output.exists():
@@ -65,32 +84,10 @@ class Destination:
         finally:
             if replaced.exists() and not self.output.exists():
                 replaced.rename(self.output)
-        if self.summary is not None and not self._summary_is_inner:
-            return self.write_summary(summary)
-        if _records_no_output(self._outer_summary):
-            self._outer_summary.unlink()  # an earlier attempt's, and now untrue
-        return self.output / SUMMARY_NAME
-
-    def write_summary(self, summary: str) -> Path:
-        path = self._outer_summary
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
-        try:
-            partial.write_text(summary, encoding="utf-8")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-        return path
-
-    @property
-    def _summary_is_inner(self) -> bool:
-        return self.kind == "folder" and self.summary == self.output / SUMMARY_NAME
 
     @property
     def _outer_summary(self) -> Path:
-        if self.summary is None or self._summary_is_inner:
-            return self.output.with_name(f"{self.output.name}.summary.json")
-        return self.summary
+        return self.summary or self.output.with_name(f"{self.output.name}.summary.json")
 
     def _require_output_replaceable(self) -> None:
         output, as_folder = self.output, self.kind == "folder"
@@ -106,8 +103,9 @@ class Destination:
 
 
 def _is_output_folder(folder: Path) -> bool:
-    others = (entry for entry in folder.iterdir() if not entry.name.startswith(("_", ".")))
-    return (folder / SUMMARY_NAME).is_file() and all(e.match("part-*.parquet") for e in others)
+    ours = (SUMMARY_NAME, "part-*.parquet", "_SUCCESS", ".*.crc", ".DS_Store")  # or others' litter
+    known = all(entry.is_file() and any(map(entry.match, ours)) for entry in folder.iterdir())
+    return known and (folder / SUMMARY_NAME).is_file()
 
 
 def _records_no_output(path: Path) -> bool:

@@ -98,15 +98,26 @@ def _list_files(root: Path) -> list[_File]:
     if not root.is_dir():
         return [_File(root.absolute(), {})]
     files = []
-    for path in sorted(root.rglob("*"), key=_natural_key):
-        parts = path.relative_to(root).parts
-        if path.is_file() and not any(part.startswith(("_", ".")) for part in parts):
-            pairs = (folder.split("=", 1) for folder in parts[:-1] if "=" in folder)
-            values = {key: None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
-            files.append(_File(path.absolute(), values))
+    for path in sorted(_walk(root, set()), key=_natural_key):
+        pairs = (name.split("=", 1) for name in path.relative_to(root).parts[:-1] if "=" in name)
+        values = {key: None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
+        files.append(_File(path.absolute(), values))
     if not files:
         raise InputError(f"The folder {root} holds no Parquet files. Check the path.")
     return files
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links, and skips nothing but hidden names: a missed file is missing rows."""
+    if folder.resolve() in seen:
+        raise InputError(f"{folder} leads to a folder that was already read. Remove that link.")
+    seen.add(folder.resolve())
+    for entry in folder.iterdir():
+        if entry.name.startswith(("_", ".")):
+            continue
+        if not entry.exists():
+            raise InputError(f"{entry} is a link that leads nowhere. Mend it or remove it.")
+        yield from _walk(entry, seen) if entry.is_dir() else [entry]
 
 
 def _natural_key(path: Path) -> tuple[list[str | int], str]:

@@ -92,7 +92,7 @@ def _reading(total: float, weight: float, classes: int) -> tuple[str, float] | N
     fitting = [
         (abs(total - whole) / max(whole, total), unit, whole)
         for unit, whole, slack in readings
-        if total > 0 and abs(total - whole) <= slack * (1 + 1e-9)
+        if min(total, whole) > 0 and abs(total - whole) <= slack * (1 + 1e-9)
     ]
     return min(fitting)[1:] if fitting else None
 

@@ -16,6 +16,7 @@ from distcal.tables.faults import Cause, Faults
 from distcal.tables.scan import Raw, Scan
 
 _STORAGE_NOISE = 1e-5
+_MOST_ROUNDING = 0.5  # With many classes and few decimals, a row of two 1s would pass otherwise.
 
 OrderSource = Literal["input", "repaired", "normalised"]
 
@@ -75,7 +76,7 @@ def _repaired(raw: Raw, whole: float, places: int, raw_order: bool) -> Scores:
 
 
 def _unexplained(raw: Raw, first_row: int, whole: float, places: int) -> Faults:
-    rounding = len(raw.values) * 0.5 * 10.0**-places * (1 + 1e-4)
+    rounding = min(len(raw.values) * 0.5 * 10.0**-places, _MOST_ROUNDING) * (1 + 1e-4)
     cause = Cause(
         f"scores that do not sum to {whole:g}, by more than rounding explains",
         "Check that every class has its column. If the values are not probabilities, say what "

@@ -1,5 +1,6 @@
 """Which of the targets' strata each row is in."""
 
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, Positions
 from distcal.tables.targets import Key, Targets
-from distcal.tables.text import is_text
+from distcal.tables.text import is_printable, is_text
 
 MOST_NAMED = 10
 
@@ -22,8 +23,10 @@ class StratumIndex:
         codes = []
         for name, labels in zip(self.by, zip(*targets.strata, strict=True), strict=True):
             kind = schema.field(name).type
-            if pa.types.is_nested(kind):
-                raise InputError(f"Column {name!r} of {table} is of type {kind}, unfit for --by.")
+            if not is_printable(kind):
+                raise InputError(
+                    f"Column {name!r} of {table} is of type {kind}. Give --by text or numbers."
+                )
             exact = {label: code for code, label in enumerate(sorted(set(labels)))}
             self._codes.append({_as_stored(label, kind): c for label, c in exact.items()} | exact)
             codes.append([exact[label] for label in labels])
@@ -59,8 +62,9 @@ def _encoded(column: pa.ChunkedArray) -> tuple[list[str], Integers]:
 def _as_stored(label: str, kind: pa.DataType) -> str:
     """How a typed column would print this value: 2020.0 as 2020, and True as true."""
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    if not is_text(kind):
-        for parsed_as in kind, pa.float64():
-            with suppress(pa.ArrowException):
-                return str(pa.scalar(label).cast(parsed_as).cast(kind).cast("string").as_py())
+    if is_text(kind):  # such a column, once it has been written as CSV
+        return label.lower() if label in ("True", "False") else re.sub(r"^(\d+)\.0$", r"\1", label)
+    for parsed_as in kind, pa.float64():
+        with suppress(pa.ArrowException):
+            return str(pa.scalar(label).cast(parsed_as).cast(kind).cast("string").as_py())
     return label

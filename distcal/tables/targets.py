@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
@@ -30,7 +31,7 @@ class Targets:
         """Each line is a stratum's values, a class and its total."""
         found: dict[Key, dict[str, float]] = {}
         for *values, label, total in lines:
-            key, label = tuple(str(value).strip() for value in values), str(label).strip()
+            key, label = tuple(map(_as_text, values)), str(label).strip()
             cell = f"class {label!r}{_in_stratum(by, key)}"
             if label in found.setdefault(key, {}):
                 raise InputError(f"{name} gives {cell} twice. Keep one total for it.")
@@ -86,6 +87,10 @@ def read_targets(path: Path, by: Sequence[str]) -> Targets:
             )
     fields = [header.index(name.lower()) for name in wanted]
     return Targets.from_lines(str(path), by, ([line[k] for k in fields] for line in lines[1:]))
+
+
+def _as_text(value: Any) -> str:
+    return "" if pd.isna(value) else str(value).strip()
 
 
 def _in_stratum(by: Sequence[str], key: Key) -> str:

@@ -8,11 +8,10 @@ import pyarrow.compute as pc
 from distcal.errors import InputError
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
-# What a number can hold without loss. A leading zero or a long run of digits marks a code.
-_PLAIN = {
-    pa.int64(): r"^(|0|-?[1-9]\d{0,17})$",
-    pa.float64(): r"^(|-?(0|[1-9]\d{0,14})(\.\d{1,24})?|-?\d(\.\d+)?[eE][+-]\d{1,2})$",
-}
+# Numbers as programs print them. A leading or trailing zero, or too many digits, marks a code.
+_INTEGER = r"^(|0|-?[1-9]\d{0,17})$"
+_FLOAT = r"^(|-?(0|[1-9]\d{0,14})(\.0|\.\d*[1-9])?|-?[1-9](\.\d*[1-9])?[eE][+-]\d{1,2})$"
+_OVER_17_DIGITS = r"[1-9](\.?\d){17}"
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -31,14 +30,15 @@ def parse_numbers(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def lossless_types(table: pa.Table) -> dict[str, set[pa.DataType]]:
     """For each text column, the numeric types that could hold all of it."""
-    return {
-        name: {
-            kind
-            for kind, pattern in _PLAIN.items()
-            if pc.all(pc.match_substring_regex(table[name], pattern)).as_py()
-        }
-        for name in table.column_names
-    }
+    return {name: _lossless_types(table[name]) for name in table.column_names}
+
+
+def _lossless_types(column: pa.ChunkedArray) -> set[pa.DataType]:
+    whole, decimal, long = (
+        pc.match_substring_regex(column, pattern) for pattern in (_INTEGER, _FLOAT, _OVER_17_DIGITS)
+    )
+    fits = {pa.int64(): whole, pa.float64(): pc.and_not(decimal, long)}
+    return {kind for kind, cells in fits.items() if pc.all(cells).as_py()}
 
 
 def with_types(table: pa.Table, types: dict[str, pa.DataType]) -> pa.Table:
@@ -52,15 +52,19 @@ def with_types(table: pa.Table, types: dict[str, pa.DataType]) -> pa.Table:
     return table
 
 
+def is_printable(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    kind = getattr(kind, "storage_type", kind)
+    try:
+        pa.nulls(1, kind).cast(pa.large_string())
+    except pa.ArrowException:
+        return False
+    return "binary" not in str(kind)
+
+
 def require_csv_can_hold(schema: pa.Schema) -> None:
     for field in schema:
-        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-        try:
-            pa.nulls(1, kind).cast(pa.large_string())
-            fits = "binary" not in str(kind)
-        except pa.ArrowException:
-            fits = False
-        if not fits:
+        if not is_printable(field.type):
             raise InputError(
                 f"CSV cannot hold the column {field.name!r}, of type {field.type}. Write Parquet."
             )
