@@ -70,6 +70,25 @@ def test_one_task_reports_progress_and_leaves_nothing_on_the_cluster(client):
     wait_until(lambda: not any(client.has_what().values()), 20)
 
 
+def test_the_scheduler_remembers_no_more_after_many_sweeps_than_after_few(cli, table, client):
+    def remembered(dask_scheduler):
+        spans = dask_scheduler.extensions["spans"].spans.values()
+        return len(dask_scheduler.tasks), sum(len(span.groups) for span in spans)
+
+    seen = {}
+    options = {"solver": "dykstra", "max_iter": 60, "partition_rows": 35, "client": client}
+    distcal.run(
+        "in.parquet",
+        "targets.csv",
+        "out",
+        progress=lambda event: seen.update({event.sweeps: client.run_on_scheduler(remembered)}),
+        **options,
+    )
+    (tasks, groups), (later_tasks, later_groups) = seen[40], seen[60]
+    assert later_tasks < 1.2 * tasks
+    assert later_groups == groups
+
+
 def test_the_same_bytes_on_any_number_of_workers(cli, table, scheduler, tmp_path):
     job = "run in.parquet --targets targets.csv --solver admm --partition-rows 25 --gap 0.02"
     assert cli(f"{job} --tol 1e-4 --output one.parquet --workers 1").status == 0

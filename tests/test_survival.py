@@ -58,7 +58,7 @@ class DieOnce(WorkerPlugin):
 
     def transition(self, key, start, finish, **details):
         kind = str(key[0]).split("-")[0]
-        if finish != "executing" or kind not in self.moments:
+        if finish != "executing" or kind not in self.moments or key[1] < 0:
             return
         with (self.folder / f"{kind}.starts").open("a") as starts:
             starts.write("x")

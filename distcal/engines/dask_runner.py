@@ -56,10 +56,17 @@ class DaskRunner(Runner):
         self._serial = itertools.count()
         self._graph: dict[Any, Task] = {}
         self._unsent: weakref.WeakValueDictionary[Any, DaskRef[Any]] = weakref.WeakValueDictionary()
+        self._placeholders: dict[Any, Future[None] | None] = {}
         self._inputs: list[Future[Any]] = []  # must outlive their handles until the graph is sent
 
     def call(self, function: Callable[..., T], *args: Any) -> "DaskRef[T]":
-        key = (f"{funcname(function).strip('_')}-{self._token}", next(self._serial))
+        group = f"{funcname(function).strip('_')}-{self._token}"
+        if (group, -1) not in self._placeholders:
+            # The scheduler keeps a record each time a group of tasks empties and begins again,
+            # which would be on every sweep. One idle member keeps it open.
+            self._graph[group, -1] = Task((group, -1), _nothing, None)
+            self._placeholders[group, -1] = None
+        key = (group, next(self._serial))
         inputs: dict[Any, int] = {}
         plan = self._planned(Recipe(function, *args), inputs, {})
         self._graph[key] = Task(key, evaluate, plan, *map(TaskRef, inputs))
@@ -75,13 +82,15 @@ class DaskRunner(Runner):
         self._unsent.clear()
         if self.client.status != "running":
             raise ResourceError(_LOST)
+        idle = [key for key, future in self._placeholders.items() if future is None]
         if wanted:
             with warnings.catch_warnings(), annotate(priority=_priority):
                 # A table from memory travels in the graph on purpose, to survive a lost worker.
                 warnings.filterwarnings("ignore", "Sending large graph")
-                futures = self.client.get(graph, list(wanted), sync=False)
-            for ref, future in zip(wanted.values(), futures, strict=True):
+                futures = self.client.get(graph, [*wanted, *idle], sync=False)
+            for ref, future in zip(wanted.values(), futures, strict=False):
                 ref.submitted = future
+            self._placeholders.update(zip(idle, futures[len(wanted) :], strict=True))
         self._inputs.clear()
 
     @contextmanager
