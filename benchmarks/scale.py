@@ -79,8 +79,9 @@ def distributed(rows: int, study: str | None) -> None:
 
 
 @main.command()
-def scheduler() -> None:
-    """The scheduler's tasks and memory over 1,000 sweeps. It runs in this process."""
+@click.option("--limit", default=3_000, show_default=True)
+def scheduler(limit: int) -> None:
+    """The scheduler's tasks and memory over many sweeps. It runs in this process."""
     with two_workers() as client:
         tasks = []
 
@@ -88,7 +89,7 @@ def scheduler() -> None:
             tasks.append(client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
             return float(psutil.Process().memory_info().rss / 1e6)
 
-        seen = _watch_sweeps(20_000, 1_000, megabytes, client=client, partition_rows=12_000)
+        seen = _watch_sweeps(20_000, limit, megabytes, client=client, partition_rows=12_000)
     for (sweeps, memory), count in zip(seen.items(), tasks, strict=True):
         print(f"sweep {sweeps}: {memory:.1f} MB, {count} tasks")
 
