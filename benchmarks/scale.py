@@ -5,6 +5,7 @@ They write to the temporary folder: about 12 GB for 100 million rows.
 
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -45,13 +46,12 @@ class _Enough(Exception):
     pass
 
 
-def _watch_sweeps(rows: int, sweeps: int, measure: Any, **options: Any) -> dict[int, float]:
-    """`measure()` at the end of each epoch of forced distributed `admm`, by sweep."""
-    seen: dict[int, float] = {}
+def _watch_sweeps(rows: int, sweeps: int, watch: Callable[[int], None], **options: Any) -> None:
+    """Call `watch` with the sweeps done, after each epoch of forced distributed `admm`."""
 
     def note(progress: distcal.Progress) -> None:
         if progress.stage == "solving with admm" and progress.sweeps:
-            seen[progress.sweeps] = measure()
+            watch(progress.sweeps)
             if progress.sweeps >= sweeps:
                 raise _Enough
 
@@ -60,7 +60,6 @@ def _watch_sweeps(rows: int, sweeps: int, measure: Any, **options: Any) -> dict[
         distcal.run(
             table, targets, folder / "out", solver="admm", gap=1e-8, progress=note, **options
         )
-    return seen
 
 
 @main.command()
@@ -69,7 +68,8 @@ def _watch_sweeps(rows: int, sweeps: int, measure: Any, **options: Any) -> dict[
 def distributed(rows: int, study: str | None) -> None:
     """A distributed sweep under 1,500 MB a worker, with its share of the bounds and the saves."""
     with two_workers("1500MB") as client:
-        seen = _watch_sweeps(rows, 40, time.perf_counter, client=client)
+        seen: dict[int, float] = {}
+        _watch_sweeps(rows, 40, lambda n: seen.update({n: time.perf_counter()}), client=client)
         ours = (seen[40] - seen[20]) / 20
         print(f"distcal: {ours:.2f} s a sweep, {peak_memory(client)}", flush=True)
     if study:
@@ -83,15 +83,13 @@ def distributed(rows: int, study: str | None) -> None:
 def scheduler(limit: int) -> None:
     """The scheduler's tasks and memory over many sweeps. It runs in this process."""
     with two_workers() as client:
-        tasks = []
 
-        def megabytes() -> float:
-            tasks.append(client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
-            return float(psutil.Process().memory_info().rss / 1e6)
+        def report(sweeps: int) -> None:
+            tasks = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+            megabytes = psutil.Process().memory_info().rss / 1e6
+            print(f"sweep {sweeps}: {megabytes:.1f} MB, {tasks} tasks", flush=True)
 
-        seen = _watch_sweeps(20_000, limit, megabytes, client=client, partition_rows=12_000)
-    for (sweeps, memory), count in zip(seen.items(), tasks, strict=True):
-        print(f"sweep {sweeps}: {memory:.1f} MB, {count} tasks")
+        _watch_sweeps(20_000, limit, report, client=client, partition_rows=12_000)
 
 
 @main.command()
