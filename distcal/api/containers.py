@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from distcal.engines.partitions import Partitions
 from distcal.engines.runner import Runner
-from distcal.engines.sizing import Limits
+from distcal.engines.sizing import Limits, even_spans
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
 from distcal.tables.columns import Columns
-from distcal.tables.source import Piece, Table, even_spans, slice_of
+from distcal.tables.source import Piece, Table, slice_of
 from distcal.tables.write import with_results
 
 NAME = "the table"

@@ -11,11 +11,11 @@ from distcal.api.containers import NAME, WEIGHTS, Container, frame_to_arrow, fra
 from distcal.engines.dask_runner import DaskRunner
 from distcal.engines.partitions import Partitions
 from distcal.engines.runner import Runner
-from distcal.engines.sizing import Limits
+from distcal.engines.sizing import Limits, even_spans
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
 from distcal.tables.columns import Columns
-from distcal.tables.source import ArrowPiece, Table, even_spans
+from distcal.tables.source import ArrowPiece, Table
 
 
 class DaskContainer(Container):

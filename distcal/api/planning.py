@@ -14,6 +14,7 @@ from distcal.solvers.strategy import require_qp_fits
 from distcal.tables.destination import Destination
 from distcal.tables.folders import free_bytes
 from distcal.tables.source import Source
+from distcal.tables.write import MOST_DICTIONARY_ROWS
 
 _SNAPSHOTS_PER_CELL = 50  # the last one, and the one being written
 _TEXT_PER_NUMBER = 20
@@ -48,7 +49,7 @@ def make_plan(job: Job, source: Source, destination: Destination, scratch: Path 
     steps, certain, possible = _steps(job)
     room = sizing.cluster_room(resources)
     spilled, may_spill = (int(max(per_cell * cells - room, 0)) for per_cell in (certain, possible))
-    repeats = extent.distinct_rows < 50_000 and destination.kind != "csv"
+    repeats = extent.distinct_rows < MOST_DICTIONARY_ROWS
     per_result = _TEXT_PER_NUMBER if destination.kind == "csv" else 2 if repeats else 8
     output_bytes = source.stored_bytes + per_result * cells
     if destination.kind != "folder" and len(table.sizes) > 1:

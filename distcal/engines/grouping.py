@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from distcal.engines.partitions import Partitions
-from distcal.engines.sizing import Limits
+from distcal.engines.sizing import Limits, even_spans
 from distcal.kernels.arrays import Integers, Matrix, Positions
 from distcal.solvers.engine import Scores
 
@@ -40,11 +40,8 @@ def plan_bins(sizes: Integers, limits: Limits) -> list[Bin]:
     for stratum in np.flatnonzero(sizes).tolist():
         rows = int(sizes[stratum])
         if rows > limits.one_task_rows:
-            count = -(-rows // limits.partition_rows)
-            edges = [rows * k // count for k in range(count + 1)]
-            bins += [
-                Bin([stratum], [edges[k + 1] - edges[k]], edges[k], True) for k in range(count)
-            ]
+            spans = even_spans(rows, limits.partition_rows)
+            bins += [Bin([stratum], [length], start, True) for start, length in spans]
             room = 0
             continue
         if rows > room:

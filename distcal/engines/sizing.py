@@ -6,6 +6,7 @@ cluster that happened to compute it.
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 from distcal.engines.runner import Resources
 from distcal.errors import InputError
@@ -77,6 +78,13 @@ def require_solve_fits(rows: int, classes: int, resources: Resources) -> None:
             f"limit is {in_units(resources.memory)}. Lower --partition-rows or leave it out, or "
             "raise the workers' --memory-limit."
         )
+
+
+def even_spans(rows: int, most_rows: int) -> list[tuple[int, int]]:
+    """The fewest (start, length) that cover the rows, as equal as can be."""
+    count = -(-rows // most_rows)
+    edges = [rows * k // count for k in range(count + 1)] if count else []
+    return [(start, stop - start) for start, stop in pairwise(edges)]
 
 
 def in_units(size: float) -> str:

@@ -11,8 +11,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from distcal.engines.sizing import even_spans
 from distcal.errors import InputError
-from distcal.tables.source import even_spans
 from distcal.tables.text import is_text
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -73,13 +73,6 @@ class ArrowPiece:
 
 def read_piece(piece: Piece, names: Sequence[str]) -> pa.Table:
     return piece.read(names)
-
-
-def even_spans(rows: int, most_rows: int) -> list[tuple[int, int]]:
-    """The fewest (start, length) that cover the rows, as equal as can be."""
-    count = -(-rows // most_rows)
-    edges = [rows * k // count for k in range(count + 1)] if count else []
-    return [(start, stop - start) for start, stop in pairwise(edges)]
 
 
 def slice_of(table: pa.Table, start: int, length: int) -> ArrowPiece:

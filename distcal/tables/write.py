@@ -24,7 +24,7 @@ from distcal.tables.source import Piece, Table, read_piece
 FORMAT_VERSION = 1
 FORMAT_KEY = b"distcal.format_version"
 _MAP_KEY = b"distcal.affine_map"
-_MOST_DICTIONARY_ROWS = 50_000
+MOST_DICTIONARY_ROWS = 50_000
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Writer:
         if self._kind == "csv":
             return rows.view(_write_csv, table.first_rows, q.like(self._parts))
         types = _numeric_types(table, columns) if self._from_text else {}
-        self._few_rows = prepared.extent.distinct_rows <= _MOST_DICTIONARY_ROWS
+        self._few_rows = prepared.extent.distinct_rows <= MOST_DICTIONARY_ROWS
         encoding = _Encoding(types, _metadata(affine), self._few_rows)
         return rows.view(_write_parquet, encoding, q.like(self._parts))
 
