@@ -10,8 +10,11 @@ from typing import Any, Literal, Self, get_args
 from distcal.errors import InputError
 
 InputKind = Literal["probabilities", "percent", "logits", "scores"]
+OnBadRow = Literal["refuse", "skip"]
 SolverName = Literal["auto", "admm", "dykstra", "qp"]
 Ties = Literal["free", "equal", "stable"]
+
+_CHOICES = {"input_kind": InputKind, "on_bad_row": OnBadRow, "solver": SolverName, "ties": Ties}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,16 @@ class Options:
     input_kind: InputKind = "probabilities"
     input_prefix: str = "p_"
     output_prefix: str = "q_"
+    on_bad_row: OnBadRow = "refuse"
+    """With `skip`, a bad row stays in the output with empty results."""
+    separator: str | None = None
+    """Between the fields of a text table. By default, it is found from the file."""
+    decimal: str | None = None
+    """The decimal mark of text files, for those that do not show which it is."""
+    encoding: str | None = None
+    """Of text files that are neither UTF-8 nor marked."""
+    sheet: str | None = None
+    """The worksheet that holds the table, in a workbook of several."""
     rescale_targets: bool = False
     """Use the totals as proportions, whatever they sum to."""
     ties: Ties = "free"
@@ -47,9 +60,11 @@ class Options:
     """Seeds the sample certificate, and the sample that balances a distributed sort."""
 
     def __post_init__(self) -> None:
-        for name, kind in ("input_kind", InputKind), ("solver", SolverName), ("ties", Ties):
+        for name, kind in _CHOICES.items():
             if getattr(self, name) not in get_args(kind):
                 raise self._illegal(name, "one of " + ", ".join(get_args(kind)))
+        if self.decimal not in (None, ".", ","):
+            raise self._illegal("decimal", "'.' or ','")
         self._require_number("tol", float, 1e-13, 1e-2)
         self._require_number("min_spread", float, 0, 1)
         self._require_number("max_iter", int, 1, math.inf)

@@ -111,7 +111,7 @@ def test_pieces_cover_the_table_in_order(tmp_path, monkeypatch, name, most_rows)
     table.to_parquet(tmp_path / "t.parquet", row_group_size=20)
     table.to_csv(tmp_path / "t.csv", index=False, encoding="utf-8-sig", lineterminator="\r\n")
     monkeypatch.setattr(csv_source, "_BLOCK_BYTES", 64)
-    pieces = open_table(tmp_path / name).split(most_rows)
+    pieces = open_table(tmp_path / name, distcal.Options()).split(most_rows, lambda: tmp_path)
     assert all(len(piece.read()) == piece.rows <= most_rows for piece in pieces)
     assert pa.concat_tables(p.read() for p in pieces).to_pydict() == table.to_dict("list")
 
@@ -159,8 +159,8 @@ def test_a_failed_write_leaves_the_old_output_and_nothing_else(cli, table, monke
     cli(f"{RUN} --output {output}")
     first, files = read(output), listing()
 
-    def full_disk(path, schema, **settings):
-        Path(path).write_bytes(b"PAR1")
+    def full_disk(file, schema, **settings):
+        file.write(b"PAR1")
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(write.pq, "ParquetWriter", full_disk)

@@ -6,18 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from distcal.api.opening import PathName, Request, absolute, absolute_if_given
+from distcal.api.job_request import JobRequest
 from distcal.api.pipeline import Job
 from distcal.api.planning import Plan, make_plan
 from distcal.api.summary import Summary
 from distcal.engines.store import Store
 from distcal.errors import InputError
 from distcal.progress import Observer, ignore
+from distcal.storage import PathName, locate, locate_if_given, storage_errors
 from distcal.tables import checkpoint as checkpoints
 from distcal.tables.columns import require_results_absent
-from distcal.tables.csv_source import CsvSource
 from distcal.tables.destination import Destination
-from distcal.tables.files import storage_errors
 from distcal.tables.folders import require_writable, within
 from distcal.tables.text import require_csv_can_hold
 from distcal.tables.write import Writer
@@ -42,11 +41,11 @@ def run(
     and `client`, `scheduler`, `workers`, `memory_limit`, `scratch` and `timeout`. Unless the status
     is `converged`, or `keep_unconverged` is set, only the summary is written.
     """
-    began, saved = time.perf_counter(), absolute_if_given(checkpoint)
+    began, saved = time.perf_counter(), locate_if_given(checkpoint)
     request, destination = _checked(input, targets, output, summary, overwrite, saved, options)
     with (
         storage_errors(),
-        request.opened(progress, saved) as (job, scratch),
+        request.job(progress, saved) as (job, scratch),
         destination.staging(saved) as staging,
     ):
         _plan(job, request, destination)
@@ -54,7 +53,7 @@ def run(
         shared = staging if request.cluster.is_joined and request.scratch is None else scratch
         lasting = saved and checkpoints.open_checkpoint(saved, job.identity)
         store = Store(shared / "state", lasting, checkpoint_every)
-        from_text = isinstance(request.source, CsvSource)
+        from_text = request.source.from_text
         writer = Writer(staging, destination.kind, request.columns, from_text)
         _, result = job.solve(store, writer)
         if not result.converged and not keep_unconverged:
@@ -81,15 +80,15 @@ def plan(
     **options: Any,
 ) -> Plan:
     """Make the checks that `run` makes before solving, and say what it would do."""
-    saved = absolute_if_given(checkpoint)
+    saved = locate_if_given(checkpoint)
     request, destination = _checked(input, targets, output, summary, overwrite, saved, options)
-    with storage_errors(), request.opened(progress) as (job, _):
+    with storage_errors(), request.job(progress) as (job, _):
         if saved is not None:
             checkpoints.require_same_job(saved, job.identity)
         return _plan(job, request, destination)
 
 
-def _plan(job: Job, request: Request, destination: Destination) -> Plan:
+def _plan(job: Job, request: JobRequest, destination: Destination) -> Plan:
     scratch = None if request.cluster.is_joined else request.local_scratch
     return make_plan(job, request.source, destination, scratch)
 
@@ -102,11 +101,11 @@ def _checked(
     overwrite: bool,
     checkpoint: Path | None,
     options: dict[str, Any],
-) -> tuple[Request, Destination]:
-    request = Request.of(input, targets, options)
+) -> tuple[JobRequest, Destination]:
+    request = JobRequest.with_targets(input, targets, options)
     source = request.source
     require_results_absent(source.name, source.schema.names, request.columns)
-    destination = Destination(absolute(output), absolute_if_given(summary), overwrite)
+    destination = Destination(locate(output), locate_if_given(summary), overwrite)
     destination.require_free(
         [Path(p) for p in (input, targets) if isinstance(p, str | os.PathLike)]
     )

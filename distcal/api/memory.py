@@ -80,7 +80,7 @@ def calibrate(
     if is_array:
         settings = replace(settings, columns=container.names)
     labels = settings.columns and [c.removeprefix(settings.input_prefix) for c in settings.columns]
-    targets = as_targets(totals, settings.by or (), labels)
+    targets = as_targets(totals, settings, labels)
     columns = match_columns(NAME, container.names, targets, settings)
     require_results_absent(NAME, [] if is_array else container.names, columns)
     if weights is not None:

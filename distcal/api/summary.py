@@ -49,6 +49,8 @@ class Summary:
     input_fingerprint: str
     version: str
     output: str | None = None
+    skipped_rows: int = 0
+    job_key: str | None = None
     format_version: int = FORMAT_VERSION
 
     @property

@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from distcal.errors import InputError
+from distcal.options import Options
 from distcal.tables.targets import Targets, read_targets
 
 _NAME = "`totals`"
 
 
-def as_targets(totals: Any, by: Sequence[str], classes: Sequence[str] | None = None) -> Targets:
+def as_targets(totals: Any, options: Options, classes: Sequence[str] | None = None) -> Targets:
     """`classes` name the items of a plain sequence. Without them, totals must carry names."""
     if isinstance(totals, str | PathLike):
-        return read_targets(Path(totals), by)
+        return read_targets(totals, options)
+    by = options.by or ()
     if hasattr(totals, "to_pandas"):
         totals = totals.to_pandas()
     if hasattr(totals, "columns"):

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from distcal.api.findings import guarantees
-from distcal.api.opening import PathName, Request
+from distcal.api.job_request import JobRequest
 from distcal.errors import InputError
 from distcal.progress import Observer, Progress, ignore
+from distcal.storage import PathName, storage_errors
 from distcal.tables.audit import audit
 from distcal.tables.columns import require_numeric
-from distcal.tables.files import storage_errors
 from distcal.tables.scan import as_matrix
 from distcal.tables.source import read_piece
 from distcal.tables.write import claimed_map
@@ -40,7 +40,7 @@ def verify(
     output: PathName, targets: Any, *, progress: Observer = ignore, **options: Any
 ) -> Verification:
     """Measure a written table against its targets. Give the run's table and order options."""
-    request = Request.of(output, targets, options)
+    request = JobRequest.with_targets(output, targets, options)
     source, names, totals = request.source, request.columns.results, request.targets
     if set(names) & set(request.columns.scores):
         raise InputError(
@@ -49,7 +49,7 @@ def verify(
         )
     claimed = claimed_map(source.name, source.schema, len(names))
     require_numeric(source.name, source.schema, names)
-    with storage_errors(), request.opened(progress) as (job, _):
+    with storage_errors(), request.job(progress) as (job, _):
         progress(Progress("measuring"))
         q = job.prepared.table.pieces.view(read_piece, names).view(as_matrix, names)
         maps = {0: claimed} if claimed and not totals.by else {}

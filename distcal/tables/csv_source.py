@@ -5,7 +5,7 @@ Every column is read as text, so that whatever distcal does not use passes throu
 
 import codecs
 import csv
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, compiled
+from distcal.storage import Location
 
 _BLOCK_BYTES = 1 << 22
 _QUOTE, _COMMA, _CR, _LF = b'",\r\n'
@@ -66,6 +67,8 @@ class CsvPiece:
 
 
 class CsvSource:
+    from_text = True
+
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._path = path.absolute()
@@ -89,7 +92,7 @@ class CsvSource:
     def cheap_to_reread(self, most_rows: int) -> bool:
         return False
 
-    def split(self, most_rows: int) -> list[CsvPiece]:
+    def split(self, most_rows: int, spool: Callable[[], Location]) -> list[CsvPiece]:
         starts: list[int] = []
         state, records = _RECORD_START, 0
         decoder = codecs.getincrementaldecoder("utf-8")()

@@ -1,7 +1,7 @@
 """A Parquet file, or a folder of them, as pieces."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from distcal.engines.sizing import even_spans
 from distcal.errors import InputError
+from distcal.storage import Location
 from distcal.tables.text import is_text
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -57,6 +58,8 @@ class ParquetPiece:
 class ParquetSource:
     """A folder's files come in the order of their paths, with numbers in them read as numbers."""
 
+    from_text = False
+
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._groups: list[_Span] = []
@@ -81,7 +84,7 @@ class ParquetSource:
         """Part of a row group can only be reached by decoding all that comes before it."""
         return all(group.length <= 4 * most_rows for group in self._groups)
 
-    def split(self, most_rows: int) -> list[ParquetPiece]:
+    def split(self, most_rows: int, spool: Callable[[], Location]) -> list[ParquetPiece]:
         pieces: list[list[_Span]] = []
         room = 0
         for group in self._groups:

@@ -1,6 +1,6 @@
 """A table that can be read in pieces, each by the task that needs it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from distcal.engines.partitions import Partitions
 from distcal.engines.sizing import Limits
+from distcal.storage import Location
 
 
 class Piece(Protocol):
@@ -30,6 +31,10 @@ class Source(Protocol):
     def schema(self) -> pa.Schema: ...
 
     @property
+    def from_text(self) -> bool:
+        """Whether the columns are text because the format has no types."""
+
+    @property
     def stored_bytes(self) -> int: ...
 
     @property
@@ -39,8 +44,12 @@ class Source(Protocol):
     def cheap_to_reread(self, most_rows: int) -> bool:
         """Whether reading a piece again costs less than keeping it."""
 
-    def split(self, most_rows: int) -> Sequence[Piece]:
-        """Pieces in row order, none of them empty."""
+    def split(self, most_rows: int, spool: Callable[[], Location]) -> Sequence[Piece]:
+        """Pieces in row order, none of them empty.
+
+        `spool` makes a folder that every worker reaches and that lasts as long as the job, for a
+        file that cannot be read in pieces as it is.
+        """
 
 
 @dataclass(frozen=True)

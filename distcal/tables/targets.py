@@ -12,6 +12,8 @@ import pandas as pd
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
+from distcal.options import Options
+from distcal.storage import PathName
 
 Key = tuple[str, ...]
 """A stratum's value in each `by` column. A table without strata is the one stratum ()."""
@@ -63,7 +65,8 @@ def describe(by: Sequence[str], key: Key) -> str:
     return ", ".join(f"{column}={value[:60]!r}" for column, value in zip(by, key, strict=True))
 
 
-def read_targets(path: Path, by: Sequence[str]) -> Targets:
+def read_targets(given: PathName, options: Options) -> Targets:
+    path, by = Path(given), options.by or ()
     wanted = [*by, "class", "total"]
     remedy = f"Write a UTF-8 CSV file with the header {','.join(wanted)} and a line for each class."
     try:

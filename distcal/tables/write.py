@@ -2,10 +2,9 @@
 
 import json
 import shutil
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +14,11 @@ from distcal.engines.partitions import Partitions
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
 from distcal.solvers.affine import AffineMap
+from distcal.storage import Location, written_whole
 from distcal.tables import text
+from distcal.tables.check import Checked
 from distcal.tables.columns import Columns
 from distcal.tables.destination import Kind
-from distcal.tables.prepare import Prepared
 from distcal.tables.source import Piece, Table, read_piece
 
 FORMAT_VERSION = 1
@@ -37,31 +37,31 @@ class _Encoding:
 class Writer:
     """Writes an output into a staging folder."""
 
-    def __init__(self, folder: Path, kind: Kind, columns: Columns, from_text: bool) -> None:
+    def __init__(self, folder: Location, kind: Kind, columns: Columns, from_text: bool) -> None:
         self._folder, self._kind, self._columns, self._from_text = folder, kind, columns, from_text
-        self._parts: list[Path] = []
+        self._parts: list[Location] = []
         self._few_rows = False
 
     def parts(
-        self, prepared: Prepared, q: Partitions[Matrix], affine: AffineMap | None
+        self, checked: Checked, q: Partitions[Matrix], affine: AffineMap | None = None
     ) -> Partitions[None]:
         """The writes, as a view, so that they can share a pass with other work."""
-        table, columns = prepared.table, self._columns
+        table, columns = checked.table, self._columns
         (self._folder / "parts").mkdir()
         suffix, digits = "csv" if self._kind == "csv" else "parquet", max(5, len(str(len(q))))
         self._parts = [
             self._folder / "parts" / f"part-{k:0{digits}}.{suffix}" for k in range(len(q))
         ]
-        rows = table.pieces.view(_completed, prepared.inputs, table.schema)
+        rows = table.pieces.view(_completed, checked.inputs, table.schema)
         rows = rows.view(with_results, q, columns.results)
         if self._kind == "csv":
             return rows.view(_write_csv, table.first_rows, q.like(self._parts))
         types = _numeric_types(table, columns) if self._from_text else {}
-        self._few_rows = prepared.extent.distinct_rows <= MOST_DICTIONARY_ROWS
+        self._few_rows = checked.scan.distinct.estimate <= MOST_DICTIONARY_ROWS
         encoding = _Encoding(types, _metadata(affine), self._few_rows)
         return rows.view(_write_parquet, encoding, q.like(self._parts))
 
-    def finish(self, table: Table) -> Path:
+    def finish(self, table: Table) -> Location:
         """Once the parts are written: the staged output."""
         if self._kind == "folder":
             return self._folder / "parts"
@@ -115,45 +115,41 @@ def _numeric_types(table: Table, columns: Columns) -> dict[str, pa.DataType]:
     return types
 
 
-def _parquet_writer(path: Path, schema: pa.Schema, few_rows: bool) -> pq.ParquetWriter:
+def _parquet_writer(file: IO[bytes], schema: pa.Schema, few_rows: bool) -> pq.ParquetWriter:
     # Building a dictionary for distinct floats, only to give it up, is slow.
     repeating = [field.name for field in schema if few_rows or not pa.types.is_floating(field.type)]
-    return pq.ParquetWriter(path, schema, use_dictionary=repeating)
+    return pq.ParquetWriter(file, schema, use_dictionary=repeating)
 
 
-def _draft(path: Path) -> Path:
-    """A task may run twice, even at once, so each writes a file of its own and renames it."""
-    return path.parent.parent / uuid.uuid4().hex
-
-
-def _write_parquet(table: pa.Table, encoding: _Encoding, path: Path) -> None:
+def _write_parquet(table: pa.Table, encoding: _Encoding, path: Location) -> None:
     table = text.with_types(table, encoding.types)
     table = table.replace_schema_metadata({**(table.schema.metadata or {}), **encoding.metadata})
-    with _parquet_writer(draft := _draft(path), table.schema, encoding.few_rows) as writer:
+    with (
+        written_whole(path, drafts=path.parent.parent) as file,
+        _parquet_writer(file, table.schema, encoding.few_rows) as writer,
+    ):
         writer.write_table(table)
-    draft.replace(path)
 
 
-def _write_csv(table: pa.Table, first_row: int, path: Path) -> None:
-    with (draft := _draft(path)).open("wb") as file:
+def _write_csv(table: pa.Table, first_row: int, path: Location) -> None:
+    with written_whole(path, drafts=path.parent.parent) as file:
         if first_row == 0:
             file.write(text.csv_header(table.column_names))
         for batch in table.to_batches(max_chunksize=1 << 16):  # As text, rows are far larger.
             file.write(text.csv_lines(pa.table(batch)) if len(batch) else b"")
-    draft.replace(path)
 
 
-def _join(parts: Sequence[Path], path: Path, few_rows: bool) -> None:
+def _join(parts: Sequence[Location], path: Location, few_rows: bool) -> None:
     """One file from the parts, holding one of them at a time."""
-    draft = _draft(parts[0])
-    if parts[0].suffix == ".csv":
-        with draft.open("wb") as joined:
+    with written_whole(path) as joined:
+        if parts[0].suffix == ".csv":
             for part in parts:
                 with part.open("rb") as file:
                     shutil.copyfileobj(file, joined)
-    else:
-        with _parquet_writer(draft, pq.read_schema(parts[0]), few_rows) as writer:
+            return
+        with parts[0].open("rb") as file:
+            schema = pq.read_schema(file)
+        with _parquet_writer(joined, schema, few_rows) as writer:
             for part in parts:
-                with pq.ParquetFile(part) as reader:
+                with part.open("rb") as file, pq.ParquetFile(file) as reader:
                     writer.write_table(reader.read())
-    draft.replace(path)

@@ -1,0 +1,73 @@
+"""The commands `run` and `verify`."""
+
+import sys
+from typing import Any
+
+import click
+
+import distcal
+from distcal.cli import cluster_flags, flags
+from distcal.cli.closing import describe_plan, describe_run, describe_verification
+from distcal.cli.watch import watching
+from distcal.engines.store import Store
+
+
+@click.command()
+@click.argument("input")
+@click.option("--output", required=True, metavar="OUT", help="FILE.parquet, FILE.csv or a folder.")
+@click.option("--summary", metavar="FILE", help="Where the JSON summary goes, if not with OUT.")
+@click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+@click.option("--keep-unconverged", is_flag=True, help="Write OUT whatever the status.")
+@click.option("--dry-run", is_flag=True, help="Check the input, print the plan, and stop.")
+@click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
+@click.option(
+    "--checkpoint-every",
+    default=Store.seconds_between_saves,
+    show_default=True,
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="Between saves of a table that is solved as one task.",
+)
+@flags.targets
+@flags.table
+@flags.order
+@flags.solver
+@cluster_flags.cluster
+@flags.partitions
+def run(dry_run: bool, **arguments: Any) -> None:
+    """Calibrate INPUT, a Parquet file or folder, or a CSV file.
+
+    Exits 0 if converged, 2 on bad input, 3 at the iteration limit, 4 if flattened, and 5 if the
+    cluster or the storage was lost.
+    """
+    if not dry_run:
+        sys.exit(run_and_describe(**arguments))
+    del arguments["keep_unconverged"], arguments["checkpoint_every"]
+    with watching() as progress:
+        plan = distcal.plan(**arguments, progress=progress)
+    click.echo(describe_plan(plan))
+
+
+@click.command()
+@click.argument("output", metavar="OUT")
+@flags.targets
+@flags.table
+@flags.order
+@cluster_flags.cluster
+@flags.partitions
+def verify(**arguments: Any) -> None:
+    """Measure a written table's guarantees afresh. Exits 1 if one is broken."""
+    with watching() as progress:
+        found = distcal.verify(**arguments, progress=progress)
+    click.echo(describe_verification(found))
+    sys.exit(0 if found.holds else 1)
+
+
+def run_and_describe(**arguments: Any) -> int:
+    with watching() as progress:
+        summary = distcal.run(**arguments, progress=progress)
+    click.echo(describe_run(summary))
+    return summary.exit_status
+
+
+COMMANDS = [run, verify]

@@ -1,0 +1,5 @@
+"""The commands `evaluate` and `tradeoff`."""
+
+import click
+
+COMMANDS: list[click.Command] = []

@@ -1,0 +1,5 @@
+"""The commands `fit`, `apply` and `estimate-targets`."""
+
+import click
+
+COMMANDS: list[click.Command] = []

@@ -1,0 +1,72 @@
+"""The commands that bring their own table: `synth` and `demo`."""
+
+import shutil
+import sys
+import tempfile
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import click
+
+import distcal
+from distcal.cli import cluster_flags
+from distcal.cli.calibrate import run_and_describe
+
+_DEMO_TABLE, _DEMO_TARGETS = "anes96.csv", "anes96.targets.csv"
+
+
+@click.command()
+@click.argument("folder")
+@click.option("--rows", type=int, required=True, metavar="N", help="How many rows.")
+@click.option("--classes", default=4, show_default=True, metavar="J", help="How many classes.")
+@click.option("--distinct", type=int, metavar="K", help="Draw every row from K distinct ones.")
+@click.option("--strata", type=int, metavar="S", help="Add a `stratum` column of S equal strata.")
+@click.option("--weights", is_flag=True, help="Add a `weight` column.")
+@click.option(
+    "--seed", default=0, show_default=True, metavar="N", help="The same seed, the same bytes."
+)
+@cluster_flags.cluster
+def synth(**arguments: Any) -> None:
+    """Write a seeded table and its targets into the new FOLDER, to size a cluster."""
+    table, targets = distcal.synth(**arguments)
+    extra = " --by stratum" * bool(arguments["strata"]) + " --weight weight" * arguments["weights"]
+    click.echo(f"Wrote {arguments['rows']:,} rows. To calibrate them:")
+    click.echo(
+        f"distcal run {table} --targets {targets}{extra} --output {table.with_name('output')}"
+    )
+
+
+@click.command()
+@click.option(
+    "--keep",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Leave the input, targets and output in this new folder.",
+)
+def demo(keep: Path | None) -> None:
+    """Run the main job on a small real table, on a local Dask cluster."""
+    if keep is not None and keep.exists():
+        raise distcal.InputError(f"{keep} exists. Give --keep a new folder.")
+    click.echo(
+        "Party identification in the 1996 American National Election Study. A model fitted on\n"
+        "college graduates scores everyone else, and misses their totals. distcal corrects that.\n"
+    )
+    with tempfile.TemporaryDirectory(prefix="distcal-demo-") as temporary:
+        folder = keep or Path(temporary)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (_DEMO_TABLE, _DEMO_TARGETS):
+            with resources.as_file(resources.files("distcal") / "demo" / name) as path:
+                shutil.copyfile(path, folder / name)
+        status = run_and_describe(
+            input=folder / _DEMO_TABLE,
+            targets=folder / _DEMO_TARGETS,
+            output=folder / "calibrated.csv",
+            workers=2,
+        )
+    if keep is None:
+        click.echo("\nThose files were temporary. To look at them: distcal demo --keep DIR")
+    sys.exit(status)
+
+
+COMMANDS = [synth, demo]
