@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.options import Options
+from distcal.tables.names import listed as listed
 from distcal.tables.targets import Targets
 from distcal.tables.text import is_text
 
@@ -97,11 +98,6 @@ def is_numeric(kind: pa.DataType) -> bool:
         return is_numeric(kind.value_type)
     tests = (pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal, pa.types.is_boolean)
     return any(test(kind) for test in tests)
-
-
-def listed(names: Sequence[str], most: int = 12) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(repr(name[:60]) for name in names[:most]) + more
 
 
 def _column_for(label: str, names: Sequence[str], prefix: str) -> str | None:

@@ -1,5 +1,6 @@
 """Between text and typed columns."""
 
+import re
 from collections.abc import Collection
 
 import pyarrow as pa
@@ -12,6 +13,18 @@ _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _INTEGER = r"^(|0|-?[1-9]\d{0,17})$"
 _FLOAT = r"^(|-?(0|[1-9]\d{0,14})(\.0|\.\d*[1-9])?|-?[1-9](\.\d*[1-9])?[eE][+-]\d{1,2})$"
 _OVER_17_DIGITS = r"[1-9](\.?\d){17}"
+# Apostrophes count too, so that adding one can always be undone. A signed number is no formula.
+_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)'*([\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+
+
+def safe_cell(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula. It still needs CSV's quoting."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def plain_cell(text: str) -> str:
+    """The inverse of `safe_cell`."""
+    return text[1:] if text.startswith("'") and _FORMULA.match(text[1:]) else text
 
 
 def is_text(kind: pa.DataType) -> bool:
