@@ -1,4 +1,4 @@
-"""Paths, and files that appear whole."""
+"""Paths and URLs, and files that appear whole."""
 
 import os
 import uuid
@@ -8,29 +8,50 @@ from pathlib import Path
 from typing import IO
 
 from distcal.errors import InputError, ResourceError
+from distcal.redaction import redacted, redacted_url
+from distcal.urls import Url
 
 PathName = str | os.PathLike[str]
-Location = Path
+Location = Path | Url
 """Where a file or a folder is. It means the same on every worker."""
 
 
-def locate(path: PathName) -> Location:
-    if "://" in os.fspath(path):
-        raise InputError(f"{path} is a URL. Give a path on a disk that every worker can reach.")
-    return Path(path).resolve()
+def locate(path: PathName | Location) -> Location:
+    if isinstance(path, Url):
+        return path
+    text = os.fspath(path).removeprefix("file://")
+    return Url.parse(text) if "://" in text else Path(text).resolve()
 
 
 def locate_if_given(path: PathName | None) -> Location | None:
     return None if path is None else locate(path)
 
 
+def shown(path: PathName | Location) -> str:
+    """As it was written, but for any password or signature: for messages and records."""
+    return str(path) if isinstance(path, Url) else redacted_url(os.fspath(path))
+
+
 @contextmanager
-def written_whole(path: Location, drafts: Location | None = None) -> Iterator[IO[bytes]]:
-    """The file appears complete or not at all, even if two tasks write it at once."""
-    draft = (drafts or path.parent) / f".{uuid.uuid4().hex[:12]}.partial"
+def written_whole(
+    path: Location, drafts: Location | None = None, durable: bool = False
+) -> Iterator[IO[bytes]]:
+    """The file appears complete or not at all, even if two tasks write it at once.
+
+    Until then it is in `drafts`, a folder of the same store. If `durable`, it survives a power cut.
+    """
+    if isinstance(path, Url):
+        with path.written_whole(drafts if isinstance(drafts, Url) else path.parent) as file:
+            yield file
+        return
+    folder = drafts if isinstance(drafts, Path) else path.parent
+    draft = folder / f".{uuid.uuid4().hex[:12]}.partial"
     try:
         with draft.open("wb") as file:
             yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -43,6 +64,12 @@ def storage_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise ResourceError(
-            f"Storage failed: {error}. Check that it has room and that every worker can reach "
-            "the input and the output, then run again."
+            f"Storage failed: {redacted(str(error))}. Check that it has room and that every "
+            "worker can reach the input and the output, then run again."
         ) from error
+
+
+def on_disk(path: Location) -> Path:
+    if isinstance(path, Url):
+        raise InputError(f"{path} is a URL. Give a path on a disk that every worker can reach.")
+    return path

@@ -13,7 +13,7 @@ from distcal.api.summary import Summary
 from distcal.engines.store import Store
 from distcal.errors import InputError
 from distcal.progress import Observer, ignore
-from distcal.storage import PathName, locate, locate_if_given, storage_errors
+from distcal.storage import PathName, locate, on_disk, storage_errors
 from distcal.tables import checkpoint as checkpoints
 from distcal.tables.columns import require_results_absent
 from distcal.tables.destination import Destination
@@ -41,7 +41,7 @@ def run(
     and `client`, `scheduler`, `workers`, `memory_limit`, `scratch` and `timeout`. Unless the status
     is `converged`, or `keep_unconverged` is set, only the summary is written.
     """
-    began, saved = time.perf_counter(), locate_if_given(checkpoint)
+    began, saved = time.perf_counter(), _on_disk(checkpoint)
     request, destination = _checked(input, targets, output, summary, overwrite, saved, options)
     with (
         storage_errors(),
@@ -52,7 +52,7 @@ def run(
         # Beside the output is the one place that a joined cluster is known to reach.
         shared = staging if request.cluster.is_joined and request.scratch is None else scratch
         lasting = saved and checkpoints.open_checkpoint(saved, job.identity)
-        store = Store(shared / "state", lasting, checkpoint_every)
+        store = Store(on_disk(shared) / "state", lasting, checkpoint_every)
         from_text = request.source.from_text
         writer = Writer(staging, destination.kind, request.columns, from_text)
         _, result = job.solve(store, writer)
@@ -64,7 +64,7 @@ def run(
             return result
         staged = writer.finish(job.prepared.table)
         result = replace(result, output=os.fspath(output), seconds=time.perf_counter() - began)
-        destination.publish(staged, result.to_json())
+        destination.publish(on_disk(staged), result.to_json())
         return result
 
 
@@ -80,7 +80,7 @@ def plan(
     **options: Any,
 ) -> Plan:
     """Make the checks that `run` makes before solving, and say what it would do."""
-    saved = locate_if_given(checkpoint)
+    saved = _on_disk(checkpoint)
     request, destination = _checked(input, targets, output, summary, overwrite, saved, options)
     with storage_errors(), request.job(progress) as (job, _):
         if saved is not None:
@@ -105,7 +105,7 @@ def _checked(
     request = JobRequest.with_targets(input, targets, options)
     source = request.source
     require_results_absent(source.name, source.schema.names, request.columns)
-    destination = Destination(locate(output), locate_if_given(summary), overwrite)
+    destination = Destination(on_disk(locate(output)), _on_disk(summary), overwrite)
     destination.require_free(
         [Path(p) for p in (input, targets) if isinstance(p, str | os.PathLike)]
     )
@@ -118,3 +118,7 @@ def _checked(
         require_writable(checkpoint)
         checkpoints.require_usable(checkpoint)
     return request, destination
+
+
+def _on_disk(path: PathName | None) -> Path | None:
+    return None if path is None else on_disk(locate(path))

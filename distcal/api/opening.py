@@ -15,7 +15,7 @@ from distcal.engines.runner import InlineRunner
 from distcal.engines.sizing import limits_for, require_tasks_fit
 from distcal.options import Options
 from distcal.progress import Observer, Progress
-from distcal.storage import Location, PathName, locate_if_given
+from distcal.storage import Location, PathName, locate_if_given, on_disk
 from distcal.tables.files import open_table
 from distcal.tables.folders import require_writable, temporary_folder
 from distcal.tables.source import Piece, Source, Table
@@ -28,14 +28,15 @@ class Request:
     source: Source
     options: Options
     cluster: Cluster
-    scratch: Location | None
+    scratch: Path | None
 
     @classmethod
     def of(cls, table: PathName, keywords: dict[str, Any]) -> "Request":
         """`keywords` are the fields of `Options` and of `Cluster`, and `scratch`."""
         keywords = dict(keywords)
         chosen = {f.name: keywords.pop(f.name) for f in fields(Cluster) if f.name in keywords}
-        scratch = locate_if_given(keywords.pop("scratch", None))
+        given = locate_if_given(keywords.pop("scratch", None))
+        scratch = on_disk(given) if given else None
         options, cluster = Options.from_keywords(keywords), Cluster(**chosen)
         if scratch is not None:
             require_writable(scratch / "spill")
@@ -53,7 +54,9 @@ class Request:
         observe(Progress("starting"))
         source, shape = self.source, (self.options, classes, self.source.row_bytes)
         usual = limits_for(*shape, InlineRunner().resources)
-        with temporary_folder(self.local_scratch, "distcal", job) as scratch:
+        with temporary_folder(
+            self.local_scratch, "distcal", on_disk(job) if job else None
+        ) as scratch:
             pieces = source.split(usual.partition_rows, lambda: scratch)
             with self.cluster.runner(len(pieces) > 1, scratch) as runner:
                 limits = limits_for(*shape, runner.resources)

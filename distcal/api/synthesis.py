@@ -6,7 +6,7 @@ from typing import Any
 from distcal.engines.cluster import Cluster
 from distcal.engines.partitions import Partitions
 from distcal.errors import InputError
-from distcal.storage import PathName, locate, storage_errors
+from distcal.storage import PathName, locate, on_disk, storage_errors
 from distcal.tables.folders import require_writable, temporary_folder
 from distcal.tables.synth import Synthetic
 
@@ -30,7 +30,7 @@ def synth(
     spec = Synthetic(
         rows=rows, classes=classes, distinct=distinct, strata=strata, weights=weights, seed=seed
     )
-    final = locate(folder)
+    final = on_disk(locate(folder))
     if final.exists():
         raise InputError(f"{folder} exists. Choose a new folder.")
     require_writable(final)
