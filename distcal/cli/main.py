@@ -9,6 +9,7 @@ import click
 
 import distcal
 from distcal.cli import calibrate, measure, models, samples
+from distcal.cli.configurable import Configurable
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -19,9 +20,17 @@ def commands() -> None:
     """Move class probabilities to known totals, keeping the order within every class."""
 
 
-for _module in calibrate, measure, models, samples:
-    for _command in _module.COMMANDS:
-        commands.add_command(_command)
+TABLE_COMMANDS = {
+    str(command.name): command
+    for module in (calibrate, measure, models)
+    for command in module.COMMANDS
+}
+"""Those that read a table, and so take a job file."""
+
+for _command in TABLE_COMMANDS.values():
+    commands.add_command(Configurable(_command, TABLE_COMMANDS))
+for _command in samples.COMMANDS:
+    commands.add_command(_command)
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:

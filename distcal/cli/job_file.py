@@ -1,0 +1,167 @@
+"""Job files: the commands' options in TOML. The keys and their types come from the commands.
+
+The top level serves every command that has the option, and a table such as [fit] serves one.
+"""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import click
+
+from distcal.errors import InputError
+from distcal.storage import PathName, locate, shown, storage_errors
+
+FORMAT_VERSION = 1
+
+Settings = dict[str, Any]
+
+# At the top level these are `run`'s alone, so that no other command writes over its results.
+_RUN_ONLY = {"output", "summary", "report", "overwrite", "method"}
+
+_STARTED = {"workers", "memory_limit"}
+_JOINED = {"client", "scheduler", "scheduler_file"}
+_TLS = {"tls_ca_file", "tls_cert", "tls_key"}
+_RELAXED = {"bands", "slack", "penalty"}
+_DISPLACES = {
+    **dict.fromkeys(_STARTED, _JOINED | _TLS),
+    **dict.fromkeys(_JOINED, _JOINED | _STARTED),
+    **dict.fromkeys(_RELAXED, _RELAXED),
+    "client": _JOINED | _STARTED | _TLS,
+}
+
+
+def without_rivals(settings: Settings, chosen: Collection[str]) -> Settings:
+    """What still stands once a higher authority has set the `chosen` options."""
+    displaced = set(chosen).union(*(_DISPLACES.get(name, ()) for name in chosen))
+    return {name: value for name, value in settings.items() if name not in displaced}
+
+
+def parameters(command: click.Command) -> dict[str, click.Parameter]:
+    return {p.name: p for p in command.params if p.name and p.expose_value and p.name != "config"}
+
+
+def require_known(names: Iterable[str], known: Collection[str], place: str) -> None:
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else "--help lists the options."
+            raise InputError(f"{place}: there is no option {name!r}. {advice}")
+
+
+@dataclass(frozen=True)
+class JobFile:
+    path: str
+    shared: Settings
+    tables: dict[str, Settings]
+
+    @classmethod
+    def read(cls, path: PathName, commands: Mapping[str, click.Command]) -> Self:
+        with storage_errors():
+            name, document = shown(path), _document(path)
+        tables = {}
+        for title in [key for key, value in document.items() if isinstance(value, dict)]:
+            if title not in commands:
+                raise InputError(
+                    f"{name}: [{title}] is not a command. The tables are {', '.join(commands)}."
+                )
+            known = parameters(commands[title])
+            tables[title] = _settings(document.pop(title), known, f"{name}, under [{title}]")
+        anywhere = {key for command in commands.values() for key in parameters(command)}
+        shared = _settings(document, anywhere | {"format_version"}, name)
+        return cls(os.fspath(path), shared, tables)
+
+    @property
+    def name(self) -> str:
+        return shown(self.path)
+
+    def settings_for(self, command: click.Command) -> Settings:
+        """Values as the command line would have given them, with paths made whole."""
+        known, own = parameters(command), self.tables.get(command.name or "", {})
+        inherited = {
+            key: value
+            for key, value in self.shared.items()
+            if key in known
+            and (
+                command.name == "run"
+                or key not in _RUN_ONLY
+                or isinstance(known[key], click.Argument)  # `verify` reads what `run` wrote.
+            )
+        }
+        settings = without_rivals(inherited, own) | own
+        return {
+            key: self._checked(known[key], value) for key, value in settings.items() if value != []
+        }
+
+    def _checked(self, parameter: click.Parameter, value: Any) -> Any:
+        items = value if isinstance(value, list) else [value]
+        if parameter.multiple or parameter.nargs != 1:
+            return [self._item(parameter, item) for item in items]
+        if "," in (parameter.metavar or "") and all(type(i) in (str, int, float) for i in items):
+            return ",".join(map(str, items))
+        return self._item(parameter, value)
+
+    def _item(self, parameter: click.Parameter, value: Any) -> Any:
+        kinds, wanted = _kinds(parameter)
+        if type(value) not in kinds:
+            raise InputError(f"{self.name}: {parameter.name} must be {wanted}.")
+        if _is_path(parameter):
+            return self._resolved(value)
+        try:
+            return parameter.type.convert(value, parameter, None)
+        except click.BadParameter as error:
+            raise InputError(f"{self.name}: {parameter.name}: {error.message}") from error
+
+    def _resolved(self, path: str) -> str:
+        """With `os.path`, as a `Path` would mangle the folder of a job file that is at a URL."""
+        if "://" in path:
+            return path
+        return os.path.join(os.path.dirname(self.path), os.path.expanduser(path))  # noqa: PTH111, PTH118, PTH120
+
+
+def _document(path: PathName) -> Settings:
+    name = shown(path)
+    try:
+        document = tomllib.loads(locate(path).read_bytes().decode("utf-8-sig"))
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"There is no job file to read at {name}.") from error
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{name} is not TOML in UTF-8: {error}.") from error
+    version = document.pop("format_version", 1)
+    if type(version) is not int or version < 1:
+        raise InputError(f"{name}: format_version must be a whole number, such as 1.")
+    if version > FORMAT_VERSION:
+        raise InputError(f"{name} has format {version}, from a later release. Upgrade distcal.")
+    return document
+
+
+def _settings(table: Settings, known: Collection[str], place: str) -> Settings:
+    settings: Settings = {}
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) in settings:
+            raise InputError(f"{place}: {name} is set twice, in two spellings.")
+        settings[name] = value
+    require_known(settings, known, place)
+    return settings
+
+
+def _kinds(parameter: click.Parameter) -> tuple[tuple[type, ...], str]:
+    """Click would take 2.5 for 2, and true for 1."""
+    if isinstance(parameter.type, click.types.BoolParamType):
+        return (bool,), "true or false, without quotes"
+    if isinstance(parameter.type, click.types.IntParamType):
+        return (int,), "a whole number, without quotes"
+    if isinstance(parameter.type, click.types.FloatParamType):
+        return (int, float), "a number, without quotes"
+    return (str,), "text in quotes" + ", or a list of such" * ("," in (parameter.metavar or ""))
+
+
+def _is_path(parameter: click.Parameter) -> bool:
+    return (
+        isinstance(parameter, click.Argument)
+        or isinstance(parameter.type, click.Path)
+        or (parameter.metavar or "").split(".")[0] in ("FILE", "DIR", "OUT", "TABLE")
+    )
