@@ -1,0 +1,55 @@
+"""Each class's map from p to q, in a fixed number of bins however many rows there are."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from distcal.kernels.arrays import Matrix, Vector, compiled
+
+_BINS = 128  # equal in √p, so that a rare class has bins enough
+
+
+class Curve(NamedTuple):
+    """For each bin with weight: the mean of p, and where its mean and extreme changes take that."""
+
+    p: Vector
+    q: Vector
+    lowest: Vector
+    highest: Vector
+
+
+@dataclass(frozen=True)
+class Changes:
+    sums: Matrix  # weight, weight·p and weight·q, each classes × bins
+    least: Matrix  # of q − p
+    most: Matrix
+
+    @classmethod
+    def of(cls, p: Matrix, q: Matrix, weight: Vector) -> "Changes":
+        return cls(*_binned(p, q, weight))
+
+    def __add__(self, other: "Changes") -> "Changes":
+        least, most = np.minimum(self.least, other.least), np.maximum(self.most, other.most)
+        return Changes(self.sums + other.sums, least, most)
+
+    def curve(self, j: int) -> Curve:
+        used = self.sums[0, j] > 0
+        p, q = self.sums[1:, j, used] / self.sums[0, j, used]
+        return Curve(p, q, p + self.least[j, used], p + self.most[j, used])
+
+
+@compiled
+def _binned(p: Matrix, q: Matrix, weight: Vector) -> tuple[Matrix, Matrix, Matrix]:
+    sums = np.zeros((3, len(p), _BINS))
+    least, most = np.full((len(p), _BINS), np.inf), np.full((len(p), _BINS), -np.inf)
+    for j in range(len(p)):
+        for i in range(len(weight)):
+            if weight[i] > 0:
+                k = min(int(np.sqrt(max(p[j, i], 0.0)) * _BINS), _BINS - 1)
+                sums[0, j, k] += weight[i]
+                sums[1, j, k] += weight[i] * p[j, i]
+                sums[2, j, k] += weight[i] * q[j, i]
+                least[j, k] = min(least[j, k], q[j, i] - p[j, i])
+                most[j, k] = max(most[j, k], q[j, i] - p[j, i])
+    return sums, least, most

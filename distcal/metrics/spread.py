@@ -1,0 +1,50 @@
+"""Class totals and spreads within strata, in mergeable form."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from distcal.kernels.arrays import Integers, Matrix, Positions, Vector
+from distcal.kernels.sums import scatters, weighted_sums
+
+_CONSTANT_VARIANCE = 1e-28  # what rounding a mean leaves of a constant column
+
+
+@dataclass(frozen=True)
+class Spread:
+    weight: Vector  # of each stratum
+    mean: Matrix  # classes × strata
+    scatter: Vector  # of each class: Σ weight·(value − its stratum's mean)²
+
+    @classmethod
+    def of(cls, values: Matrix, weight: Vector, strata: Positions | None, count: int) -> "Spread":
+        if strata is None:
+            total = weight.sum(keepdims=True)
+            mean = weighted_sums(values, weight) / (total[0] or 1.0)
+            return cls(total, mean[:, None], scatters(values, mean, weight))
+        totals = sums_by(strata, count, weight)
+        means = np.array([sums_by(strata, count, column * weight) for column in values])
+        means /= np.where(totals > 0, totals, 1.0)
+        centred = values - means.take(strata, axis=1)
+        return cls(totals, means, scatters(centred, np.zeros(len(values)), weight))
+
+    def __add__(self, other: "Spread") -> "Spread":
+        weight = self.weight + other.weight
+        step, part = other.mean - self.mean, other.weight / np.where(weight > 0, weight, 1.0)
+        between = (step**2 * self.weight * part).sum(axis=1)
+        return Spread(weight, self.mean + step * part, self.scatter + other.scatter + between)
+
+    @property
+    def totals(self) -> Vector:
+        return weighted_sums(self.mean, self.weight)
+
+    def kept_from(self, reference: "Spread") -> tuple[float, Vector]:
+        """The ratio of standard deviations, pooled and by class. A constant reference gives 1."""
+        before, after = (np.append(s.scatter, s.scatter.sum()) for s in (reference, self))
+        varies = before > _CONSTANT_VARIANCE * self.weight.sum()
+        ratios = np.sqrt(np.divide(after, before, out=np.ones_like(after), where=varies))
+        return float(ratios[-1]), ratios[:-1]
+
+
+def sums_by(index: Integers | Positions, count: int, terms: Vector) -> Vector:
+    return np.asarray(np.bincount(index, terms, count), dtype=np.float64)

@@ -1,0 +1,159 @@
+"""Every measure's summary of a chunk, in one value that adds up to the whole table's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.sums import cost
+from distcal.metrics.changes import Changes
+from distcal.metrics.groups import GroupGaps, Partition
+from distcal.metrics.measures import BINS, TOP, Measures
+from distcal.metrics.outcomes import Outcomes, Predictions
+from distcal.metrics.ranks import Figures, rank_figures
+from distcal.metrics.rows import Rows
+from distcal.metrics.sample import Sample, margin
+from distcal.metrics.spread import Spread
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    strata: int = 1
+    bins: int = BINS
+    top: float = TOP
+    rate: float | None = math.inf
+    """A row's chance of being ranked, for each unit of its weight. None ranks nothing."""
+    seed: int = 0
+    changes: bool = False
+
+
+@dataclass(frozen=True)
+class SetTally:
+    spread: Spread
+    row_error: float
+    cost: float
+    changes: Changes | None
+    outcomes: Outcomes | None
+    groups: tuple[GroupGaps, ...]
+
+    @classmethod
+    def of(cls, rows: Rows, s: int, partitions: Sequence[Partition], wanted: Wanted) -> "SetTally":
+        values, reference, weight = rows.sets[s], rows.sets[0], rows.weight
+        outcomes, groups = None, []
+        if rows.labels is not None:
+            classes = Predictions(values, rows.labels)
+            labelled = classes, classes.top_label(), weight * (rows.labels >= 0)
+            outcomes = Outcomes.of(*labelled, wanted.bins)
+            groups = [GroupGaps.of(*labelled, partition) for partition in partitions]
+        return cls(
+            spread=Spread.of(values, weight, rows.strata, wanted.strata),
+            row_error=float(np.abs(values.sum(axis=0) - 1).max(initial=0)),
+            cost=cost(reference, values, weight) if s else 0.0,
+            changes=Changes.of(reference, values, weight) if s and wanted.changes else None,
+            outcomes=outcomes,
+            groups=tuple(groups),
+        )
+
+    def __add__(self, other: "SetTally") -> "SetTally":
+        return SetTally(
+            self.spread + other.spread,
+            max(self.row_error, other.row_error),
+            self.cost + other.cost,
+            _add(self.changes, other.changes),
+            _add(self.outcomes, other.outcomes),
+            tuple(map(_add, self.groups, other.groups)),
+        )
+
+    def against_targets(self, shares: Matrix) -> dict[str, float]:
+        weight = self.spread.weight
+        errors = np.abs(self.spread.mean - shares.T).max(axis=0) * (weight > 0)
+        return {
+            "max_share_error": float(errors.max()),
+            "max_total_error": float((errors * weight).max()),
+        }
+
+    def against_reference(self, reference: "SetTally") -> dict[str, Any]:
+        pooled, by_class = self.spread.kept_from(reference.spread)
+        return {
+            "distance": math.sqrt(2 * self.cost / self.spread.weight.sum()),
+            "spread_kept": pooled,
+            "spread_kept_by_class": by_class.tolist(),
+        }
+
+    def against_labels(self) -> dict[str, float]:
+        if self.outcomes is None or self.outcomes.weight == 0:
+            return {}
+        figures = self.outcomes.figures()
+        if self.groups:
+            errors = [gaps.errors(self.outcomes.weight) for gaps in self.groups]
+            figures["pce"], figures["classwise_pce"] = np.mean(errors, axis=0).tolist()
+        return figures
+
+
+@dataclass(frozen=True)
+class Tally:
+    rows: int
+    labelled_rows: int
+    sets: tuple[SetTally, ...]
+    sample: Sample | None
+
+    @classmethod
+    def of(
+        cls, rows: Rows, first_row: int, wanted: Wanted, partitions: Sequence[Partition] = ()
+    ) -> "Tally":
+        sample = None
+        if wanted.rate is not None and (rows.labels is not None or rows.sets[1:]):
+            chance = _chances(rows.weight, wanted.rate)
+            sample = Sample.draw(rows, first_row, chance, wanted.seed)
+        return cls(
+            rows=len(rows.weight),
+            labelled_rows=0 if rows.labels is None else int(np.count_nonzero(rows.labels >= 0)),
+            sets=tuple(SetTally.of(rows, s, partitions, wanted) for s in range(len(rows.sets))),
+            sample=sample,
+        )
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.rows + other.rows,
+            self.labelled_rows + other.labelled_rows,
+            tuple(map(_add, self.sets, other.sets)),
+            _add(self.sample, other.sample),
+        )
+
+    def measures(self, wanted: Wanted, shares: Matrix | None = None) -> list[Measures]:
+        """For each set. `shares` are the targets, as strata × classes."""
+        ranks: list[Figures] = [{} for _ in self.sets]
+        if self.sample:
+            ranks = rank_figures(self.sample.rows(), self.sample.weightings(), wanted.top)
+        found = []
+        for s, (tally, ranked) in enumerate(zip(self.sets, ranks, strict=True)):
+            figures: dict[str, Any] = {
+                **({} if shares is None else tally.against_targets(shares)),
+                **(tally.against_reference(self.sets[0]) if s else {}),
+                **tally.against_labels(),
+                **{name: _plain(values[..., 0]) for name, values in ranked.items()},
+            }
+            margins = {name: _plain(margin(v)) for name, v in ranked.items() if v.shape[-1] > 1}
+            totals = tally.spread.totals.tolist()
+            found.append(
+                Measures(totals=totals, max_row_error=tally.row_error, **figures, margins=margins)
+            )
+        return found
+
+
+def _chances(weight: Vector, rate: float) -> Vector:
+    return np.where(weight > 0, 1.0, 0.0) if rate == math.inf else weight * rate
+
+
+def _add(left: T, right: T) -> T:
+    return left if left is None else left + right  # type: ignore[operator]
+
+
+def _plain(values: Vector) -> Any:
+    """A number or a list of them, with None for NaN."""
+    return np.where(np.isnan(values), np.array(None), values).tolist()
