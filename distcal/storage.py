@@ -1,15 +1,22 @@
 """Paths and URLs, and files that appear whole."""
 
 import os
+import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
-from distcal.errors import InputError, ResourceError
+from distcal.errors import DistcalError, ResourceError
 from distcal.redaction import redacted, redacted_url
 from distcal.urls import Url
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_REQUESTS_AT_ONCE = 10
 
 PathName = str | os.PathLike[str]
 Location = Path | Url
@@ -69,7 +76,38 @@ def storage_errors() -> Iterator[None]:
         ) from error
 
 
-def on_disk(path: Location) -> Path:
-    if isinstance(path, Url):
-        raise InputError(f"{path} is a URL. Give a path on a disk that every worker can reach.")
-    return path
+def write_bytes(path: Location, data: bytes, drafts: Location | None = None) -> None:
+    with written_whole(path, drafts, durable=True) as file:
+        file.write(data)
+
+
+def move(file: Location, target: Location) -> None:
+    """Within one disk or store. The target appears whole."""
+    if isinstance(file, Url):
+        assert isinstance(target, Url)
+        file.replace(target)
+    else:
+        assert isinstance(target, Path)
+        file.replace(target)
+
+
+def entries(folder: Location) -> list[Location]:
+    """Empty if there is no such folder."""
+    return [*folder.iterdir()] if folder.is_dir() else []
+
+
+def discard(folder: Location) -> None:
+    """Remove a folder of ours, as far as its storage allows: a failure here spoils no result."""
+    if isinstance(folder, Path):
+        shutil.rmtree(folder, ignore_errors=True)
+    else:
+        with suppress(OSError, DistcalError):
+            folder.remove_tree()
+
+
+def for_each(function: Callable[[T], R], items: Iterable[T], at: Location) -> list[R]:
+    """Requests to an object store are mostly waiting, so many are made at once."""
+    if isinstance(at, Path) or not at.is_in_bucket:
+        return list(map(function, items))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(function, items))

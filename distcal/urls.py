@@ -4,6 +4,7 @@ A bare `UPath` prints its password, answers from listings that another process h
 takes a lost store for an absent file, and creates a bucket when asked for a folder.
 """
 
+import glob
 import io
 import uuid
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from upath import UPath
 
 _READ_AHEAD = 1 << 20  # S3's default of 50 MB would fetch every column to read one
+_VERSION_FIELDS = ("ETag", "etag", "mtime")
 
 
 class Stat(NamedTuple):
@@ -77,14 +79,19 @@ class Url:
 
     absolute = resolve
 
+    def is_relative_to(self, other: "Url") -> bool:
+        return self._path.is_relative_to(other._path)
+
     @property
-    def bucket(self) -> "Url | None":
-        """None unless this is an object store, where a folder is only part of its files' names."""
+    def is_pattern(self) -> bool:
+        return glob.has_magic(self._path.path)
+
+    @property
+    def is_in_bucket(self) -> bool:
+        """On an object store, where a folder is only part of its files' names."""
         from upath.implementations.cloud import CloudPath
 
-        if not isinstance(self._path, CloudPath):
-            return None
-        return self if self.parent is self else self.parent.bucket
+        return isinstance(self._path, CloudPath)
 
     def exists(self) -> bool:
         return self._kind() is not None
@@ -100,11 +107,28 @@ class Url:
             return Stat(fs.size(key))
 
     def iterdir(self) -> list["Url"]:
-        with self._store():
-            return [self / entry.name for entry in self._path.iterdir()]
+        with self._store() as (fs, key):
+            paths = {path.rstrip("/") for path in fs.ls(key, detail=False)} - {key.rstrip("/")}
+        return [self / path.rpartition("/")[2] for path in sorted(paths)]
+
+    def files(self) -> list[tuple[str, int, str | None]]:
+        """The name below here, size and version of each file, all from one listing."""
+        with self._store() as (fs, key):
+            if (info := fs.info(key))["type"] == "file":
+                return [("", info["size"], _version(info))]
+            prefix = f"{key.rstrip('/')}/"
+            return [
+                (name.removeprefix(prefix), info["size"] or fs.size(name), _version(info))
+                for name, info in fs.find(key, detail=True).items()
+                if name.startswith(prefix) and not name.endswith("/")
+            ]
+
+    def remove_tree(self) -> None:
+        with self._store() as (fs, key):
+            fs.rm(key, recursive=True)
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
-        if self.bucket is None:
+        if not self.is_in_bucket:
             with self._store() as (fs, key):
                 fs.makedirs(key, exist_ok=True)
 
@@ -116,11 +140,11 @@ class Url:
     def replace(self, target: "Url") -> None:
         """Move a file within its store. On an object store that is a copy, which appears whole."""
         with self._store() as (fs, key):
-            if self.bucket is None:
-                fs.mv(key, target._path.path)
-            else:  # `mv` would take brackets in a name for a pattern.
+            if self.is_in_bucket:  # `mv` would first list both, in case they are folders.
                 fs.cp_file(key, target._path.path)
                 fs.rm_file(key)
+            else:
+                fs.mv(key, target._path.path)
 
     @overload
     def open(self, mode: Literal["rb"]) -> IO[bytes]: ...
@@ -148,7 +172,7 @@ class Url:
     @contextmanager
     def written_whole(self, drafts: "Url") -> Iterator[IO[bytes]]:
         """An object appears only when its upload ends, so only other stores need a draft."""
-        draft = self if self.bucket else drafts / f".{uuid.uuid4().hex[:12]}.partial"
+        draft = self if self.is_in_bucket else drafts / f".{uuid.uuid4().hex[:12]}.partial"
         with draft._store() as (fs, key):
             file = fs.open(key, "wb")
         try:
@@ -177,6 +201,10 @@ class Url:
         with explained(self._text):
             self._path.fs.invalidate_cache()
             yield self._path.fs, self._path.path
+
+
+def _version(info: dict[str, Any]) -> str | None:
+    return next((str(info[name]) for name in _VERSION_FIELDS if info.get(name)), None)
 
 
 class _Reader(io.RawIOBase):

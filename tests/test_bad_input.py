@@ -117,7 +117,6 @@ def test_bad_files(refused, content, expected):
         ("--output . --overwrite", ["would change the input"]),
         ("--output in.csv/out", ["not a writable folder"]),
         ("--summary targets.csv --overwrite", ["would change the input"]),
-        ("--output s3://bucket/out", ["is a URL"]),
         ("--summary out/_summary.json", ["lies in the output"]),
         ("--by class", ["other names"]),
         ("--summary in.csv", ["in.csv exists"]),

@@ -2,19 +2,21 @@
 
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from distcal.api.job_request import JobRequest
 from distcal.api.pipeline import Job
 from distcal.api.planning import Plan, make_plan
+from distcal.api.reuse import finished_summary, job_digest, job_key
 from distcal.api.summary import Summary
 from distcal.engines.store import Store
 from distcal.errors import InputError
 from distcal.progress import Observer, ignore
-from distcal.storage import PathName, locate, on_disk, storage_errors
+from distcal.storage import Location, PathName, locate, locate_if_given, shown, storage_errors
 from distcal.tables import checkpoint as checkpoints
+from distcal.tables import reach
 from distcal.tables.columns import require_results_absent
 from distcal.tables.destination import Destination
 from distcal.tables.folders import require_writable, within
@@ -29,6 +31,7 @@ def run(
     *,
     summary: PathName | None = None,
     overwrite: bool = False,
+    reuse: bool = False,
     keep_unconverged: bool = False,
     checkpoint: PathName | None = None,
     checkpoint_every: float = Store.seconds_between_saves,
@@ -37,34 +40,44 @@ def run(
 ) -> Summary:
     """Calibrate a Parquet or CSV table, as `distcal run` does.
 
-    `targets` is a file, or totals as `calibrate` takes them. `options` are the fields of `Options`,
-    and `client`, `scheduler`, `workers`, `memory_limit`, `scratch` and `timeout`. Unless the status
-    is `converged`, or `keep_unconverged` is set, only the summary is written.
+    `targets` is a file, or totals as `calibrate` takes them. Any path may be an fsspec URL.
+    `options` are the fields of `Options` and of `Cluster`, and `scratch`. Unless the status is
+    `converged`, or `keep_unconverged` is set, only the summary is written. With `reuse`, an output
+    that the same job has already made is left as it is, and its summary is returned.
     """
-    began, saved = time.perf_counter(), _on_disk(checkpoint)
-    request, destination = _checked(input, targets, output, summary, overwrite, saved, options)
+    began, saved = time.perf_counter(), locate_if_given(checkpoint)
+    with storage_errors():
+        request = JobRequest.with_targets(input, targets, options)
+        destination = Destination(locate(output), locate_if_given(summary), overwrite)
+        identity = job_digest(request)
+        stored = finished_summary(identity, destination) if reuse else None
+        if stored is not None and (stored.converged or keep_unconverged):
+            if destination.summary is not None and not destination.summary.exists():
+                destination.write_summary(stored.to_json())
+            note = f"Reused {shown(output)}, which was made from the same input and options."
+            return replace(stored, output=shown(output), warnings=[note, *stored.warnings])
+        _check_paths(request, targets, destination, saved)
     with (
         storage_errors(),
-        request.job(progress, saved) as (job, scratch),
         destination.staging(saved) as staging,
+        request.job(progress, saved) as (job, scratch),
     ):
         _plan(job, request, destination)
-        # Beside the output is the one place that a joined cluster is known to reach.
-        shared = staging if request.cluster.is_joined and request.scratch is None else scratch
-        lasting = saved and checkpoints.open_checkpoint(saved, job.identity)
-        store = Store(on_disk(shared) / "state", lasting, checkpoint_every)
+        lasting = checkpoints.open_checkpoint(saved, job.identity) if saved else None
+        store = Store(scratch / "state", lasting, checkpoint_every)
         from_text = request.source.from_text
         writer = Writer(staging, destination.kind, request.columns, from_text)
         _, result = job.solve(store, writer)
         if not result.converged and not keep_unconverged:
-            stale = [f"{output} is still an earlier run's."] * destination.output.exists()
+            stale = [f"{shown(output)} is still an earlier run's."] * destination.output.exists()
             seconds = time.perf_counter() - began
             result = replace(result, seconds=seconds, warnings=result.warnings + stale)
             destination.write_summary(result.to_json())
             return result
         staged = writer.finish(job.prepared.table)
-        result = replace(result, output=os.fspath(output), seconds=time.perf_counter() - began)
-        destination.publish(on_disk(staged), result.to_json())
+        result = replace(result, output=shown(output), job_key=job_key(identity, staged))
+        result = replace(result, seconds=time.perf_counter() - began)
+        destination.publish(staged, result.to_json())
         return result
 
 
@@ -75,17 +88,31 @@ def plan(
     *,
     summary: PathName | None = None,
     overwrite: bool = False,
+    reuse: bool = False,
     checkpoint: PathName | None = None,
     progress: Observer = ignore,
     **options: Any,
 ) -> Plan:
     """Make the checks that `run` makes before solving, and say what it would do."""
-    saved = _on_disk(checkpoint)
-    request, destination = _checked(input, targets, output, summary, overwrite, saved, options)
-    with storage_errors(), request.job(progress) as (job, _):
+    saved, notes = locate_if_given(checkpoint), []
+    with storage_errors():
+        request = JobRequest.with_targets(input, targets, options)
+        destination = Destination(locate(output), locate_if_given(summary), overwrite)
+        stored = finished_summary(job_digest(request), destination) if reuse else None
+        if stored is not None and stored.converged:
+            destination = replace(destination, overwrite=True)
+            notes.append(f"{shown(output)} would be reused, so none of this would run.")
+        _check_paths(request, targets, destination, saved)
+    with (
+        storage_errors(),
+        destination.staging() if request.cluster.is_joined else nullcontext(),
+        reach.needing(reach.CHECKPOINT, saved) if saved else nullcontext(),
+        request.job(progress) as (job, _),
+    ):
         if saved is not None:
             checkpoints.require_same_job(saved, job.identity)
-        return _plan(job, request, destination)
+        found = _plan(job, request, destination)
+    return replace(found, warnings=notes + found.warnings)
 
 
 def _plan(job: Job, request: JobRequest, destination: Destination) -> Plan:
@@ -93,32 +120,18 @@ def _plan(job: Job, request: JobRequest, destination: Destination) -> Plan:
     return make_plan(job, request.source, destination, scratch)
 
 
-def _checked(
-    input: PathName,
-    targets: Any,
-    output: PathName,
-    summary: PathName | None,
-    overwrite: bool,
-    checkpoint: Path | None,
-    options: dict[str, Any],
-) -> tuple[JobRequest, Destination]:
-    request = JobRequest.with_targets(input, targets, options)
+def _check_paths(
+    request: JobRequest, targets: Any, destination: Destination, checkpoint: Location | None
+) -> None:
     source = request.source
     require_results_absent(source.name, source.schema.names, request.columns)
-    destination = Destination(on_disk(locate(output)), _on_disk(summary), overwrite)
-    destination.require_free(
-        [Path(p) for p in (input, targets) if isinstance(p, str | os.PathLike)]
-    )
+    targets_file = [locate(targets)] if isinstance(targets, str | os.PathLike) else []
+    destination.require_free([request.path, *targets_file])
     if destination.kind == "csv":
         require_csv_can_hold(source.schema)
     for flag, folder in ("--checkpoint", checkpoint), ("--scratch", request.scratch):
-        if folder and (within(folder, Path(input)) or within(folder, destination.output)):
+        if folder and (within(folder, request.path) or within(folder, destination.output)):
             raise InputError(f"{flag} {folder} lies in the input or the output. Choose another.")
     if checkpoint is not None:
         require_writable(checkpoint)
         checkpoints.require_usable(checkpoint)
-    return request, destination
-
-
-def _on_disk(path: PathName | None) -> Path | None:
-    return None if path is None else on_disk(locate(path))

@@ -42,7 +42,7 @@ class Plan:
 
 
 def make_plan(job: Job, source: Source, destination: Destination, scratch: Path | None) -> Plan:
-    """Refuses a plan that does not fit. `scratch` is None if workers have their own disks."""
+    """Refuses a plan that does not fit. `scratch` is None if workers spill to their own disks."""
     prepared, classes = job.prepared, len(job.columns.classes)
     table, extent = prepared.table, prepared.extent
     resources, cells = table.pieces.runner.resources, extent.rows * classes
@@ -56,7 +56,8 @@ def make_plan(job: Job, source: Source, destination: Destination, scratch: Path 
         output_bytes *= 2  # the parts, and the file that joins them
 
     warnings = list(prepared.notes)
-    _require_room("The output", output_bytes, destination.output, "Choose another --output")
+    if isinstance(destination.output, Path):
+        _require_room("The output", output_bytes, destination.output, "Choose another --output")
     if scratch is not None:
         _require_room("Spilled state", spilled, scratch, "Choose another --scratch, or add memory")
         if may_spill > free_bytes(scratch):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +12,12 @@ from dask.utils import parse_bytes
 from distributed import Client, LocalCluster
 from distributed.system import MEMORY_LIMIT
 
+from distcal.engines import joining
 from distcal.engines.dask_runner import DEFAULT_TIMEOUT, DaskRunner
 from distcal.engines.runner import InlineRunner, Runner
-from distcal.errors import InputError, ResourceError
+from distcal.engines.workers import Workers
+from distcal.errors import InputError
+from distcal.storage import PathName
 
 _LOOPBACK = "127.0.0.1"
 # Ctrl-C reaches every process of a terminal. The client hears it, and stops its workers in order.
@@ -28,7 +31,12 @@ class Cluster:
     """Where a job runs. With nothing set: in process if it is small, else on every core."""
 
     client: Client | None = None
-    scheduler: str | None = None
+    scheduler: PathName | None = None
+    """An address, or the path of a scheduler file."""
+    scheduler_file: PathName | None = None
+    tls_ca_file: PathName | None = None
+    tls_cert: PathName | None = None
+    tls_key: PathName | None = None
     workers: int | None = None
     memory_limit: str | int | None = None
     """For each worker that distcal starts."""
@@ -36,10 +44,15 @@ class Cluster:
     """Seconds to wait for a scheduler or workers that are absent."""
 
     def __post_init__(self) -> None:
-        if sum(choice is not None for choice in (self.client, self.scheduler, self.workers)) > 1:
+        choices = self.client, self.scheduler, self.scheduler_file, self.workers
+        if sum(choice is not None for choice in choices) > 1:
             raise InputError(
-                "Choose one cluster: --workers starts one, and --scheduler (or a client) joins one."
+                "Choose one cluster: --workers starts one, and --scheduler, --scheduler-file or a "
+                "client joins one."
             )
+        has_tls = self.tls_ca_file or self.tls_cert or self.tls_key
+        if has_tls and self.scheduler is None and self.scheduler_file is None:
+            raise InputError("The --tls flags apply only with --scheduler or --scheduler-file.")
         if self.workers is not None and self.workers < 1:
             raise InputError(f"--workers must be at least 1, not {self.workers}.")
         if self.memory_limit is not None and self.is_joined:
@@ -53,21 +66,28 @@ class Cluster:
 
     @property
     def is_joined(self) -> bool:
-        return self.client is not None or self.scheduler is not None
+        return any(way is not None for way in (self.client, self.scheduler, self.scheduler_file))
 
     @contextmanager
     def runner(self, large: bool, scratch: Path | None = None) -> Iterator[Runner]:
         """Whatever this starts ends with it. Its workers spill to `scratch`."""
         with ExitStack() as stack:
-            if self.client is not None:
-                yield DaskRunner(self.client, self.timeout)
-            elif self.scheduler is not None:
-                yield DaskRunner(_join(self.scheduler, self.timeout, stack), self.timeout)
+            if self.is_joined:
+                client = self.client or stack.enter_context(self._joined())
+                Workers(client).require_same_versions()
+                yield DaskRunner(client, self.timeout)
             elif self.workers is not None or self.memory_limit is not None or large:
                 client = _start(self.workers or CPU_COUNT, self._worker_bytes(), scratch, stack)
                 yield DaskRunner(client, self.timeout)
             else:
                 yield InlineRunner(CPU_COUNT)
+
+    def _joined(self) -> AbstractContextManager[Client]:
+        security = joining.security_for(self.tls_ca_file, self.tls_cert, self.tls_key)
+        address = str(self.scheduler or self.scheduler_file or "")
+        if self.scheduler_file is not None or joining.is_scheduler_file(address):
+            address = joining.announced_address(address, self.timeout)
+        return joining.joined(address, security, self.timeout)
 
     def _worker_bytes(self) -> int | None:
         if self.memory_limit is None:
@@ -102,31 +122,3 @@ def _start(workers: int, memory: int | None, scratch: Path | None, stack: ExitSt
     stack.enter_context(cluster)
     client: Client = stack.enter_context(Client(cluster, set_as_default=False))
     return client
-
-
-def _join(address: str, timeout: float, stack: ExitStack) -> Client:
-    try:
-        client = Client(address, timeout=timeout, set_as_default=False)
-    except ValueError as error:
-        raise InputError(
-            f"--scheduler {address} is not an address ({error}). Give it as tcp://HOST:PORT."
-        ) from error
-    except OSError as error:
-        raise ResourceError(
-            f"No Dask scheduler answered at {address} within {timeout:g} s. Check the address, "
-            "and that `dask scheduler` is running there."
-        ) from error
-    stack.callback(_close, client)
-    try:
-        client.wait_for_workers(1, timeout=timeout)
-    except TimeoutError as error:
-        raise ResourceError(
-            f"The scheduler at {address} had no workers after {timeout:g} s. "
-            f"Start some with `dask worker {address}`."
-        ) from error
-    return client
-
-
-def _close(client: Client) -> None:
-    with suppress(OSError):  # The scheduler may be gone, and the job's own outcome matters more.
-        client.close(timeout=5)

@@ -166,7 +166,7 @@ class DaskRef(Ref[T]):
         return self.submitted
 
     def get(self) -> T:
-        with _cluster_errors():
+        with cluster_errors():
             return self._runner.finish(self.future())
 
     def wait(self) -> None:
@@ -174,7 +174,7 @@ class DaskRef(Ref[T]):
 
 
 @contextmanager
-def _cluster_errors() -> Iterator[None]:
+def cluster_errors() -> Iterator[None]:
     try:
         yield
     except KilledWorker as error:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from distcal.engines.partitions import Partitions
+from distcal.storage import Location
 
 T = TypeVar("T")
 
@@ -30,12 +31,13 @@ class _Slip(NamedTuple):
 
 @dataclass(frozen=True)
 class Shelf:
-    folder: Path | None = None
-    """Reached by every worker, and removed by whoever made it. None keeps values in memory."""
+    folder: Location | None = None
+    """Reached by every worker, and removed by whoever made it. Only a disk can be mapped, so with a
+    URL, as with None, values stay with Dask."""
 
     def keep(self, values: Partitions[T], owner: object = None) -> Partitions[T]:
         """The same values, computed once. Their files go when `owner` does, if there is one."""
-        if self.folder is None:
+        if not isinstance(self.folder, Path):
             return values.kept()
         self.folder.mkdir(parents=True, exist_ok=True)
         paths = [self.folder / uuid.uuid4().hex for _ in values.parts]

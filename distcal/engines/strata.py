@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict, replace
 from operator import itemgetter
-from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
@@ -14,13 +13,14 @@ from distcal.engines.grouping import Bin, Grouping, split_batch
 from distcal.engines.partitions import Partitions
 from distcal.engines.placement import Extent, Outcome, Setting
 from distcal.engines.runner import InlineRunner
-from distcal.engines.store import Store, damaged, write_whole
+from distcal.engines.store import Store, damaged
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.hashing import DistinctCounter, group_identical, hash_rows
 from distcal.progress import Observer, Progress, ignore
 from distcal.solvers.certificate import Bound
 from distcal.solvers.engine import Scores
 from distcal.solvers.strategy import Evidence, default_gap
+from distcal.storage import Location, written_whole
 
 
 def solve(
@@ -88,11 +88,12 @@ def solve_batch(
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
         facts = json.dumps([asdict(outcome) for outcome in outcomes]).encode()
-        write_whole(folder / "result.npz", lambda file: np.savez(file, q=table, outcomes=facts))
+        with written_whole(folder / "result.npz", durable=True) as file:
+            np.savez(file, q=table, outcomes=facts)
     return table, outcomes
 
 
-def _load(path: Path) -> tuple[Matrix, list[Outcome]]:
+def _load(path: Location) -> tuple[Matrix, list[Outcome]]:
     try:
         with path.open("rb") as file, np.load(file) as stored:
             table, records = stored["q"], json.loads(stored["outcomes"].item())

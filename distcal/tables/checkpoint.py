@@ -1,17 +1,17 @@
 """A checkpoint folder, and the proof that it belongs to this job."""
 
 import json
-from pathlib import Path
 from typing import Any
 
-from distcal.engines.store import damaged, write_whole
+from distcal.engines.store import damaged
 from distcal.errors import InputError
+from distcal.storage import Location, write_bytes
 
 FORMAT_VERSION = 1
 _IDENTITY = "checkpoint.json"
 
 
-def require_usable(folder: Path) -> None:
+def require_usable(folder: Location) -> None:
     """Before any work: a checkpoint may not take over a folder that holds other things."""
     if not folder.exists() or (folder / _IDENTITY).is_file():
         return
@@ -19,7 +19,7 @@ def require_usable(folder: Path) -> None:
         raise InputError(f"{folder} is not a checkpoint. Give --checkpoint a new or empty folder.")
 
 
-def require_same_job(folder: Path, identity: dict[str, Any]) -> None:
+def require_same_job(folder: Location, identity: dict[str, Any]) -> None:
     path = folder / _IDENTITY
     if not path.exists():
         return
@@ -38,11 +38,11 @@ def require_same_job(folder: Path, identity: dict[str, Any]) -> None:
         )
 
 
-def open_checkpoint(folder: Path, identity: dict[str, Any]) -> Path:
+def open_checkpoint(folder: Location, identity: dict[str, Any]) -> Location:
     """Claim the folder for this job, and return where its state goes."""
     require_same_job(folder, identity)
     if not (folder / _IDENTITY).exists():
         folder.mkdir(parents=True, exist_ok=True)
         record = json.dumps({"format_version": FORMAT_VERSION, "job": identity}, indent=2)
-        write_whole(folder / _IDENTITY, lambda file: file.write(record.encode()))
+        write_bytes(folder / _IDENTITY, record.encode())
     return folder / "state"

@@ -1,24 +1,33 @@
-"""Where results go. An output appears whole or not at all, and replaces nothing unasked."""
+"""Where results go. An output appears whole or not at all, and replaces nothing unasked.
+
+A disk gives that with a rename. At a URL, the summary marks an output as complete: the old one
+goes before anything else is touched, and the new one is written last.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from distcal.errors import InputError
+from distcal.errors import InputError, ResourceError
+from distcal.storage import Location, entries, for_each, move, write_bytes
+from distcal.tables import reach
 from distcal.tables.folders import require_writable, temporary_folder, within
+from distcal.tables.listing import list_files
+from distcal.tables.parquet_file import SUMMARY_NAME, is_output_part
 
-SUMMARY_NAME = "_summary.json"
+_LITTER = ("_SUCCESS", ".*.crc", ".DS_Store")  # that other programs leave in a folder
 
 Kind = Literal["parquet", "csv", "folder"]
 
 
 @dataclass(frozen=True)
 class Destination:
-    output: Path
-    summary: Path | None
+    output: Location
+    summary: Location | None
     overwrite: bool
 
     @property
@@ -26,7 +35,7 @@ class Destination:
         suffix = self.output.suffix.lower()
         return "parquet" if suffix == ".parquet" else "csv" if suffix == ".csv" else "folder"
 
-    def require_free(self, inputs: Sequence[Path]) -> None:
+    def require_free(self, inputs: Sequence[Location]) -> None:
         """Refuse, before any work, what could not or should not be written afterwards."""
         outer = self._outer_summary
         for written in (self.output, outer):
@@ -47,51 +56,80 @@ class Destination:
         if outer.exists() and not self.overwrite and not _records_no_output(outer):
             raise InputError(f"{outer} exists. Add --overwrite, or choose another --summary.")
 
-    def staging(self, job: Path | None = None) -> AbstractContextManager[Path]:
-        """A hidden folder beside the output: workers can reach it, and a rename is atomic."""
-        return temporary_folder(self.output.parent, f".{self.output.name[:100]}", job)
+    @contextmanager
+    def staging(self, job: Location | None = None) -> Iterator[Location]:
+        """A hidden folder beside the output, which every worker is shown to reach."""
+        with (
+            temporary_folder(self.output.parent, f".{self.output.name[:100]}", job) as folder,
+            reach.needing(reach.OUTPUT, folder, shown=self.output),
+        ):
+            yield folder
 
-    def publish(self, staged: Path, summary: str) -> None:
-        """Put a finished output in place. All writing comes first, so only renames can fail."""
+    def publish(self, staged: Location, summary: str) -> None:
+        """Put a finished output in place."""
         self._require_output_replaceable()  # Another job may have written it meanwhile.
-        if self.kind != "folder":
-            with self._summary_on_success(summary):
-                staged.replace(self.output)
-            return
-        (staged / SUMMARY_NAME).write_text(summary, encoding="utf-8")
-        with self._summary_on_success(summary) if self.summary else nullcontext():
-            self._swap_folder(staged)
-        if _records_no_output(self._outer_summary):
-            self._outer_summary.unlink()  # an earlier attempt's, and now untrue
+        outer = self._outer_summary
+        if isinstance(self.output, Path) and isinstance(outer, Path):
+            # All writing comes first, so only renames can fail.
+            with _on_success(outer, summary) if self._has_outer_summary else nullcontext():
+                self._place(staged, summary)
+        else:
+            if self.kind != "folder":
+                write_bytes(self._unfinished_mark, b"")
+            if self._has_outer_summary:
+                outer.unlink(missing_ok=True)
+            self._place(staged, summary)
+            if self._has_outer_summary:
+                self.write_summary(summary)
+            self._unfinished_mark.unlink(missing_ok=True)
+        if self.kind == "folder" and _records_no_output(outer):
+            outer.unlink()  # an earlier attempt's, and now untrue
 
     def write_summary(self, summary: str) -> None:
-        with self._summary_on_success(summary):
-            pass
+        self._outer_summary.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(self._outer_summary, summary.encode())
 
-    @contextmanager
-    def _summary_on_success(self, summary: str) -> Iterator[None]:
-        with temporary_folder(self._outer_summary.parent, ".summary") as folder:
-            (folder / SUMMARY_NAME).write_text(summary, encoding="utf-8")
-            yield
-            (folder / SUMMARY_NAME).replace(self._outer_summary)
+    def stored_summary(self) -> dict[str, Any] | None:
+        """The record that an earlier run left with the output."""
+        return _read(self.output / SUMMARY_NAME if self.kind == "folder" else self._outer_summary)
 
-    def _swap_folder(self, staged: Path) -> None:
-        replaced = staged.with_name("replaced")
-        try:
-            if self.output.exists():
-                self.output.rename(replaced)
-            staged.rename(self.output)
-        finally:
-            if replaced.exists() and not self.output.exists():
-                replaced.rename(self.output)
+    def _place(self, staged: Location, summary: str) -> None:
+        if self.kind != "folder":
+            move(staged, self.output)
+        elif isinstance(staged, Path) and isinstance(self.output, Path):
+            (staged / SUMMARY_NAME).write_text(summary, encoding="utf-8")
+            _swap_folder(staged, self.output)
+        else:
+            _refill_folder(staged, self.output, summary)
 
     @property
-    def _outer_summary(self) -> Path:
+    def _has_outer_summary(self) -> bool:
+        return self.kind != "folder" or self.summary is not None
+
+    @property
+    def _outer_summary(self) -> Location:
         return self.summary or self.output.with_name(f"{self.output.name}.summary.json")
+
+    @property
+    def _unfinished_mark(self) -> Location:
+        """Shows that a file with no summary is ours. A folder's parts show that themselves."""
+        return self.output.with_name(f".{self.output.name[:200]}.unfinished")
+
+    def _is_unfinished(self) -> bool:
+        output = self.output
+        if self.kind != "folder":
+            marked = self._unfinished_mark.exists()
+            return marked and output.is_file() and not self._outer_summary.exists()
+        if isinstance(output, Path) or not output.is_dir() or (output / SUMMARY_NAME).exists():
+            return False
+        parts = [entry for entry in entries(output) if not _is_named(entry, _LITTER)]
+        return all(for_each(is_output_part, parts, at=output))
 
     def _require_output_replaceable(self) -> None:
         output, as_folder = self.output, self.kind == "folder"
-        if not output.exists() or (as_folder and output.is_dir() and not any(output.iterdir())):
+        if not output.exists() or (as_folder and output.is_dir() and not entries(output)):
+            return
+        if self._is_unfinished():
             return
         if not self.overwrite:
             raise InputError(f"{output} exists. Add --overwrite, or choose another --output.")
@@ -102,16 +140,55 @@ class Destination:
             )
 
 
-def _is_output_folder(folder: Path) -> bool:
-    ours = (SUMMARY_NAME, "part-*.parquet", "_SUCCESS", ".*.crc", ".DS_Store")  # or others' litter
-    known = all(entry.is_file() and any(map(entry.match, ours)) for entry in folder.iterdir())
-    return known and (folder / SUMMARY_NAME).is_file()
+@contextmanager
+def _on_success(path: Path, summary: str) -> Iterator[None]:
+    with temporary_folder(path.parent, ".summary") as folder:
+        (folder / SUMMARY_NAME).write_text(summary, encoding="utf-8")
+        yield
+        (folder / SUMMARY_NAME).replace(path)
 
 
-def _records_no_output(path: Path) -> bool:
-    """Whether this is the summary of a run that wrote nothing, which a new attempt may replace."""
+def _swap_folder(staged: Path, output: Path) -> None:
+    replaced = staged.with_name("replaced")
     try:
-        summary = json.loads(path.read_text(encoding="utf-8"))
-        return "format_version" in summary and summary["output"] is None
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+        if output.exists():
+            output.rename(replaced)
+        staged.rename(output)
+    finally:
+        if replaced.exists() and not output.exists():
+            replaced.rename(output)
+
+
+def _refill_folder(staged: Location, output: Location, summary: str) -> None:
+    parts = list_files(staged)
+    for mark in "_SUCCESS", SUMMARY_NAME:
+        (output / mark).unlink(missing_ok=True)
+    for_each(lambda old: old.unlink(), entries(output), at=output)
+    output.mkdir(parents=True, exist_ok=True)
+    for_each(lambda part: move(part.path, output / part.name), parts, at=output)
+    if [(f.name, f.size) for f in list_files(output)] != [(f.name, f.size) for f in parts]:
+        raise ResourceError(f"Another job is writing {output} too. Run one at a time.")
+    write_bytes(output / SUMMARY_NAME, summary.encode(), drafts=staged)
+
+
+def _is_named(path: Location, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(path.name, pattern) for pattern in patterns)
+
+
+def _is_output_folder(folder: Location) -> bool:
+    ours = (SUMMARY_NAME, "part-*.parquet", *_LITTER)
+    known = for_each(lambda e: _is_named(e, ours) and e.is_file(), entries(folder), at=folder)
+    return all(known) and (folder / SUMMARY_NAME).is_file()
+
+
+def _records_no_output(path: Location) -> bool:
+    """Whether this is the summary of a run that wrote nothing, which a new attempt may replace."""
+    return (_read(path) or {}).get("output", "") is None
+
+
+def _read(summary: Location) -> dict[str, Any] | None:
+    try:
+        stored = json.loads(summary.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return stored if isinstance(stored, dict) and "format_version" in stored else None

@@ -1,6 +1,5 @@
 """Working folders, and what can be known of a path before writing to it."""
 
-import glob
 import hashlib
 import os
 import shutil
@@ -8,29 +7,37 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar, cast
 
 from distcal.errors import InputError
+from distcal.storage import Location, discard, entries, write_bytes
+from distcal.urls import Url
+
+Place = TypeVar("Place", bound=Location)
 
 
 @contextmanager
-def temporary_folder(parent: Path, stem: str, job: Path | None = None) -> Iterator[Path]:
-    """Removed at the end, with any folders above it that it made and that stayed empty.
+def temporary_folder(parent: Place, stem: str, job: Location | None = None) -> Iterator[Place]:
+    """Removed at the end, with any folders above it on a disk that it made and that stayed empty.
 
     What a killed attempt left is removed first, if it had the same `job` (its checkpoint).
     """
     if job is not None:
-        stem += f".{hashlib.sha256(os.fsencode(job)).hexdigest()[:8]}"
-        for stale in parent.glob(f"{glob.escape(stem)}.*.partial"):
-            shutil.rmtree(stale, ignore_errors=True)
-    folder = parent / f"{stem}.{uuid.uuid4().hex[:12]}.partial"
-    made = [path for path in folder.parents if not path.exists()]
+        stem += f".{hashlib.sha256(os.fsencode(str(job))).hexdigest()[:8]}"
+        with suppress(PermissionError):  # A folder may be writable but not readable.
+            for entry in entries(parent):
+                if entry.name.startswith(f"{stem}.") and entry.name.endswith(".partial"):
+                    discard(entry)
+    folder: Location = parent / f"{stem}.{uuid.uuid4().hex[:12]}.partial"
+    made = [up for up in folder.parents if not up.exists()] if isinstance(folder, Path) else []
     try:
         folder.mkdir(parents=True)
-        yield folder
+        yield cast(Place, folder)
     finally:
-        with suppress(OSError):  # Under another name, tasks still running cannot add to it.
-            folder = folder.rename(folder.with_suffix(".old.partial"))
-        shutil.rmtree(folder, ignore_errors=True)
+        if isinstance(folder, Path):
+            with suppress(OSError):  # Under another name, tasks still running cannot add to it.
+                folder = folder.rename(folder.with_suffix(".old.partial"))
+        discard(folder)
         with suppress(OSError):
             for path in made:
                 path.rmdir()
@@ -40,11 +47,35 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
 
 
-def require_writable(path: Path) -> None:
+def require_writable(path: Location) -> None:
+    if isinstance(path, Url):
+        _try_writing_beside(path)
+        return
     parent = next((folder for folder in path.parents if folder.exists()), None)
     if parent is None or not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"{path} cannot be written: {parent} is not a writable folder.")
 
 
-def within(inner: Path, outer: Path) -> bool:
-    return inner.resolve().is_relative_to(outer.resolve())
+def within(inner: Location, outer: Location) -> bool:
+    if isinstance(inner, Path):
+        return isinstance(outer, Path) and inner.resolve().is_relative_to(outer.resolve())
+    return isinstance(outer, Url) and inner.is_relative_to(outer)
+
+
+def _try_writing_beside(url: Url) -> None:
+    """No store says beforehand what it will allow."""
+    if url.is_pattern:
+        raise InputError(f"{url} cannot be written: fsspec takes *, ? and [ for a pattern.")
+    if (folder := url.parent) is url:
+        raise InputError(f"{url} is the top of its store. Give a name inside it.")
+    while not folder.is_in_bucket and folder.parent is not folder and not folder.exists():
+        folder = folder.parent
+    try:
+        write_bytes(probe := folder / f".{uuid.uuid4().hex[:12]}.partial", b"")
+    except FileNotFoundError:
+        raise InputError(
+            f"{url} cannot be written: its bucket does not exist. Create it, or check the URL."
+        ) from None
+    except InputError as error:
+        raise InputError(f"{url} cannot be written. {error}") from None
+    probe.unlink()

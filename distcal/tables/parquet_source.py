@@ -1,10 +1,7 @@
 """A Parquet file, or a folder of them, as pieces."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -13,14 +10,17 @@ import pyarrow.parquet as pq
 
 from distcal.engines.sizing import even_spans
 from distcal.errors import InputError
-from distcal.storage import Location
+from distcal.storage import Location, for_each
+from distcal.tables.listing import Listed, list_files
+from distcal.tables.parquet_file import SUMMARY_NAME, is_output_part, opened_parquet
 from distcal.tables.text import is_text
+from distcal.urls import Url
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 class _File(NamedTuple):
-    path: Path
+    path: Location
     folder_values: dict[str, str | None]  # from folders named key=value
 
 
@@ -48,8 +48,7 @@ class ParquetPiece:
             schema = pa.schema([schema.field(name) for name in columns])
         tables = []
         for path in dict.fromkeys(span.file.path for span in self.spans):
-            streaming = {"pre_buffer": False, "buffer_size": 1 << 20}
-            with _readable(path), pq.ParquetFile(path, **streaming) as reader:
+            with opened_parquet(path, pre_buffer=False, buffer_size=1 << 20) as reader:
                 spans = (span for span in self.spans if span.file.path == path)
                 tables += [_read_span(reader, span, schema) for span in spans]
         return pa.concat_tables(tables)
@@ -60,22 +59,22 @@ class ParquetSource:
 
     from_text = False
 
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
+    def __init__(self, path: Location, name: str | None = None) -> None:
+        self.name = name or str(path)
+        if not (listed := list_files(path)):
+            raise InputError(f"The folder {self.name} holds no Parquet files. Check the path.")
+        if isinstance(path, Url):
+            _require_complete(listed)
         self._groups: list[_Span] = []
-        self.stored_bytes = 0
+        self.stored_bytes = sum(file.size for file in listed)
         schemas, widest = {}, 0
-        for file in _list_files(path):
-            with _readable(file.path), pq.ParquetFile(file.path) as reader:
-                schema, metadata = reader.schema_arrow, reader.metadata
+        for file, schema, groups in for_each(_describe, listed, at=path):
             for key in file.folder_values:
                 schema = schema if key in schema.names else schema.append(pa.field(key, "string"))
             schemas[file.path] = schema
-            self.stored_bytes += file.path.stat().st_size
-            for g in range(metadata.num_row_groups):
-                group = metadata.row_group(g)
-                self._groups.append(_Span(file, g, 0, group.num_rows))
-                widest = max(widest, group.total_byte_size // max(group.num_rows, 1000))
+            for g, (rows, size) in enumerate(groups):
+                self._groups.append(_Span(file, g, 0, rows))
+                widest = max(widest, size // max(rows, 1000))
         self.schema = _common_schema(schemas)
         # A column that is stored as a dictionary is far larger once decoded.
         self.row_bytes = max(widest, sum(24 if is_text(kind) else 8 for kind in self.schema.types))
@@ -97,38 +96,27 @@ class ParquetSource:
         return [ParquetPiece(tuple(spans), self.schema) for spans in pieces]
 
 
-def _list_files(root: Path) -> list[_File]:
-    if not root.is_dir():
-        return [_File(root.absolute(), {})]
-    files = []
-    for path in sorted(_walk(root, set()), key=_natural_key):
-        pairs = (name.split("=", 1) for name in path.relative_to(root).parts[:-1] if "=" in name)
-        values = {key: None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
-        files.append(_File(path.absolute(), values))
-    if not files:
-        raise InputError(f"The folder {root} holds no Parquet files. Check the path.")
-    return files
+def _describe(listed: Listed) -> tuple[_File, pa.Schema, list[tuple[int, int]]]:
+    """With the rows and the bytes of each row group."""
+    pairs = (name.split("=", 1) for name in listed.name.split("/")[:-1] if "=" in name)
+    values = {key: None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
+    with opened_parquet(listed.path) as reader:
+        groups = map(reader.metadata.row_group, range(reader.metadata.num_row_groups))
+        sizes = [(group.num_rows, group.total_byte_size) for group in groups]
+        return _File(listed.path, values), reader.schema_arrow, sizes
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Follows links, and skips nothing but hidden names: a missed file is missing rows."""
-    if folder.resolve() in seen:
-        raise InputError(f"{folder} leads to a folder that was already read. Remove that link.")
-    seen.add(folder.resolve())
-    for entry in folder.iterdir():
-        if entry.name.startswith(("_", ".")):
-            continue
-        if not entry.exists():
-            raise InputError(f"{entry} is a link that leads nowhere. Mend it or remove it.")
-        yield from _walk(entry, seen) if entry.is_dir() else [entry]
+def _require_complete(files: list[Listed]) -> None:
+    """At a URL, an output's parts arrive one by one, and its summary last."""
+    for folder, file in {file.path.parent: file for file in files if file.name}.items():
+        if is_output_part(file.path) and not (folder / SUMMARY_NAME).exists():
+            raise InputError(
+                f"{folder} is an incomplete output: it has no {SUMMARY_NAME}, so rows may be "
+                "missing. Let the job that writes it finish, or run that job again."
+            )
 
 
-def _natural_key(path: Path) -> tuple[list[str | int], str]:
-    runs = re.split(r"([0-9]+)", path.as_posix())
-    return [int(run) if k % 2 else run for k, run in enumerate(runs)], path.as_posix()
-
-
-def _common_schema(schemas: dict[Path, pa.Schema]) -> pa.Schema:
+def _common_schema(schemas: dict[Location, pa.Schema]) -> pa.Schema:
     (first_path, common), *others = schemas.items()
     for path, schema in others:
         if different := set(schema.names) ^ set(common.names):
@@ -170,16 +158,3 @@ def _batches_in(
         skip = max(0, skip - len(batch))
         if not wanted:
             return
-
-
-@contextmanager
-def _readable(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowInvalid, OSError) as error:
-        if getattr(error, "errno", None):  # the storage failed, not the format
-            raise
-        raise InputError(
-            f"{path} is not a readable Parquet file ({str(error).strip()}). Write it again, or "
-            "move it away if it is not part of the table."
-        ) from error

@@ -1,7 +1,6 @@
 """Seeded tables of any size. Each part depends only on the seed and its own position."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +9,7 @@ import pyarrow.parquet as pq
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.normalise import softmax
+from distcal.storage import Location, written_whole
 
 _PART_CELLS = 4_000_000
 _SPREAD_OF_LOGITS = 1.5
@@ -42,7 +42,7 @@ class Synthetic:
     def labels(self) -> list[str]:
         return [f"c{j}" for j in range(self.classes)]
 
-    def write_part(self, first_row: int, path: Path) -> None:
+    def write_part(self, first_row: int, path: Location) -> None:
         rng = np.random.default_rng([self.seed, 0, first_row])
         ids = np.arange(first_row, min(first_row + self.part_rows, self.rows))
         if self.distinct is None:
@@ -55,7 +55,8 @@ class Synthetic:
             columns["stratum"] = rng.permutation(ids % self.strata)
         if self.weights:
             columns["weight"] = rng.lognormal(0.0, 1.0, len(ids))
-        pq.write_table(pa.table(columns), path)
+        with written_whole(path) as file:
+            pq.write_table(pa.table(columns), file)
 
     def targets_text(self) -> str:
         """Shares that rise evenly from 0.7 to 1.3 times the scores' own, varied by stratum."""

@@ -1,0 +1,87 @@
+"""The files of a table, and digests that tell whether they are still the same."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from distcal.errors import InputError
+from distcal.storage import Location
+from distcal.urls import Url
+
+_END_BYTES = 1 << 16
+
+
+class Listed(NamedTuple):
+    path: Location
+    name: str
+    """Below the table's folder. Empty if the table is this one file."""
+    size: int
+    version: str | None
+    """Changes whenever the file is written. None if its store keeps no such record."""
+
+
+def list_files(root: Location) -> list[Listed]:
+    """In the order of their paths, with numbers in them read as numbers."""
+    if isinstance(root, Url):
+        found = (Listed(root / file[0] if file[0] else root, *file) for file in root.files())
+        files = [file for file in found if not any(map(_is_hidden, file.name.split("/")))]
+    elif root.is_dir():
+        files = [_on_disk(path, path.relative_to(root).as_posix()) for path in _walk(root, set())]
+    else:
+        files = [_on_disk(root, "")]
+    return sorted(files, key=_natural_key)
+
+
+def digest(root: Location, most_bytes: int, this_copy: bool = False) -> str:
+    """Of every name, size and byte, if there are at most `most_bytes`.
+
+    Of a larger table, only the ends of the first and last files are read. `this_copy` adds each
+    file's version then, so that no change goes unseen, but a copy counts as another table.
+    """
+    files = list_files(root)
+    is_small = sum(file.size for file in files) <= most_bytes
+    hashed = hashlib.sha256()
+    for file in files:
+        hashed.update(repr((file.name, file.size)).encode())
+        if is_small or (this_copy and file.version is None):
+            with file.path.open("rb") as stream:
+                while block := stream.read(1 << 23):
+                    hashed.update(block)
+        elif this_copy:
+            hashed.update(repr(file.version).encode())
+        elif file is files[0] or file is files[-1]:
+            with file.path.open("rb") as stream:
+                hashed.update(stream.read(_END_BYTES))
+                stream.seek(max(file.size - _END_BYTES, 0))
+                hashed.update(stream.read())
+    return hashed.hexdigest()[:32]
+
+
+def _on_disk(path: Path, name: str) -> Listed:
+    status = path.stat()  # A copy may keep the time of modification, but not that of change.
+    version = f"{status.st_mtime_ns} {status.st_ctime_ns}"
+    return Listed(path.absolute(), name, status.st_size, version)
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links, and skips nothing but hidden names: a missed file is missing rows."""
+    if folder.resolve() in seen:
+        raise InputError(f"{folder} leads to a folder that was already read. Remove that link.")
+    seen.add(folder.resolve())
+    for entry in folder.iterdir():
+        if _is_hidden(entry.name):
+            continue
+        if not entry.exists():
+            raise InputError(f"{entry} is a link that leads nowhere. Mend it or remove it.")
+        yield from _walk(entry, seen) if entry.is_dir() else [entry]
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(("_", ".")) or name.endswith("_$folder$")  # Hadoop's folders on S3
+
+
+def _natural_key(file: Listed) -> tuple[list[str | int], str]:
+    runs = re.split(r"([0-9]+)", file.name)
+    return [int(run) if k % 2 else run for k, run in enumerate(runs)], file.name

@@ -1,0 +1,98 @@
+"""`reuse`: the same job succeeds again without writing, and no other job does."""
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import distcal
+from distcal.api import reuse
+from distcal.engines.cluster import Cluster
+from tests import samples
+
+
+def run(output="out", input="in.parquet", **options):
+    return distcal.run(input, "targets.csv", output, reuse=True, **options)
+
+
+def everything():
+    return {path: path.stat().st_mtime_ns for path in [Path(), *Path().rglob("*")]}
+
+
+@pytest.mark.parametrize("output", ["out", "out.csv", "out.parquet"])
+def test_the_same_job_writes_nothing_and_starts_no_cluster(table, monkeypatch, output):
+    first = distcal.run("in.parquet", "targets.csv", output)
+    shutil.copy("in.parquet", "same.parquet")
+    before = everything()
+    monkeypatch.setattr(Cluster, "runner", None)
+    again = run(output, "same.parquet", overwrite=True, workers=2, checkpoint="saved")
+    assert everything() == before
+    assert again.warnings[0].startswith(f"Reused {output}")
+    assert replace(again, warnings=again.warnings[1:]) == first
+
+
+def other_ids(table):
+    table.assign(id=table["id"].to_numpy()[::-1]).to_parquet("in.parquet")
+
+
+@pytest.mark.parametrize(
+    ("change", "options"),
+    [
+        (other_ids, {}),
+        (lambda _: samples.write_targets(Path("targets.csv"), [25] * 4), {}),
+        (lambda _: None, {"ties": "equal"}),
+        (lambda _: Path("out/part-00000.parquet").unlink(), {}),
+    ],
+)
+def test_another_job_or_a_damaged_output_is_not_reused(table, change, options):
+    first = run()
+    change(table)
+    with pytest.raises(distcal.InputError, match="--overwrite"):
+        run(**options)
+    second = run(overwrite=True, **options)
+    assert (second.warnings, second.seconds == first.seconds) == ([], False)
+
+
+def test_another_version_is_not_reused(table, monkeypatch):
+    run()
+    monkeypatch.setattr(reuse, "__version__", "99")
+    assert run(overwrite=True).warnings == []
+
+
+def test_a_large_input_that_keeps_its_size_and_date_is_still_seen_to_change(table, monkeypatch):
+    monkeypatch.setattr(reuse, "_MOST_BYTES_READ", 0)
+    run(input="in.csv")
+    assert "Reused" in run(input="in.csv").warnings[0]
+    path, status = Path("in.csv"), Path("in.csv").stat()
+    path.write_text(path.read_text().replace("\n0030,", "\n9930,"))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert run(input="in.csv", overwrite=True).warnings == []
+
+
+def test_a_summary_vouches_for_no_file_that_another_job_has_replaced(table):
+    run("out.csv", summary="first.json")
+    run("out.csv", summary="second.json", weight="w", overwrite=True)
+    with pytest.raises(distcal.InputError, match="--overwrite"):
+        run("out.csv", summary="first.json")
+
+
+def test_an_unconverged_output_is_reused_only_by_a_job_that_would_keep_it(table):
+    run(min_spread=1, keep_unconverged=True)
+    again = run(min_spread=1, keep_unconverged=True)
+    assert (again.exit_status, again.warnings[0][:6]) == (4, "Reused")
+    with pytest.raises(distcal.InputError, match="--overwrite"):
+        run(min_spread=1)
+
+
+def test_a_missing_copy_of_the_summary_is_supplied(table):
+    first = run()
+    run(summary="logs/s.json")
+    assert distcal.Summary.read("logs/s.json") == first
+
+
+def test_a_plan_says_that_the_output_would_be_reused(table):
+    run()
+    plan = distcal.plan("in.parquet", "targets.csv", "out", reuse=True)
+    assert "would be reused" in plan.warnings[0]
