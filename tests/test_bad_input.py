@@ -58,8 +58,17 @@ def test_rows_are_numbered_across_partitions(refused, table, scheduler):
         ("class,total\na,0\nb,0\nc,0\nd,0\n", ["positive"]),
         ("class,total\na,5\nb,5\nc,5\nd,5\n", ["sum to 20", "60 rows", "--rescale-targets"]),
         ("a,15\nb,15\nc,15\nd,15\n", ["class,total"]),
-        ("class;total\na;30\nb;30\n", ["'class;total'", "class,total"]),
-        ("class,total,remarks\na,30,\nb,30,\n", ["'class,total,remarks'"]),
+        ("class,count\na,30\nb,30\n", ["'class,count'", "class,total"]),
+        ("class,total,remarks\na,1,500,\nb,30,\n", ["Line 2", "4 fields"]),
+        ("class,total\na,15\nb,15\nc,15\nd,15\nTotal,70\n", ["Line 6", "sum to 60"]),
+        ("class,total\na,25%\nb,25%\nc,25%\nd,0.25\n", ["Line 5", "among percentages"]),
+        ("class;total\na;0,25\nb;0.25\nc;0,25\nd;0,25\n", ["Line 3", "decimal mark ','"]),
+        ("class,total\na,15\nA,0\nb,15\nc,15\nd,15\n", ["both 'a' and 'A'"]),
+        ("class,total\n,15\nb,15\n", ["Line 2", "names no class"]),
+        ("a,b,c,d\n15,15,15,about 15\n", ["Line 2", "class 'd'", "'about 15'"]),
+        ("a,b,c,d\n15,15,n/a,30\n", ["Line 2", "class 'c'", "'n/a'"]),
+        ("g,a,b,c,d\nx,1,2,3,4\ny,1,2,3,4\n", ["Lines 2 and 3", "--by"]),
+        ("g,class,total\nx,a,1\ny,a,2\n", ["lines 2 and 3", "'g'", "--by"]),
         ("", ["no header"]),
     ],
 )
@@ -84,14 +93,19 @@ def test_a_forgotten_weight_column_is_named(refused, table, source):
         (b'p_a,p_b,p_c,p_d\n0.5,0.5,0,"0\n0.5,0.5,0,0\n', ["Row 1", "never closed"]),
         (b"p_a,p_b,p_c,p_d,p_a\n1,0,0,0,0\n", ["more than one column named 'p_a'"]),
         (b"p_a,p_b,p_c,p_d,q_a\n1,0,0,0,0\n", ["already has 'q_a'", "--output-prefix"]),
-        (b"p_a;p_b;p_c;p_d\n1;0;0;0\n", ["single column", "separated by commas"]),
-        (b"p_a\tp_b\tp_c\tp_d\n1\t0\t0\t0\n", ["single column", "separated by commas"]),
-        (b"Report,,,\np_a,p_b,p_c,p_d\n1,0,0,0\n", ["no name", "first line"]),
-        (b"P_A,P_B,P_C,P_D\n1,0,0,0\n", ["no column 'p_a'", "'P_A'"]),
-        (b"p_a, p_b, p_c, p_d\n1, 0, 0, 0\n", ["no column 'p_b'", "' p_b'"]),
-        (b"p_a,p_b,p_c,p_d\n1,0,0,0\n,,,\n", ["row 2: p_a is empty"]),
-        (b"p_a,p_b,p_c,p_d\n1,0,0,0\n   \n", ["Row 2", "1 fields"]),
-        (b"\xff\xfe\x00\x01\x80", ["UTF-8"]),
+        (b"p_a:p_b:p_c:p_d\n1:0:0:0\n", ["single column", "--separator"]),
+        (b"P_A,p_A,p_b,p_c,p_d\n1,0,0,0,0\n", ["'P_A', 'p_A'", "could be any"]),
+        (b"p_a,p_b,p_c,p_d,P_E\n1,0,0,0,0\n", ["no total for class 'E'"]),
+        (b"p_a,p_b,p_c,p_d\n1,0,0,0,\n1,0,0,0,5\n", ["Row 2", "5 fields"]),
+        (b"n,p_a,p_b,p_c,p_d\nx,1,0,0,0\nTotal,1,0,0,0\n", ["last row", "'Total'"]),
+        (b"p_a;p_b;p_c;p_d\n0,5;0,5;0;0\n0.5;0,5;0;0\n", ["row 2: p_a is '0.5'", "--decimal"]),
+        (b"\xff\xfe\x00\x01\x80", ["--encoding"]),
+        (b"\x1f\x8b\x08 cut short", ["gzip"]),
+        (b"\xfd7zXZ\x00", ["compressed with xz"]),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1", ["Excel", "Save it as xlsx"]),
+        (b"PK\x03\x04 cut short", ["not a readable xlsx"]),
+        (b"<stata_dta> cut short", ["not a readable Stata"]),
+        (b"$FL2 cut short", ["not a readable SPSS"]),
         (b"PAR1 cut short", ["not a readable Parquet file"]),
     ],
 )
@@ -118,6 +132,8 @@ def test_bad_files(refused, content, expected):
         ("--output in.csv/out", ["not a writable folder"]),
         ("--summary targets.csv --overwrite", ["would change the input"]),
         ("--summary out/_summary.json", ["lies in the output"]),
+        ("--encoding klingon", ["--encoding must be"]),
+        ("--separator ab", ["--separator must be"]),
         ("--by class", ["other names"]),
         ("--summary in.csv", ["in.csv exists"]),
     ],
@@ -127,8 +143,10 @@ def test_bad_usage(refused, flags, expected):
 
 
 def test_bad_text_in_an_unused_column_is_found_before_solving(refused):
-    Path("bad.csv").write_bytes(b"n,p_a,p_b,p_c,p_d\n" + b"x,1,0,0,0\n" * 5000 + b"\xe9,1,0,0,0\n")
-    refused(RUN.replace("in.parquet", "bad.csv --dry-run"), "Row 5,001", "UTF-8")
+    Path("bad.csv").write_bytes(
+        b"n,p_a,p_b,p_c,p_d\n" + b"x,1,0,0,0\n" * 120_000 + b"\xe9,1,0,0,0\n"
+    )
+    refused(RUN.replace("in.parquet", "bad.csv --dry-run"), "Row 120,001", "UTF-8", "--encoding")
 
 
 def test_overwrite_spares_a_users_file_in_an_earlier_output(refused, cli):

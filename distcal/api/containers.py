@@ -31,7 +31,7 @@ class Container(ABC):
 
     @abstractmethod
     def results(self, q: Partitions[Matrix], columns: Columns) -> tuple[Any, Any]:
-        """The results alone, and the input with the results added."""
+        """The results alone, and the input with them. `q` is of every row, skipped or not."""
 
 
 class _Resident(Container):
@@ -41,12 +41,15 @@ class _Resident(Container):
         table = self._arrow([name for name in columns.inputs if name != WEIGHTS])
         if weights is not None:
             table = table.append_column(WEIGHTS, self._weights(weights, table.num_rows))
+        self._rows = table.num_rows
         spans = even_spans(table.num_rows, limits.partition_rows)
         pieces: Partitions[Piece] = Partitions(runner, [slice_of(table, *span) for span in spans])
         return Table(NAME, table.schema, pieces.kept(), [length for _, length in spans], limits)
 
     def results(self, q: Partitions[Matrix], columns: Columns) -> tuple[Any, Any]:
-        return self._wrap(np.hstack([part.get() for part in q.kept().parts]), columns.results)
+        values = np.hstack([part.get() for part in q.kept().parts])
+        assert values.shape[1] == self._rows, "results must be in place among the skipped rows"
+        return self._wrap(values, columns.results)
 
     @abstractmethod
     def _arrow(self, names: Sequence[str]) -> pa.Table: ...

@@ -23,7 +23,7 @@ class JobRequest(Request):
     def with_targets(cls, table: PathName, targets: Any, keywords: dict[str, Any]) -> "JobRequest":
         request = Request.of(table, keywords)
         source, options = request.source, request.options
-        totals = as_targets(targets, options)
+        totals = as_targets(targets, options, columns=source.schema.names)
         columns = match_columns(source.name, source.schema.names, totals, options)
         return cls(**vars(request), columns=columns, targets=totals)
 

@@ -1,30 +1,41 @@
 """Class totals, in each form that a caller may hold them."""
 
 from collections.abc import Iterator, Sequence
+from numbers import Real
 from os import PathLike
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.tables.targets import Targets, read_targets
+from distcal.tables.header import filled
+from distcal.tables.target_files import from_records, read_targets
+from distcal.tables.targets import Targets
+from distcal.tables.text_file import Record
+from distcal.tables.workbook import Typed
 
 _NAME = "`totals`"
 
 
-def as_targets(totals: Any, options: Options, classes: Sequence[str] | None = None) -> Targets:
-    """`classes` name the items of a plain sequence. Without them, totals must carry names."""
+def as_targets(
+    totals: Any,
+    options: Options,
+    classes: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+) -> Targets:
+    """`classes` name the items of a plain sequence. Without them, totals must carry names.
+
+    `columns` are the table's, which tell a class named Total from a sum.
+    """
     if isinstance(totals, str | PathLike):
-        return read_targets(totals, options)
+        return read_targets(totals, options, columns)
     by = options.by or ()
     if hasattr(totals, "to_pandas"):
         totals = totals.to_pandas()
     if hasattr(totals, "columns"):
-        wanted = [*by, "class", "total"]
-        if sorted(map(str, totals.columns)) != sorted(wanted):
-            raise InputError(f"A table of {_NAME} must have just the columns {', '.join(wanted)}.")
-        return Targets.from_lines(_NAME, by, zip(*(totals[name] for name in wanted), strict=True))
+        return from_records(_NAME, _records(totals), options, columns)
     if hasattr(totals, "items"):
         return Targets.from_lines(_NAME, by, _lines(totals, len(by) + 2))
     if classes is None or by:
@@ -39,6 +50,22 @@ def as_targets(totals: Any, options: Options, classes: Sequence[str] | None = No
             "total for each."
         )
     return Targets.from_lines(_NAME, by, zip(classes, values, strict=True))
+
+
+def _records(frame: pd.DataFrame) -> Iterator[Record]:
+    """A frame, as the lines of a file would be."""
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(named) if named else frame
+    yield Record(1, list(map(str, frame.columns)))
+    for line, row in enumerate(frame.itertuples(index=False, name=None), 2):
+        if filled(cells := list(map(_cell, row))):
+            yield Record(line, cells)
+
+
+def _cell(value: Any) -> str:
+    if pd.isna(value) is True:
+        return ""
+    return Typed(value) if isinstance(value, Real) and not isinstance(value, bool) else str(value)
 
 
 def _lines(mapping: Any, fields: int, above: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:

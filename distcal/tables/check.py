@@ -2,25 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
 from distcal.engines.partitions import Partitions
 from distcal.errors import InputError
+from distcal.kernels.arrays import Matrix
 from distcal.options import Options
 from distcal.solvers.engine import Scores
 from distcal.tables.columns import Columns, require_numeric
 from distcal.tables.reconcile import require_same_strata
 from distcal.tables.row_sums import OrderSource, to_probabilities
 from distcal.tables.scan import Raw, Scan, as_raw, scan
+from distcal.tables.skipping import Skipped
 from distcal.tables.source import Table, read_piece
 from distcal.tables.stratum_index import StratumIndex
+from distcal.tables.tags import tag
 from distcal.tables.targets import Targets
 
 
 @dataclass(frozen=True)
 class Checked:
+    """All but `skipped` is of the rows kept, in chunks that are never empty."""
+
     table: Table
     inputs: Partitions[pa.Table]
     """The columns that were checked. A task that also uses `scores` reads them only once."""
@@ -29,6 +34,15 @@ class Checked:
     order_source: OrderSource
     scan: Scan
     notes: list[str]
+    skipped: Skipped | None = field(default=None, kw_only=True)
+
+    @property
+    def skipped_rows(self) -> int:
+        return 0 if self.skipped is None else self.skipped.rows
+
+    def in_place(self, q: Partitions[Matrix], classes: int) -> Partitions[Matrix]:
+        """Results for the user's own rows, with NaN in those that were skipped."""
+        return q if self.skipped is None else self.skipped.restored(q, classes)
 
     def read(self, names: Sequence[str]) -> Partitions[pa.Table]:
         """Other columns, row for row with `scores`."""
@@ -42,21 +56,53 @@ def check(
     if not table.sizes:
         raise InputError(f"{table.name} has no rows. Check the step that wrote it.")
     require_numeric(table.name, table.schema, columns.numbers)
-    index = StratumIndex(targets, table.name, table.schema) if targets and columns.by else None
-    inputs = table.pieces.view(read_piece, columns.inputs)
-    raw = inputs.view(as_raw, columns, index)
-    if len(raw) == 1 or not table.cheap_to_reread:
-        raw = raw.kept()
+    index = None
+    if targets and columns.by:
+        index = StratumIndex(targets, table.name, table.schema, columns.by)
+    inputs, kind = table.pieces.view(read_piece, columns.inputs), options.input_kind
+    notes = [*tag(table.schema, "notes", []), *(targets.notes if targets else ())]
 
-    first_rows, kind = table.first_rows, options.input_kind
-    found = raw.sum(scan, table.pieces, first_rows, columns, index, kind).get()
-    found.faults.refuse(table.name)
+    def scanned(table: Table, raw: Partitions[Raw]) -> Scan:
+        return raw.sum(scan, table.pieces, table.first_rows, columns, index, kind).get()
+
+    # A clean table takes one pass. Only one that needs mending pays for more.
+    raw = _raw(table, inputs, columns, index)
+    found = scanned(table, raw)
+    if index is not None and found.strangers:
+        strata = table.pieces.view(read_piece, index.by)
+        if respelled := index.respelled(strata.collect(index.spellings, table.first_rows)):
+            raw = _raw(table, inputs, columns, index := respelled)
+            found = scanned(table, raw)
+    faults, skipped = found.faults, None
+    if options.on_bad_row == "refuse" or not faults.skippable:
+        faults.refuse(table.name)
+    if faults.found:
+        skipped = Skipped(table, inputs, raw, kind, len(found.stratum_rows))
+        if skipped.rows == found.rows:
+            raise InputError(f"{table.name} has no rows but bad ones: {faults.in_brief()}.")
+        notes.append(
+            f"Skipped {skipped.rows:,} of {found.rows:,} rows, whose results are empty: "
+            f"{faults.in_brief()}."
+        )
+        table, inputs, raw = skipped.kept_table(), skipped.kept(inputs), skipped.kept(raw)
+        # The skipped rows are in the output, so they are part of what identifies the input.
+        found = replace(scanned(table, raw), fingerprint=found.fingerprint)
     if targets is not None:
-        require_same_strata(table.name, targets, found)
+        require_same_strata(table.name, targets, found, skipped.losses if skipped else None)
     if not 0 < found.weight < math.inf:
         raise InputError(
             f"The weights in {columns.weight!r} sum to {found.weight:g}. Their sum must be "
             "positive and finite."
         )
-    made = to_probabilities(table.name, raw, first_rows, found, options)
-    return Checked(table, inputs, raw, made.scores, made.order_source, found, made.notes)
+    made = to_probabilities(table.name, raw, table.row_numbers, found, options)
+    notes += made.notes
+    return Checked(
+        table, inputs, raw, made.scores, made.order_source, found, notes, skipped=skipped
+    )
+
+
+def _raw(
+    table: Table, inputs: Partitions[pa.Table], columns: Columns, index: StratumIndex | None
+) -> Partitions[Raw]:
+    raw = inputs.view(as_raw, columns, index)
+    return raw.kept() if len(raw) == 1 or not table.cheap_to_reread else raw

@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.options import Options
+from distcal.tables.names import Names, find_column, without_prefix
 from distcal.tables.names import listed as listed
 from distcal.tables.targets import Targets
-from distcal.tables.text import is_text
+from distcal.tables.text import is_text, safe_cell
 
 
 @dataclass(frozen=True)
@@ -35,46 +36,69 @@ class Columns:
 def match_columns(table: str, names: Sequence[str], targets: Targets, options: Options) -> Columns:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{table} has more than one column named {repeated[0]!r}. Rename one.")
-    named = {options.weight: "--weight"} | dict.fromkeys(targets.by, "--by")
-    for name, flag in named.items():
-        if name is not None and name not in names:
-            raise InputError(f"{table} has no column {name!r} for {flag}. It has {listed(names)}.")
+    weight = options.weight
+    weight = None if weight is None else find_column(table, names, weight, "--weight")
+    by = tuple(find_column(table, names, name, "--by") for name in targets.by)
     prefix = options.input_prefix
-    offered = [name for name in names if name not in named]
+    offered = [name for name in names if name not in (weight, *by)]
     if options.columns is not None:
-        chosen = [_chosen(table, offered, prefix, wanted) for wanted in options.columns]
+        chosen = chosen_columns(table, offered, prefix, options.columns)
         offered = [name for name in offered if name in chosen]
 
-    class_of = {}
+    present = set(names)
+    result_of = {label: options.output_prefix + label for label in targets.classes}
+    # In a CSV file that distcal wrote, a name that looks like a formula has an apostrophe.
+    result_of |= {c: safe_cell(name) for c, name in result_of.items() if safe_cell(name) in present}
+    results = set(result_of.values())
+    # A result is never taken for a score that is there, or `verify` would compare it to itself.
+    others, every = Names(table, (n for n in offered if n not in results)), Names(table, offered)
+    class_of: dict[str, str] = {}
     for label in targets.classes:
-        # A result is never taken for a score that is there, or `verify` would compare it to itself.
-        others = [name for name in offered if name != options.output_prefix + label]
-        column = _column_for(label, others, prefix) or _column_for(label, offered, prefix)
-        if column is None or column in class_of:
+        column = _column_for(label, others, prefix) or _column_for(label, every, prefix)
+        if column is None:
             place = table if options.columns is None else "--columns"
             raise InputError(
                 f"{targets.name} has a total for class {label!r}, but {place} has no column "
                 f"{prefix + label!r} or {label!r} for it, only {listed(offered)}. Make the names "
                 "agree, or set --input-prefix."
             )
-        class_of[column] = label
-    for name in offered:
-        looks_like_scores = options.columns is not None or (prefix and name.startswith(prefix))
-        is_result = name in (options.output_prefix + label for label in targets.classes)
-        if looks_like_scores and name not in class_of and not is_result:
+        if class_of.setdefault(column, label) != label:
             raise InputError(
-                f"{targets.name} has no total for class {name.removeprefix(prefix)!r} (column "
-                f"{name!r}). Add that row, or leave the column out with --columns."
+                f"{targets.name} has totals for both {class_of[column]!r} and {label!r}, but "
+                f"{table} has only the column {column!r} for them. Keep one, or add a column."
+            )
+    for name in offered:
+        bare = without_prefix(name, prefix) if prefix else None
+        looks_like_scores = options.columns is not None or bare is not None
+        if looks_like_scores and name not in class_of and name not in results:
+            raise InputError(
+                f"{targets.name} has no total for class {bare or name!r} (column {name!r}). Add "
+                "that row, or leave the column out with --columns."
             )
 
     scores = [name for name in offered if name in class_of]
     classes = [class_of[name] for name in scores]
-    results = [options.output_prefix + label for label in classes]
-    return Columns(classes, scores, results, options.weight, targets.by)
+    return Columns(classes, scores, [result_of[label] for label in classes], weight, by)
+
+
+def chosen_columns(
+    table: str, names: Sequence[str], prefix: str, wanted: Iterable[str]
+) -> set[str]:
+    """The table's own names for the --columns, which may leave out the prefix."""
+    lookup, exact, chosen = Names(table, names), set(names), set()
+    for name in wanted:
+        column = name if name in exact else _column_for(name, lookup, prefix)
+        if column is None:
+            raise InputError(
+                f"{table} has no column {name!r} for --columns. It has {listed(names)}."
+            )
+        chosen.add(column)
+    return chosen
 
 
 def require_results_absent(table: str, names: Sequence[str], columns: Columns) -> None:
-    if taken := [name for name in columns.results if name in names]:
+    present = set(names)
+    if taken := [name for name in columns.results if name in present]:
         raise InputError(
             f"{table} already has {listed(taken)}, and an input column is never overwritten. "
             "Choose another --output-prefix."
@@ -83,7 +107,7 @@ def require_results_absent(table: str, names: Sequence[str], columns: Columns) -
 
 def require_numeric(table: str, schema: pa.Schema, names: Iterable[str]) -> None:
     for name in names:
-        if name not in schema.names:
+        if schema.get_field_index(name) < 0:
             raise InputError(
                 f"{table} has no column {name!r}. Give a table that `distcal run` wrote, with "
                 "the same --output-prefix."
@@ -100,12 +124,9 @@ def is_numeric(kind: pa.DataType) -> bool:
     return any(test(kind) for test in tests)
 
 
-def _column_for(label: str, names: Sequence[str], prefix: str) -> str | None:
-    return next((name for name in (prefix + label, label) if name in names), None)
+def _column_for(label: str, names: Names, prefix: str) -> str | None:
+    return names.find(prefix + label) or names.find(label)
 
 
 def _chosen(table: str, names: Sequence[str], prefix: str, wanted: str) -> str:
-    column = wanted if wanted in names else _column_for(wanted, names, prefix)
-    if column is None:
-        raise InputError(f"{table} has no column {wanted!r} for --columns. It has {listed(names)}.")
-    return column
+    return chosen_columns(table, names, prefix, [wanted]).pop()

@@ -1,150 +1,99 @@
-"""A CSV file as pieces: byte ranges that begin and end on whole records.
+"""A table saved as separated text.
 
 Every column is read as text, so that whatever distcal does not use passes through unchanged.
 """
 
 import codecs
-import csv
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
+from itertools import islice
+from typing import IO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from numpy.typing import NDArray
 
 from distcal.errors import InputError
-from distcal.kernels.arrays import Integers, compiled
+from distcal.options import Options
 from distcal.storage import Location
+from distcal.tables import header
+from distcal.tables.csv_pieces import CsvPiece, Layout, Splitter, write_rows
+from distcal.tables.spool import Spooled
+from distcal.tables.tags import tagged
+from distcal.tables.text_file import UTF8, TextFile
 
 _BLOCK_BYTES = 1 << 22
-_QUOTE, _COMMA, _CR, _LF = b'",\r\n'
-_RECORD_START, _FIELD_START, _BARE, _QUOTED, _AFTER_QUOTE = range(5)
-_REMEDY = "Save it as UTF-8, separated by commas, with the column names on the first line."
-
-
-@dataclass(frozen=True)
-class CsvPiece:
-    path: Path
-    names: tuple[str, ...]
-    start: int
-    stop: int
-    first_row: int
-    rows: int
-
-    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
-        with self.path.open("rb") as file:
-            file.seek(self.start)
-            data = file.read(self.stop - self.start)
-        ragged: list[pyarrow.csv.InvalidRow] = []
-
-        def refuse(row: pyarrow.csv.InvalidRow) -> str:
-            ragged.append(row)
-            return "error"
-
-        try:
-            return pyarrow.csv.read_csv(
-                pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(
-                    column_names=self.names, use_threads=False, block_size=_BLOCK_BYTES
-                ),
-                pyarrow.csv.ParseOptions(newlines_in_values=True, invalid_row_handler=refuse),
-                pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(self.names, pa.string()),
-                    include_columns=list(columns or ()),
-                ),
-            )
-        except pa.ArrowInvalid as error:
-            if not ragged:
-                raise InputError(f"{self.path} is not readable CSV ({error}). {_REMEDY}") from error
-            row = ragged[0]
-            raise InputError(
-                f"Row {self.first_row + row.number:,} of {self.path} has {row.actual_columns} "
-                f"fields, but the header has {row.expected_columns}: {row.text[:200]!r}. Give "
-                "every row all its fields, and put quotes around text that holds a comma."
-            ) from error
+_GZIP_RATIO = 3  # about what digits shrink by
 
 
 class CsvSource:
     from_text = True
 
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
-        self._path = path.absolute()
-        try:
-            with path.open(encoding="utf-8-sig", newline="") as file:
-                self._names = tuple(next(filter(None, csv.reader(file)), ()))
-        except (UnicodeDecodeError, csv.Error) as error:
-            raise InputError(f"{path} is neither Parquet nor UTF-8 text. {_REMEDY}") from error
-        if len(self._names) < 2:
-            found = f"the single column {self._names[0][:80]!r}" if self._names else "nothing"
-            raise InputError(f"{path} holds {found}. {_REMEDY}")
-        if self._names.count("") > 1:
-            raise InputError(f"{path} has several columns with no name. {_REMEDY}")
-        self.schema = pa.schema([(name, pa.string()) for name in self._names])
-        self.stored_bytes = path.stat().st_size
-        with path.open("rb") as file:
-            start = file.read(1 << 20)
-        lines = max(start.count(b"\n"), start.count(b"\r"), 1)
-        self.row_bytes = 2 * len(start) // lines + 4 * len(self._names)  # as bytes, and as columns
+    def __init__(self, path: Location, name: str, options: Options) -> None:
+        self.name = name
+        recognise = header.score_header(options)
+        self._file = file = TextFile(path, name, options, recognise)
+        records = list(islice(file.records(file.head), header.SAMPLED_ROWS))
+        rows = [record.cells for record in records]
+        at = header.find_header(rows, recognise) if rows else 0
+        if not rows or len(rows[at]) < 2:
+            found = f"the single column {rows[at][0][:80]!r}" if rows else "nothing"
+            raise InputError(
+                f"{name} holds {found}. Give a table with a column for each class, and if its "
+                "separator is unusual, name that with --separator."
+            )
+        self._header_lines, self._sample = records[at].line, rows[at + 1 :]
+        self._layout = self._laid_out(rows[at], options)
+        self._notes = file.notes + header.title_note(name, rows[:at])
+        self._copy = Spooled(".csv", self._convert)
+        self._blank_rows = 0
+        self.stored_bytes = path.stat().st_size * (_GZIP_RATIO if file.is_gzip else 1)
+        line_bytes = sum(map(len, file.head)) // len(file.head)
+        self.row_bytes = 2 * line_bytes + 4 * self._layout.fields  # as bytes, and as columns
+
+    @property
+    def schema(self) -> pa.Schema:
+        notes = list(self._notes)
+        if count := self._blank_rows:
+            notes.append(f"Rows of {self.name} that hold only separators were left out: {count:,}.")
+        return tagged(self._layout.schema, notes=notes)
 
     def cheap_to_reread(self, most_rows: int) -> bool:
         return False
 
     def split(self, most_rows: int, spool: Callable[[], Location]) -> list[CsvPiece]:
-        starts: list[int] = []
-        state, records = _RECORD_START, 0
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        with self._path.open("rb") as file:
-            offset = 3 if file.read(3) == b"\xef\xbb\xbf" else 0
-            file.seek(offset)
-            while block := file.read(_BLOCK_BYTES):
-                try:
-                    decoder.decode(block)
-                except UnicodeDecodeError as error:
-                    before = _record_starts(
-                        np.frombuffer(block[: error.start + 1], np.uint8), state
-                    )[0]
-                    row = records + len(before) - 1
-                    raise InputError(
-                        f"Row {row:,} of {self.name} is not UTF-8. {_REMEDY}"
-                    ) from error
-                found, state = _record_starts(np.frombuffer(block, np.uint8), state)
-                numbers = np.arange(records, records + len(found))  # the header's is 0
-                starts += (
-                    found[(numbers > 0) & ((numbers - 1) % most_rows == 0)] + offset
-                ).tolist()
-                records, offset = records + len(found), offset + len(block)
-        rows = records - 1
-        if state == _QUOTED:
-            raise InputError(
-                f"Row {rows:,} of {self.name} opens a quote that is never closed. Close it, and "
-                'write a quote inside quoted text as "".'
-            )
-        spans = zip(starts, [*starts[1:], offset], range(0, rows, most_rows), strict=False)
-        return [
-            CsvPiece(self._path, self._names, start, stop, first, min(most_rows, rows - first))
-            for start, stop, first in spans
-        ]
-
-
-@compiled
-def _record_starts(data: NDArray[np.uint8], state: int) -> tuple[Integers, int]:
-    """Where records begin. A quoted line break ends nothing, and a blank line is no record."""
-    starts = np.empty(len(data) // 2 + 1, np.int64)
-    count = 0
-    for k, byte in enumerate(data):
-        if state == _QUOTED:
-            state = _AFTER_QUOTE if byte == _QUOTE else _QUOTED
-        elif byte in (_LF, _CR):
-            state = _RECORD_START
+        file = self._file
+        if file.is_gzip or file.is_padded or file.encoding != UTF8:
+            path, start = self._copy.location(spool), 0
         else:
-            if state == _RECORD_START:
-                starts[count] = k
-                count += 1
-            if byte == _COMMA:
-                state = _FIELD_START
+            with file.unzipped() as stream:
+                start = 3 if stream.read(3) == codecs.BOM_UTF8 else 0
+            path, start = file.path, start + len("".join(file.head[: self._header_lines]).encode())
+        splitter = Splitter(self.name, self._layout, _BLOCK_BYTES)
+        pieces = splitter.split(path, start, most_rows)
+        self._blank_rows = splitter.blank_rows
+        header.refuse_total_row(self.name, splitter.last_row, self._sample)
+        return pieces
+
+    def _laid_out(self, names: list[str], options: Options) -> Layout:
+        """A separator may end every row, or the header, or both."""
+        sample, separator = self._sample, self._file.separator
+        width = header.extent(names)
+        width = max(width, min(len(names), max(map(header.extent, sample), default=0)))
+        fields = max(width, len(sample[0]) if sample else 0)
+        if sum(len(row) == fields for row in sample) <= sum(len(r) == len(names) for r in sample):
+            fields = len(names)
+        names = header.column_names(names[:width])
+        marks = header.decimal_marks(names, sample, options, self._file.default_mark)
+        return Layout.of(names, marks, separator, fields)
+
+    def _convert(self, copy: IO[bytes]) -> None:
+        """The rows as UTF-8, unzipped and without the space after each separator."""
+        file = self._file
+        with file.text() as text:
+            for _ in range(self._header_lines):
+                text.readline()
+            if file.is_padded:
+                rows = (record.cells for record in file.records(text, self._header_lines))
+                write_rows(rows, copy, file.separator)
             else:
-                state = _QUOTED if byte == _QUOTE and state != _BARE else _BARE
-    return starts[:count], state
+                while block := text.read(_BLOCK_BYTES):
+                    copy.write(block.encode())

@@ -7,14 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.errors import InputError
+from distcal.kernels.arrays import Integers
 
 _EXAMPLES = 5
+
+RowNumbers = int | Integers
+"""From 0: that of a piece's first row if the others follow it, or else every row's."""
 
 
 @dataclass(frozen=True)
 class Cause:
     problem: str  # completes "3 rows with ..."
     remedy: str
+    skippable: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,11 +28,17 @@ class Faults:
 
     @classmethod
     def where(
-        cls, bad: NDArray[np.bool_], cause: Cause, first_row: int, describe: Callable[[int], str]
+        cls,
+        bad: NDArray[np.bool_],
+        cause: Cause,
+        numbers: RowNumbers,
+        describe: Callable[[int], str],
     ) -> "Faults":
         """Rows are numbered from 1, not counting a header."""
         rows = np.flatnonzero(bad).tolist()
-        examples = [f"row {first_row + i + 1:,}: {describe(i)}" for i in rows[:_EXAMPLES]]
+        first = rows[:_EXAMPLES]
+        named = numbers[first] if isinstance(numbers, np.ndarray) else np.add(first, numbers)
+        examples = [f"row {n + 1:,}: {describe(i)}" for i, n in zip(first, named, strict=True)]
         return cls({cause: (len(rows), examples)} if rows else {})
 
     def __add__(self, other: "Faults") -> "Faults":
@@ -37,6 +48,17 @@ class Faults:
             found[cause] = (earlier_count + count, (earlier + examples)[:_EXAMPLES])
         return Faults(found)
 
+    @property
+    def skippable(self) -> bool:
+        return all(cause.skippable for cause in self.found)
+
+    def in_brief(self) -> str:
+        return "; ".join(
+            f"{count:,} with {cause.problem} ({', '.join(e.partition(':')[0] for e in examples)}"
+            f"{' and more' * (count > len(examples))})"
+            for cause, (count, examples) in self.found.items()
+        )
+
     def refuse(self, table: str) -> None:
         """Raise, if there are any."""
         lines = []
@@ -44,5 +66,7 @@ class Faults:
             lines.append(f"{table} has {count:,} row{'s' * (count > 1)} with {cause.problem}:")
             lines += [f"  {example}" for example in examples]
             lines.append(cause.remedy)
+        if lines and self.skippable:
+            lines.append("Or add --on-bad-row skip, to keep such rows with empty results.")
         if lines:
             raise InputError("\n".join(lines))

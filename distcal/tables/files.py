@@ -1,25 +1,29 @@
-"""Opening a table on disk, whatever its format."""
-
-from pathlib import Path
+"""Opening a stored table, whatever its format."""
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.storage import PathName
+from distcal.storage import PathName, locate, shown
 from distcal.tables.csv_source import CsvSource
+from distcal.tables.formats import format_of, permitted
 from distcal.tables.parquet_source import ParquetSource
+from distcal.tables.sheet_source import SheetSource
 from distcal.tables.source import Source
+from distcal.tables.stat_source import StatSource
 
 
 def open_table(given: PathName, options: Options) -> Source:
-    path = Path(given)
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Give a Parquet file or folder, or a CSV file.")
-    try:
-        return ParquetSource(path) if path.is_dir() or _is_parquet(path) else CsvSource(path)
-    except PermissionError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-
-
-def _is_parquet(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"PAR1" or path.suffix.lower() in (".parquet", ".pq")
+    path, name = locate(given), shown(given)
+    with permitted(name):
+        if not path.exists():
+            raise InputError(
+                f"{name} does not exist. Give a Parquet file or folder, or a CSV, xlsx, Stata or "
+                "SPSS file."
+            )
+        found = format_of(path, name)
+        if found == "Parquet":
+            return ParquetSource(path, name)
+        if found == "xlsx":
+            return SheetSource(path, name, options)
+        if found == "text":
+            return CsvSource(path, name, options)
+        return StatSource(path, name, found, options.encoding)

@@ -46,7 +46,8 @@ class Prepared(Checked):
 def prepare(table: Table, columns: Columns, targets: Targets, options: Options) -> Prepared:
     checked = check(table, columns, options, targets)
     found = checked.scan
-    notes = checked.notes + reconcile(table, columns, targets, found, options)
+    losses = checked.skipped.losses if checked.skipped else None
+    notes = checked.notes + reconcile(checked.table, columns, targets, found, options, losses)
 
     scores, totals = checked.scores, targets.in_order_of(columns.classes)
     strata = checked.raw.view(attrgetter("strata")) if columns.by else None

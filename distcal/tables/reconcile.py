@@ -3,23 +3,39 @@
 import math
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from distcal.errors import InputError
-from distcal.kernels.arrays import Vector
+from distcal.kernels.arrays import Matrix, Vector
 from distcal.options import Options
 from distcal.tables.columns import Columns, is_numeric
 from distcal.tables.scan import Scan, as_matrix
+from distcal.tables.skipping import Losses
 from distcal.tables.source import Piece, Table
 from distcal.tables.stratum_index import MOST_NAMED
 from distcal.tables.targets import Targets, describe
 from distcal.tables.text import is_text
 
 _WEIGHT_NAME = re.compile(r"weight|wgt|^wt|wt$", re.IGNORECASE)
+_WITH_SKIPPED = "counts with the skipped rows"
+_TREATMENTS = {
+    _WITH_SKIPPED: "count the skipped rows too, so they were scaled down to the rows kept, with "
+    "each class's share unchanged. That takes the skipped rows to be like the others",
+    "counts": "fit the rows kept, which meet them in full",
+    "shares": "are proportions, which hold among the rows kept",
+}
 
 
-def require_same_strata(table: str, targets: Targets, found: Scan) -> None:
+class _Reading(NamedTuple):
+    """What a stratum's totals are, and what they should sum to."""
+
+    unit: str
+    whole: float
+
+
+def require_same_strata(table: str, targets: Targets, found: Scan, losses: Losses | None) -> None:
     complaints = []
     if found.strangers:
         names = some([describe(targets.by, key) for key in found.strangers], counted=False)
@@ -27,7 +43,8 @@ def require_same_strata(table: str, targets: Targets, found: Scan) -> None:
             f"{table} has {found.rows - found.stratum_rows.sum():,} rows in strata with no totals "
             f"in {targets.name}: {names}. Add their totals, or remove those rows."
         )
-    unpeopled = np.flatnonzero((found.stratum_rows == 0) & targets.totals.any(axis=1))
+    rows = found.stratum_rows + (losses.rows if losses else 0)
+    unpeopled = np.flatnonzero((rows == 0) & targets.totals.any(axis=1))
     if len(unpeopled):
         names = some([targets.describe(s) for s in unpeopled.tolist()])
         complaints.append(
@@ -39,24 +56,31 @@ def require_same_strata(table: str, targets: Targets, found: Scan) -> None:
 
 
 def reconcile(
-    table: Table, columns: Columns, targets: Targets, found: Scan, options: Options
+    table: Table,
+    columns: Columns,
+    targets: Targets,
+    found: Scan,
+    options: Options,
+    losses: Losses | None,
 ) -> list[str]:
     """Notes on how the targets were rescaled, or a refusal if they do not fit the table."""
+    readings = _readings(targets.totals, found, losses)
+    _require_settled(targets, readings, found, losses, options.rescale_targets)
     rounded: list[str] = []
     forced: list[str] = []
     refused: list[str] = []
-    for s in np.flatnonzero(found.stratum_rows).tolist():
+    for s, reading in readings.items():
         total, weight = math.fsum(targets.totals[s]), float(found.stratum_weights[s])
         stated = f"in stratum {targets.describe(s)} they sum" if targets.by else "they sum"
         stated += f" to {total:,.10g}"
-        if total == weight:
-            continue
-        if reading := _reading(total, weight, len(targets.classes)):
+        if reading:
             unit, whole = reading
             if not math.isclose(total, whole, rel_tol=1e-9):
                 rounded.append(f"{stated}, not {whole:,.10g} as {unit}")
             continue
         held = f"weights that sum to {weight:,.10g}" if columns.weight else f"{weight:,.0f} rows"
+        if losses and losses.rows[s]:
+            held += f" ({weight + losses.weights[s]:,.10g} with the skipped rows)"
         mismatch = f"{stated}, for {held}"
         (forced if options.rescale_targets and total > 0 else refused).append(mismatch)
 
@@ -69,11 +93,12 @@ def reconcile(
             "only their proportions, add --rescale-targets."
         )
     reasons = {"rounding explains": rounded, "--rescale-targets asks": forced}
-    return [
+    notes = [
         f"{totals} were rescaled, as {why}: {some(cases)}."
         for why, cases in reasons.items()
         if cases
     ]
+    return (_treatment(targets, readings, found, losses) if losses else []) + notes
 
 
 def some(items: Sequence[str], counted: bool = True) -> str:
@@ -82,19 +107,76 @@ def some(items: Sequence[str], counted: bool = True) -> str:
     return "; ".join(items[:MOST_NAMED]) + more
 
 
-def _reading(total: float, weight: float, classes: int) -> tuple[str, float] | None:
-    """What totals with this sum are and what they should sum to, or None if no reading fits."""
+def _readings(totals: Matrix, found: Scan, losses: Losses | None) -> dict[int, _Reading | None]:
+    """For each stratum that has rows."""
+    readings = {}
+    for s in np.flatnonzero(found.stratum_rows).tolist():
+        total, weight, gross = math.fsum(totals[s]), float(found.stratum_weights[s]), None
+        if losses and losses.rows[s]:
+            # A row with no usable weight may have had any, up to the heaviest row's.
+            least = weight + float(losses.weights[s])
+            gross = min(max(total, least), least + int(losses.unweighed[s]) * losses.heaviest)
+        readings[s] = _reading(total, weight, totals.shape[1], gross)
+    return readings
+
+
+def _reading(
+    total: float, weight: float, classes: int, gross: float | None = None
+) -> _Reading | None:
+    """None if no reading fits. `gross` is the weight with that of the skipped rows."""
+    if total == weight:
+        return _Reading("counts", weight)
     readings = [
         ("counts", weight, max(1e-4 * weight, classes)),
         ("shares", 1.0, 0.01),
         ("percentages", 100.0, 1.0),
     ]
+    if gross is not None:
+        readings.append((_WITH_SKIPPED, gross, max(1e-4 * gross, classes)))
     fitting = [
-        (abs(total - whole) / max(whole, total), unit, whole)
+        _Reading(unit, whole)
         for unit, whole, slack in readings
         if min(total, whole) > 0 and abs(total - whole) <= slack * (1 + 1e-9)
     ]
-    return min(fitting)[1:] if fitting else None
+    return min(fitting, key=lambda r: round(abs(math.log(total / r.whole)), 9), default=None)
+
+
+def _require_settled(
+    targets: Targets,
+    readings: dict[int, _Reading | None],
+    found: Scan,
+    losses: Losses | None,
+    rescale: bool,
+) -> None:
+    """A doubt goes if the table fits only the reading that was taken, or if it changes nothing."""
+    if targets.doubt is None:
+        return
+    ours, other = targets.totals, targets.doubt.other_totals
+    fits, other_fits = all(readings.values()), all(_readings(other, found, losses).values())
+    same_shares = np.allclose(ours.T * other.sum(axis=1), other.T * ours.sum(axis=1), 1e-12, 0)
+    if not ((fits and not other_fits) or (same_shares and (fits or rescale or not other_fits))):
+        raise InputError(targets.doubt.complaint)
+
+
+def _treatment(
+    targets: Targets, readings: dict[int, _Reading | None], found: Scan, losses: Losses
+) -> list[str]:
+    """How the totals were treated, wherever rows were skipped."""
+    cases: dict[str, list[str]] = {words: [] for words in _TREATMENTS.values()}
+    for s in np.flatnonzero(losses.rows).tolist():
+        case = f"{targets.describe(s)}, " if targets.by else ""
+        if s not in readings:
+            cases.setdefault("are not met where every row was skipped", []).append(case[:-2])
+            continue
+        reading, kept = readings[s], f"a weight of {found.stratum_weights[s]:,.10g} kept"
+        unit = reading.unit if reading and reading.unit in _TREATMENTS else "shares"
+        whole = f" of {math.fsum(targets.totals[s]):,.10g}" if unit == _WITH_SKIPPED else ""
+        cases[_TREATMENTS[unit]].append(case + kept + whole)
+    return [
+        f"The totals in {targets.name} {words} ({some(where)})."
+        for words, where in cases.items()
+        if where
+    ]
 
 
 def _weight_hint(table: Table, columns: Columns, targets: Targets, found: Scan) -> str:

@@ -12,7 +12,7 @@ from distcal.kernels import normalise
 from distcal.kernels.arrays import Matrix
 from distcal.options import Options
 from distcal.solvers.engine import Scores
-from distcal.tables.faults import Cause, Faults
+from distcal.tables.faults import Cause, Faults, RowNumbers
 from distcal.tables.scan import Raw, Scan
 
 _STORAGE_NOISE = 1e-5
@@ -29,7 +29,7 @@ class Probabilities:
 
 
 def to_probabilities(
-    table: str, raw: Partitions[Raw], first_rows: Partitions[int], found: Scan, options: Options
+    table: str, raw: Partitions[Raw], numbers: Partitions[RowNumbers], found: Scan, options: Options
 ) -> Probabilities:
     if options.input_kind in ("logits", "scores"):
         # Such numbers do not compare between rows, so the order can only be the probabilities'.
@@ -41,7 +41,7 @@ def to_probabilities(
         return Probabilities(raw.view(_as_given, whole), "input")
 
     places = max(raw.view(attrgetter("values")).collect(normalise.decimals, whole))
-    raw.sum(_unexplained, first_rows, whole, places).get().refuse(table)
+    raw.sum(_unexplained, numbers, whole, places).get().refuse(table)
     note = (
         f"Rows miss their sum by up to {worst * whole:.2g}, as rounding explains. Each was moved "
         "to the nearest row that sums to 1"
@@ -75,7 +75,7 @@ def _repaired(raw: Raw, whole: float, places: int, raw_order: bool) -> Scores:
     return Scores(p, raw.values if raw_order else p, raw.weight)
 
 
-def _unexplained(raw: Raw, first_row: int, whole: float, places: int) -> Faults:
+def _unexplained(raw: Raw, numbers: RowNumbers, whole: float, places: int) -> Faults:
     rounding = min(len(raw.values) * 0.5 * 10.0**-places, _MOST_ROUNDING) * (1 + 1e-4)
     cause = Cause(
         f"scores that do not sum to {whole:g}, by more than rounding explains",
@@ -84,4 +84,4 @@ def _unexplained(raw: Raw, first_row: int, whole: float, places: int) -> Faults:
     )
     sums = raw.values.sum(axis=0)
     bad = np.abs(sums / whole - 1) > max(rounding, _STORAGE_NOISE)
-    return Faults.where(bad, cause, first_row, lambda row: f"the sum is {sums[row]:.8g}")
+    return Faults.where(bad, cause, numbers, lambda row: f"the sum is {sums[row]:.8g}")

@@ -13,22 +13,32 @@ from distcal.kernels.hashing import DistinctCounter, fingerprint, hash_rows
 from distcal.options import InputKind
 from distcal.tables.columns import Columns
 from distcal.tables.faults import Cause, Faults
+from distcal.tables.numerals import parse_numbers
 from distcal.tables.source import Piece
 from distcal.tables.stratum_index import MOST_NAMED, StratumIndex
 from distcal.tables.targets import Key
-from distcal.tables.text import parse_numbers
+from distcal.tables.text import is_text, numbers_in
 
 _FIX = "Correct those rows or remove them."
-_MISSING = Cause("a score that is missing or not a number", _FIX)
-_INFINITE = Cause("an infinite score", _FIX)
-_NEGATIVE = Cause("a negative score", f"{_FIX} If the scores are logits, add --input-kind logits.")
+_MISSING = Cause("a score that is missing or not a number", _FIX, skippable=True)
+_INFINITE = Cause("an infinite score", _FIX, skippable=True)
+_NEGATIVE = Cause(
+    "a negative score", f"{_FIX} If the scores are logits, add --input-kind logits.", skippable=True
+)
 _EMPTY = Cause(
     "no probability for any class",
     "Give those rows scores or remove them: kept in order, one would flatten every class.",
+    skippable=True,
 )
 _WEIGHT = Cause(
     "a weight that is missing, negative, infinite or not a number",
     f"{_FIX} A weight of 0 keeps a row out of the totals.",
+    skippable=True,
+)
+_MARK = Cause(
+    "a number whose decimal mark is in doubt, or is not that of the first rows",
+    "If the first rows do not show the mark, give --decimal '.' or --decimal ','. Otherwise "
+    "write all of a column's numbers alike.",
 )
 
 
@@ -76,7 +86,7 @@ def as_matrix(table: pa.Table, names: Sequence[str]) -> Matrix:
     values = np.empty((len(names), table.num_rows))
     for j, name in enumerate(names):
         # Adding 0 turns −0 into 0, whose bits a hash would tell apart.
-        np.add(parse_numbers(table[name]).to_numpy(), 0.0, out=values[j])
+        np.add(numbers_in(table, name).to_numpy(), 0.0, out=values[j])
     return values
 
 
@@ -120,26 +130,50 @@ def scan(
     )
 
 
-def _faults(raw: Raw, piece: Piece, first_row: int, columns: Columns, kind: InputKind) -> Faults:
-    def cells(bad: NDArray[np.bool_], cause: Cause, names: Sequence[str]) -> Faults:
-        if not bad.any():
-            return Faults()
-        table = piece.read(names)  # to quote the cell as the user wrote it
+def bad_weights(weight: Vector) -> NDArray[np.bool_]:
+    return ~((weight >= 0) & (weight < np.inf))
 
+
+def bad_rows(raw: Raw, kind: InputKind) -> NDArray[np.bool_]:
+    bad = bad_weights(raw.weight)
+    for cells in _bad_scores(raw.values, kind).values():
+        bad |= cells.any(axis=0)
+    return bad
+
+
+def _bad_scores(values: Matrix, kind: InputKind) -> dict[Cause, NDArray[np.bool_]]:
+    nothing = -np.inf if kind == "logits" else 0.0  # the score that stands for probability 0
+    return {
+        _MISSING: np.isnan(values),
+        _INFINITE: values == np.inf,
+        _NEGATIVE: values < nothing,
+        _EMPTY: (values == nothing).all(axis=0, keepdims=True),
+    }
+
+
+def _faults(raw: Raw, piece: Piece, first_row: int, columns: Columns, kind: InputKind) -> Faults:
+    causes = _bad_scores(raw.values, kind) | {_WEIGHT: bad_weights(raw.weight)[None]}
+    if not any(bad.any() for bad in causes.values()):
+        return Faults()
+    table = piece.read(columns.numbers)  # to quote the cell as the user wrote it
+    unread = np.isnan(np.vstack([raw.values, raw.weight])[: len(columns.numbers)])
+    for cells, column in zip(unread, table.columns, strict=True):
+        cells &= _are_numerals(column) if cells.any() and is_text(column.type) else False
+    causes = {_MARK: unread} if unread.any() else causes
+
+    def where(cause: Cause, bad: NDArray[np.bool_]) -> Faults:
         def describe(row: int) -> str:
-            name = names[int(bad[:, row].argmax())]
+            if cause is _EMPTY:
+                return f"every score is {raw.values[0, row]:g}"
+            name = columns.numbers[-1 if cause is _WEIGHT else int(bad[:, row].argmax())]
             cell = table[name][row].as_py()
             return f"{name} is {'empty' if cell in (None, '') else repr(cell)[:60]}"
 
         return Faults.where(np.logical_or.reduce(bad), cause, first_row, describe)
 
-    nothing = -np.inf if kind == "logits" else 0.0  # the score that stands for probability 0
-    values, weight, _ = raw
-    empty = np.logical_and.reduce(values == nothing)
-    return (
-        cells(np.isnan(values), _MISSING, columns.scores)
-        + cells(values == np.inf, _INFINITE, columns.scores)
-        + cells(values < nothing, _NEGATIVE, columns.scores)
-        + Faults.where(empty, _EMPTY, first_row, lambda _: f"every score is {nothing:g}")
-        + cells(~((weight >= 0) & (weight < np.inf))[None], _WEIGHT, columns.numbers[-1:])
-    )
+    return sum((where(cause, bad) for cause, bad in causes.items()), Faults())
+
+
+def _are_numerals(column: pa.ChunkedArray) -> NDArray[np.bool_]:
+    point, comma = (parse_numbers(column, mark).to_numpy() for mark in (".", ","))
+    return np.asarray(~np.isnan(np.fmax(point, comma)))

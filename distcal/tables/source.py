@@ -10,7 +10,9 @@ import pyarrow as pa
 
 from distcal.engines.partitions import Partitions
 from distcal.engines.sizing import Limits
+from distcal.kernels.arrays import Integers
 from distcal.storage import Location
+from distcal.tables.faults import RowNumbers
 
 
 class Piece(Protocol):
@@ -62,10 +64,17 @@ class Table:
     sizes: Sequence[int]
     limits: Limits
     cheap_to_reread: bool = True
+    origins: Partitions[Integers] | None = None
+    """If rows were set aside: where each that remains is in the user's table."""
 
     @property
     def first_rows(self) -> Partitions[int]:
         return self.pieces.like(accumulate(self.sizes[:-1], initial=0))
+
+    @property
+    def row_numbers(self) -> Partitions[RowNumbers]:
+        """For messages, which must count as the user does."""
+        return self.first_rows if self.origins is None else self.origins
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,27 @@
 """The known totals, for each class in each stratum."""
 
-import csv
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
-from distcal.options import Options
-from distcal.storage import PathName
+from distcal.tables import caps
+from distcal.tables.names import listed
 
 Key = tuple[str, ...]
 """A stratum's value in each `by` column. A table without strata is the one stratum ()."""
+
+
+class Doubt(NamedTuple):
+    """A file that does not show whether 1,234 is above a thousand. The table may yet settle it."""
+
+    other_totals: Matrix
+    complaint: str
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,9 @@ class Targets:
     strata: list[Key]
     classes: list[str]
     totals: Matrix  # strata × classes
+    notes: Sequence[str] = ()
+    """What was assumed in reading them."""
+    doubt: Doubt | None = None
 
     @classmethod
     def from_lines(cls, name: str, by: Sequence[str], lines: Iterable[Sequence[Any]]) -> "Targets":
@@ -38,7 +46,9 @@ class Targets:
             if label in found.setdefault(key, {}):
                 raise InputError(f"{name} gives {cell} twice. Keep one total for it.")
             found[key][label] = _total(name, cell, total)
+            caps.require_few_strata(name, len(found))
         classes = list(dict.fromkeys(label for totals in found.values() for label in totals))
+        caps.require_few_classes(name, len(classes))
         if len(classes) < 2:
             raise InputError(f"{name} must give at least two classes, not {len(classes)}.")
         for key, totals in found.items():
@@ -46,7 +56,8 @@ class Targets:
                 label = next(label for label in classes if label not in totals)
                 raise InputError(
                     f"{name} has no total for class {label!r}{_in_stratum(by, key)}. Add that "
-                    "row, with 0 if the class is absent there."
+                    "row, with 0 if the class is absent there, and spell each name alike "
+                    f"throughout. The classes are {listed(classes)}."
                 )
         if not 0 < sum(sum(totals.values()) for totals in found.values()) < math.inf:
             raise InputError(f"The totals in {name} must have a positive, finite sum.")
@@ -55,7 +66,8 @@ class Targets:
         return cls(name, tuple(by), strata, classes, table)
 
     def in_order_of(self, classes: Sequence[str]) -> Matrix:
-        return self.totals.take([self.classes.index(label) for label in classes], axis=1)
+        places = {label: j for j, label in enumerate(self.classes)}
+        return self.totals.take([places[label] for label in classes], axis=1)
 
     def describe(self, stratum: int) -> str:
         return describe(self.by, self.strata[stratum])
@@ -63,33 +75,6 @@ class Targets:
 
 def describe(by: Sequence[str], key: Key) -> str:
     return ", ".join(f"{column}={value[:60]!r}" for column, value in zip(by, key, strict=True))
-
-
-def read_targets(given: PathName, options: Options) -> Targets:
-    path, by = Path(given), options.by or ()
-    wanted = [*by, "class", "total"]
-    remedy = f"Write a UTF-8 CSV file with the header {','.join(wanted)} and a line for each class."
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            lines = [line for line in csv.reader(file) if "".join(line).strip()]
-    except OSError as error:
-        raise InputError(f"The targets file {path} cannot be read: {error.strerror}.") from error
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path} is not UTF-8 text. {remedy}") from error
-    header = [name.strip().lower() for name in lines[0]] if lines else []
-    if sorted(header) != sorted(name.lower() for name in wanted):
-        found = f"the header {','.join(lines[0])[:80]!r}" if lines else "no header"
-        if {"class", "total"} < set(header):
-            remedy += " If other columns name strata, give them to --by."
-        raise InputError(f"{path} has {found}. {remedy}")
-    for line in lines[1:]:
-        if len(line) != len(header):
-            raise InputError(
-                f"{path} has a line of {len(line)} fields, {','.join(line)[:80]!r}. Give it the "
-                f"header's {len(header)}, with no separator between thousands."
-            )
-    fields = [header.index(name.lower()) for name in wanted]
-    return Targets.from_lines(str(path), by, ([line[k] for k in fields] for line in lines[1:]))
 
 
 def _as_text(value: Any) -> str:

@@ -20,6 +20,7 @@ from distcal.tables.check import Checked
 from distcal.tables.columns import Columns
 from distcal.tables.destination import Kind
 from distcal.tables.source import Piece, Table, read_piece
+from distcal.tables.tags import for_output, tag
 
 FORMAT_VERSION = 1
 FORMAT_KEY = b"distcal.format_version"
@@ -29,7 +30,9 @@ MOST_DICTIONARY_ROWS = 50_000
 
 @dataclass(frozen=True)
 class _Encoding:
-    types: dict[str, pa.DataType]  # for columns that were read as text
+    numbers: list[str]  # the scores and weights, if they were read as text
+    types: dict[str, pa.DataType]  # for the other columns that were
+    decimal: str
     metadata: dict[bytes, str]
     few_rows: bool  # distinct ones, so that the scores and results repeat
 
@@ -46,20 +49,11 @@ class Writer:
         self, checked: Checked, q: Partitions[Matrix], affine: AffineMap | None = None
     ) -> Partitions[None]:
         """The writes, as a view, so that they can share a pass with other work."""
-        table, columns = checked.table, self._columns
-        (self._folder / "parts").mkdir()
-        suffix, digits = "csv" if self._kind == "csv" else "parquet", max(5, len(str(len(q))))
-        self._parts = [
-            self._folder / "parts" / f"part-{k:0{digits}}.{suffix}" for k in range(len(q))
-        ]
-        rows = table.pieces.view(_completed, checked.inputs, table.schema)
-        rows = rows.view(with_results, q, columns.results)
-        if self._kind == "csv":
-            return rows.view(_write_csv, table.first_rows, q.like(self._parts))
-        types = _numeric_types(table, columns) if self._from_text else {}
-        self._few_rows = checked.scan.distinct.estimate <= MOST_DICTIONARY_ROWS
-        encoding = _Encoding(types, _metadata(affine), self._few_rows)
-        return rows.view(_write_parquet, encoding, q.like(self._parts))
+        skipped = checked.skipped
+        if skipped is None:
+            return self._writes(checked, checked.table, checked.inputs, q, affine)
+        q = checked.in_place(q, len(self._columns.results))
+        return skipped.by_chunk(self._writes(checked, skipped.whole, skipped.inputs, q, affine))
 
     def finish(self, table: Table) -> Location:
         """Once the parts are written: the staged output."""
@@ -71,10 +65,40 @@ class Writer:
         table.pieces.runner.call(_join, self._parts, joined, self._few_rows).get()
         return joined
 
+    def _writes(
+        self,
+        checked: Checked,
+        table: Table,
+        inputs: Partitions[pa.Table],
+        q: Partitions[Matrix],
+        affine: AffineMap | None,
+    ) -> Partitions[None]:
+        columns = self._columns
+        (self._folder / "parts").mkdir()
+        suffix, digits = "csv" if self._kind == "csv" else "parquet", max(5, len(str(len(q))))
+        self._parts = [
+            self._folder / "parts" / f"part-{k:0{digits}}.{suffix}" for k in range(len(q))
+        ]
+        rows = table.pieces.view(_completed, inputs, table.schema)
+        has_commas = tag(table.schema.field(columns.scores[0]), "decimal") == ","
+        style = text.Style(";", ",") if has_commas else text.Style()
+        if self._kind == "csv":
+            rows = rows.view(with_results, q, list(map(text.safe_cell, columns.results)))
+            return rows.view(
+                _write_csv, columns.numbers, style, table.first_rows, q.like(self._parts)
+            )
+        numbers = columns.numbers if self._from_text else []
+        types = _numeric_types(table, columns, style.decimal) if self._from_text else {}
+        self._few_rows = checked.scan.distinct.estimate <= MOST_DICTIONARY_ROWS
+        encoding = _Encoding(numbers, types, style.decimal, _metadata(affine), self._few_rows)
+        rows = rows.view(with_results, q, columns.results)
+        return rows.view(_write_parquet, encoding, q.like(self._parts))
+
 
 def with_results(table: pa.Table, q: Matrix, names: Sequence[str]) -> pa.Table:
     for name, values in zip(names, q, strict=True):
-        table = table.append_column(name, pa.array(values))
+        skipped = np.isnan(values)
+        table = table.append_column(name, pa.array(values, mask=skipped if skipped.any() else None))
     return table
 
 
@@ -104,11 +128,11 @@ def _completed(piece: Piece, inputs: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table([columns[name] for name in schema.names], schema=schema)
 
 
-def _numeric_types(table: Table, columns: Columns) -> dict[str, pa.DataType]:
+def _numeric_types(table: Table, columns: Columns, decimal: str) -> dict[str, pa.DataType]:
     """Types for a text table's columns, judged on all of it so that every part agrees."""
-    types = dict.fromkeys(columns.numbers, pa.float64())
-    if others := [name for name in table.schema.names if name not in (*types, *columns.by)]:
-        verdicts = table.pieces.view(read_piece, others).collect(text.lossless_types)
+    types, inputs = {}, set(columns.inputs)
+    if others := [name for name in table.schema.names if name not in inputs]:
+        verdicts = table.pieces.view(read_piece, others).collect(text.lossless_types, decimal)
         for name in others:
             if possible := set.intersection(*(verdict[name] for verdict in verdicts)):
                 types[name] = pa.int64() if pa.int64() in possible else pa.float64()
@@ -121,8 +145,16 @@ def _parquet_writer(file: IO[bytes], schema: pa.Schema, few_rows: bool) -> pq.Pa
     return pq.ParquetWriter(file, schema, use_dictionary=repeating)
 
 
+def _as_read(table: pa.Table, names: Sequence[str]) -> pa.Table:
+    for name in names:
+        place = table.schema.get_field_index(name)
+        table = table.set_column(place, name, text.numbers_in(table, name))
+    return table
+
+
 def _write_parquet(table: pa.Table, encoding: _Encoding, path: Location) -> None:
-    table = text.with_types(table, encoding.types)
+    table = text.with_types(_as_read(table, encoding.numbers), encoding.types, encoding.decimal)
+    table = pa.table(table.columns, schema=for_output(table.schema))
     table = table.replace_schema_metadata({**(table.schema.metadata or {}), **encoding.metadata})
     with (
         written_whole(path, drafts=path.parent.parent) as file,
@@ -131,12 +163,17 @@ def _write_parquet(table: pa.Table, encoding: _Encoding, path: Location) -> None
         writer.write_table(table)
 
 
-def _write_csv(table: pa.Table, first_row: int, path: Location) -> None:
+def _write_csv(
+    table: pa.Table, numbers: Sequence[str], style: text.Style, first_row: int, path: Location
+) -> None:
+    # As text, a float32 would be read back as another number, and a missing code as a real one.
+    fields = map(table.schema.field, numbers)
+    table = _as_read(table, [f.name for f in fields if f.type == pa.float32() or tag(f, "missing")])
     with written_whole(path, drafts=path.parent.parent) as file:
         if first_row == 0:
-            file.write(text.csv_header(table.column_names))
+            file.write(text.csv_header(table.column_names, style))
         for batch in table.to_batches(max_chunksize=1 << 16):  # As text, rows are far larger.
-            file.write(text.csv_lines(pa.table(batch)) if len(batch) else b"")
+            file.write(text.csv_lines(pa.table(batch), style) if len(batch) else b"")
 
 
 def _join(parts: Sequence[Location], path: Location, few_rows: bool) -> None:

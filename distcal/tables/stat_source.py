@@ -1,0 +1,119 @@
+"""A Stata or SPSS file. It is copied to Parquet once, some rows at a time, and read from there.
+
+Values stay as they are stored. Their labels, and the codes that mean "missing", go along as tags.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import IO, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from distcal.errors import InputError
+from distcal.storage import Location
+from distcal.tables.parquet_source import ParquetSource
+from distcal.tables.source import Piece
+from distcal.tables.spool import Spooled
+from distcal.tables.tags import tagged
+
+Program = Literal["Stata", "SPSS"]
+
+_CELLS_AT_ONCE = 4_000_000
+_GROUP_ROWS = 1 << 16
+_TYPES = {"double": pa.float64(), "float": pa.float32(), "string": pa.string()}  # or an integer
+_DAY = 86_400_000  # in milliseconds, as are the units and epochs below
+_EPOCHS = {"Stata": -3_653 * _DAY, "SPSS": -141_428 * _DAY}  # 1960, and 14 October 1582
+_MOMENTS = {  # by how the display format begins
+    ("%tc", "%tC"): (pa.timestamp("ms"), 1),
+    ("%td", "%d"): (pa.date32(), _DAY),
+    ("DATETIME", "YMDHMS"): (pa.timestamp("ms"), 1000),
+    ("DATE", "ADATE", "EDATE", "JDATE", "SDATE"): (pa.date32(), 1000),
+}
+
+
+class StatSource:
+    from_text = False
+
+    def __init__(self, path: Location, name: str, program: Program, encoding: str | None) -> None:
+        self.name, self._path, self._program, self._encoding = name, path, program, encoding
+        self._described = described = self._read(metadataonly=True)[1]
+        self.schema = pa.schema([self._field(column) for column in described.column_names])
+        self._copy = Spooled(".parquet", self._convert)
+        self.stored_bytes = path.stat().st_size
+        self.row_bytes = sum(
+            max(8, width or 0) for width in described.variable_storage_width.values()
+        )
+
+    def cheap_to_reread(self, most_rows: int) -> bool:
+        return 4 * most_rows >= _GROUP_ROWS
+
+    def split(self, most_rows: int, spool: Callable[[], Location]) -> Sequence[Piece]:
+        return ParquetSource(self._copy.location(spool)).split(most_rows, spool)
+
+    def _field(self, name: str) -> pa.Field:
+        described = self._described
+        stored = described.readstat_variable_types[name]
+        kind, _ = self._moment(name) or (_TYPES.get(stored, pa.int32()), 0)
+        ranges = described.missing_ranges.get(name, []) if stored != "string" else []
+        return tagged(
+            pa.field(name, kind),
+            value_labels=list(described.variable_value_labels.get(name, {}).items()),
+            missing=[[span["lo"], span["hi"]] for span in ranges],
+        )
+
+    def _moment(self, name: str) -> tuple[pa.DataType, int] | None:
+        shown = (self._described.original_variable_types[name] or "").replace("%-", "%")
+        return next((found for starts, found in _MOMENTS.items() if shown.startswith(starts)), None)
+
+    def _convert(self, copy: IO[bytes]) -> None:
+        step, done, stated = (
+            max(1, _CELLS_AT_ONCE // len(self.schema)),
+            0,
+            self._described.number_rows,
+        )
+        with pq.ParquetWriter(copy, self.schema) as writer:
+            while stated is None or done < stated:  # SPSS need not say how many rows there are.
+                cells = self._read(row_offset=done, row_limit=step)[0]
+                columns = [self._column(field, cells[field.name]) for field in self.schema]
+                writer.write_table(pa.table(columns, schema=self.schema), _GROUP_ROWS)
+                done += len(columns[0])
+                if len(columns[0]) < step:
+                    break
+        if stated is not None and done < stated:
+            raise self._unreadable(f"it ends after {done:,} of its {stated:,} rows")
+
+    def _column(self, field: pa.Field, cells: Any) -> pa.Array:
+        if field.type == pa.string():
+            return pa.array(cells, pa.string(), from_pandas=True)
+        values = pa.array(np.asarray(cells, np.float64), from_pandas=True)
+        if moment := self._moment(field.name):
+            since = pc.round(pc.add(pc.multiply(values, moment[1]), float(_EPOCHS[self._program])))
+            values = since.cast(pa.int64(), safe=False).cast(pa.timestamp("ms"))
+        return values.cast(field.type)
+
+    def _read(self, **which: Any) -> tuple[Any, Any]:
+        import pyreadstat  # Only these files pay for the import.
+
+        is_spss = self._program == "SPSS"
+        read = pyreadstat.read_sav if is_spss else pyreadstat.read_dta
+        try:
+            with self._path.open("rb") as file:
+                cells, described = read(
+                    file,
+                    encoding=self._encoding,
+                    user_missing=is_spss,  # Stata's are letters, which no column of numbers holds.
+                    disable_datetime_conversion=True,
+                    output_format="dict",
+                    **which,
+                )
+        except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
+            raise self._unreadable(str(error)) from error
+        return cells, described
+
+    def _unreadable(self, reason: str) -> InputError:
+        return InputError(
+            f"{self.name} is not a readable {self._program} file ({reason}). Save it again, or if "
+            "its text is the trouble, give --encoding."
+        )

@@ -1,0 +1,83 @@
+"""Rows and columns of the targets that only add up the others."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from distcal.errors import InputError
+from distcal.tables.names import Names, folded, is_total
+from distcal.tables.target_rows import Entry
+from distcal.tables.targets import Key
+
+_PLAINLY_TOTAL = ("total", "totals", "grand_total")
+
+
+class Figure(NamedTuple):
+    entry: Entry
+    value: float
+    """NaN if the cell holds no number."""
+
+
+def without_sums(
+    name: str, figures: list[Figure], columns: Sequence[str] | None, prefix: str
+) -> list[Figure]:
+    """`columns` are the table's, if they are known: it may truly have a class named Total."""
+    figures = _without_sums_of_strata(figures)
+    table = Names("The table", columns or ())
+    labels = {f.entry.label for f in figures}
+    sums = {c for c in labels if is_total(c) and not (prefix and table.find(prefix + c))}
+    if not sums or len(labels - sums) < 2:
+        return figures
+    parts: dict[Key, list[float]] = defaultdict(list)
+    for entry, value in figures:
+        if entry.label not in sums:
+            parts[entry.stratum].append(value)
+    for entry, value in figures:
+        terms = parts.get(entry.stratum) if entry.label in sums else None
+        if not terms or math.isnan(value + sum(terms)) or _adds_up(value, terms):
+            continue
+        if columns is not None and not table.find(entry.label):
+            raise InputError(
+                f"Line {entry.line:,} of {name} gives {entry.label!r} as {entry.text.strip()}, but "
+                f"the classes beside it sum to {sum(terms):,.10g}, and the table has no such "
+                "class. Check that none is missing, and correct the sum or delete it."
+            )
+        sums.remove(entry.label)
+    return [figure for figure in figures if figure.entry.label not in sums]
+
+
+def _without_sums_of_strata(figures: list[Figure]) -> list[Figure]:
+    strata: dict[Key, dict[str, float]] = defaultdict(dict)
+    for entry, value in figures:
+        strata[entry.stratum][entry.label] = value
+    words = set(filter(is_total, {value for key in strata for value in key}))
+    cells = {key: totals for key, totals in strata.items() if words.isdisjoint(key)}
+    if not words or not cells:
+        return figures
+    grouped: dict[tuple[int, ...], dict[Key, list[dict[str, float]]]] = {}
+    margins = set()
+    for key in strata.keys() - cells.keys():
+        fixed = tuple(k for k, value in enumerate(key) if value and value not in words)
+        if fixed not in grouped:
+            grouped[fixed] = defaultdict(list)
+            for cell, totals in cells.items():
+                grouped[fixed][tuple(cell[k] for k in fixed)].append(totals)
+        parts = grouped[fixed][tuple(key[k] for k in fixed)]
+        # Shares do not add up across strata, and a sum may have been left to a formula.
+        if any(folded(value) in _PLAINLY_TOTAL for value in key) and not _are_counts(strata[key]):
+            margins.add(key)
+        if all(_adds_up(v, [part.get(c, 0) for part in parts]) for c, v in strata[key].items()):
+            margins.add(key)
+    return [figure for figure in figures if figure.entry.stratum not in margins]
+
+
+def _are_counts(totals: dict[str, float]) -> bool:
+    whole = sum(value for label, value in totals.items() if not is_total(label))
+    return whole > 0 and not any(math.isclose(whole, one, rel_tol=0.01) for one in (1, 100))
+
+
+def _adds_up(total: float, terms: Sequence[float]) -> bool:
+    """Within what rounding each of them explains."""
+    unit = 1 if all(value % 1 == 0 for value in terms) else 0
+    return abs(total - sum(terms)) <= max(0.01 * total, min(unit * len(terms), 0.1 * total))

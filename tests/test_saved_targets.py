@@ -1,0 +1,200 @@
+"""Targets as people write them, and strata as two files spell them."""
+
+import gzip
+import unicodedata
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import distcal
+from distcal import InputError, Options
+from distcal.api.totals import as_targets
+from distcal.tables import caps
+from distcal.tables.text import plain_cell, safe_cell
+from tests import samples
+from tests.test_saved_tables import workbook
+
+COUNTS = {(): {"a": 1250.5, "b": 12000, "c": 749.5}}
+SHARES = {(): {"a": 0.125, "b": 0.3, "c": 0.575}}
+BY = {("01",): {"a": 10, "b": 30}, ("Île de Ré",): {"a": 1500, "b": 500}}
+LONG = "class,total\na,1250.5\nb,12000\nc,749.5\n"
+BY_LONG = "g,class,total\n01,a,10\n01,b,30\nÎle de Ré,a,1500\nÎle de Ré,b,500\n"
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(content):
+    if isinstance(content, pd.DataFrame):
+        return content
+    Path("targets").write_bytes(content.encode() if isinstance(content, str) else content)
+    return "targets"
+
+
+def read(content, columns=(), **options):
+    found = as_targets(saved(content), Options(**options), columns=columns)
+    rows = (dict(zip(found.classes, row, strict=True)) for row in found.totals.tolist())
+    return dict(zip(found.strata, rows, strict=True))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        " Total ;CLASS\r\n1.250,5;a\r\n\r\n12.000;b\r\n749,5;c\r\n;\r\n",
+        'class,total,\na,"1,250.5",\nb,"12,000",\nc,749.5,\nTotal,"14,000",\n',
+        "class\ttotal\tremarks\na\t1\u00a0250,5\t\nb\t12 000\tsee, too\nc\t749,5\t\n",
+        f"Census 2020\nExported,today\n\n{LONG}Grand total,\n\nSource: a census\n",
+        f"```csv\n{LONG}```\n",
+        LONG.replace(",", ", ").encode("utf-16"),
+        gzip.compress(LONG.encode()),
+        "a,b,c\n1250.5,12000,749.5\n",
+        "Votes\n\n;P_a;P_b;P_c;Total\n0;1250,5;12000;749,5;14000\n",
+        "year,a,b,c\nCensus 2020,1250.5,1.2e4,749.5\nTotal,1250.5,12000,749.5\n",
+        workbook(
+            [["Votes"], [], [None, "Class", "Total"], *([None, *x] for x in COUNTS[()].items())]
+        ),
+        workbook([["Notes"]], [["a", "b", "c"], [1250.5, "12000", "749,5"]]),
+        pd.DataFrame([COUNTS[()]]),
+        pd.DataFrame({"Class": [*"abc", "Total"], "Total": [1250.5, "12,000", "749.5", 14000]}),
+    ],
+    ids=range(14),
+)
+def test_counts(content):
+    assert read(content) == COUNTS
+
+
+@pytest.mark.parametrize(
+    "content", ["class,total\na,12.5%\nb,30%\nc,57.5%\nTotal,100%\n", "a;b;c\n12,5 %;30 %;57,5 %\n"]
+)
+def test_percent_signs(content):
+    assert read(content) == SHARES
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        BY_LONG.encode("cp1252"),
+        BY_LONG.replace("Île de Ré,b", unicodedata.normalize("NFD", "Île\u00a0de Ré,b")),
+        f"{BY_LONG}01,Total,40\nÎle de Ré Total,,2000\nTotal,a,1510\nTotal,b,530\n,Total,2040\n",
+        "G,a,b,Total\n01,10,30,40\nÎle de Ré,1500,500,2000\nGrand Total,1510,530,2040\n",
+        "name,g,a,b\nAin,01,10,30\nRé,Île de Ré,1500,500\nAll,Total,74,26\n",
+        workbook([["g", "a", "b"], ["01", 10, 30], ["Île de Ré", 1500, 500]]),
+        pd.DataFrame({"a": [10, 1500], "b": [30, 500]}, pd.Index(["01", "Île de Ré"], name="g")),
+    ],
+    ids=range(7),
+)
+def test_by_stratum(content):
+    assert read(content, by="g") == BY
+
+
+def test_sums_over_two_columns_of_strata():
+    cells = "g,h,a,b\nx,m,1,2\nx,f,3,4\ny,m,5,6\ny,f,7,8\n"
+    margins = "x,Total,4,6\nTotal,m,6,8\nTotal,,16,20\n"
+    assert read(cells + margins, by=["g", "h"]) == read(cells, by=["g", "h"])
+
+
+def test_total_may_be_a_real_name():
+    content = "class,total\nnone,25\npartial,25\ntotal,50\n"
+    assert read(content, ["p_none", "p_partial"])[()] == {"none": 25, "partial": 25}
+    assert read(content, ["p_none", "p_partial", "p_total"])[()]["total"] == 50
+    assert ("Total",) in read("g,a,b\nShell,10,20\nBP,5,5\nTotal,7,9\n", by="g")
+
+
+@pytest.mark.parametrize(
+    ("content", "weight", "options", "totals"),
+    [
+        ('class,total\na,"1,234"\nb,766\n', 2000, {}, [1234, 766]),
+        ("class;total\na;1.234\nb;766\n", 2000, {}, [1234, 766]),
+        ("class,total\na,1.234\nb,2.766\n", 4, {}, [1.234, 2.766]),
+        ("class;total\na;1,234\nb;766\nTotal;2,000\n", 2000, {}, [1234, 766]),
+        ('a,b\n"1,234","2,766"\n', 4, {"rescale_targets": True}, [1234, 2766]),
+        ('class,total\na,"1,234"\nb,2\n', 3.234, {"decimal": ","}, [1.234, 2]),
+        ('class,total\na,"1,234"\nb,766.0\n', 2000, {"decimal": ","}, [1234, 766]),
+    ],
+)
+def test_a_doubtful_number_that_something_settles(content, weight, options, totals):
+    table = samples.frame(samples.softmax(8, 2)).assign(w=weight / 8)
+    result = distcal.calibrate(table, saved(content), "w", **options)
+    assert list(result.targets.values()) == totals
+
+
+@pytest.mark.parametrize(("weight", "rescale"), [(767.234, False), (5, False), (5, True)])
+def test_a_doubtful_number_that_nothing_settles(weight, rescale):
+    table = samples.frame(samples.softmax(8, 2)).assign(w=weight / 8)
+    targets = saved('class,total\nb,766\na,"1,234"\n')
+    with pytest.raises(InputError, match=r"Line 3 of targets has 1,234.*1234, add --decimal '\.'"):
+        distcal.calibrate(table, targets, "w", rescale_targets=rescale)
+
+
+def by_stratum(ours, theirs):
+    table = samples.frame(samples.softmax(12, 2)).assign(State=ours * (12 // len(ours)))
+    totals = {name: {"a": 0.4 + k / 10, "b": 0.6 - k / 10} for k, name in enumerate(theirs)}
+    return distcal.calibrate(table, totals, by="state").q["q_a"].to_numpy().reshape(-1, len(ours))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (["01", "02"], ["1", "2"]),
+        (["1", "2"], ["01", "002"]),
+        ([1, 2], ["01", "02"]),
+        (["1.0", "02"], [1, 2]),
+        (["01", "1"], ["01", "1"]),
+        (["OHIO", "New  York"], ["Ohio", "New York"]),
+        (["250.1", "250.10"], ["250.1", "250.10"]),
+        (["NA", ""], ["NA", None]),
+    ],
+)
+def test_strata_match_when_that_is_unambiguous(ours, theirs):
+    assert by_stratum(ours, theirs).mean(axis=0) == pytest.approx([0.4, 0.5])
+
+
+def test_accents_stored_in_two_ways_are_one_stratum():
+    assert by_stratum(["Ré", "Re\u0301"], ["Ré"]).mean() == pytest.approx(0.4)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "message"),
+    [
+        (["1", "01"], ["1"], "Row 2 of the table has State='01' and row 1 has '1'"),
+        (["01", "001"], ["1"], "State='001' and row 1 has '01'"),
+        (["001", "2"], ["01", "1", "2"], "could be any of '01', '1'"),
+        ([1, 2], ["01", "1", "2"], "both '01' and '1'"),
+        (["250.10", "3"], ["250.1", "3"], "no totals"),
+    ],
+)
+def test_ambiguous_strata_are_refused(ours, theirs, message):
+    with pytest.raises(InputError, match=message):
+        by_stratum(ours, theirs)
+
+
+@pytest.mark.parametrize("cell", ["=1+1", "+A1", "-A1", "@SUM(A1)", "\t=1", " =1", "'=1", "-1+1"])
+def test_a_formula_is_made_text_and_comes_back(cell):
+    assert safe_cell(cell) == f"'{cell}"
+    assert plain_cell(safe_cell(cell)) == cell
+
+
+def test_no_name_that_is_added_to_a_csv_is_a_formula():
+    Path("in.csv").write_text("p_=1+1,p_-1\n0.9,0.1\n0.4,0.6\n")
+    targets = saved(f"class,total\n{safe_cell('=1+1')},1\n{safe_cell('-1')},1\n")
+    distcal.run("in.csv", targets, "out.csv", output_prefix="")
+    assert Path("out.csv").read_text().splitlines()[0] == "p_=1+1,p_-1,'=1+1,-1"
+    assert distcal.verify("out.csv", targets, output_prefix="").holds
+
+
+@pytest.mark.parametrize(
+    ("cap", "content", "message"),
+    [
+        ("STRATA", "g,a,b\nx,1,1\ny,1,1\nz,1,1\n", "2 strata"),
+        ("CLASSES", "g,a,b,c\nx,1,1,1\n", "2 classes"),
+        ("TARGETS_BYTES", gzip.compress(BY_LONG.encode()), "MB for targets"),
+    ],
+    ids=range(3),
+)
+def test_limits(monkeypatch, cap, content, message):
+    monkeypatch.setattr(caps, cap, 2)
+    with pytest.raises(InputError, match=message):
+        read(content, by="g")
