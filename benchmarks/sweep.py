@@ -17,6 +17,7 @@ from distcal.engines.partitions import Partitions
 from distcal.engines.runner import InlineRunner
 from distcal.engines.whole import WholeEngine
 from distcal.kernels.arrays import Matrix
+from distcal.kernels.order import Order
 from distcal.solvers import splitting
 from distcal.solvers.certificate import zero_per_row
 from distcal.solvers.engine import Scores
@@ -69,7 +70,7 @@ def main(rows: int, study: str | None) -> None:
             np.copyto(spare, p)
 
     contenders = {
-        "distcal": epochs_of(Problem(WholeEngine(chunks, "free"), SHARES)),
+        "distcal": epochs_of(Problem(WholeEngine(chunks, Order("free")), SHARES)),
         "copy": copies,
     }
     if study:
@@ -83,7 +84,7 @@ def main(rows: int, study: str | None) -> None:
         print(f"study / distcal: {each['study'] / each['distcal']:.2f}")
 
     tracemalloc.start()
-    epochs_of(Problem(WholeEngine(chunks, "free"), SHARES))()
+    epochs_of(Problem(WholeEngine(chunks, Order("free")), SHARES))()
     print(
         f"peak memory besides the table: {tracemalloc.get_traced_memory()[1] / p.nbytes:.1f} tables"
     )

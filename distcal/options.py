@@ -10,11 +10,20 @@ from typing import Any, Literal, Self, get_args
 from distcal.errors import InputError
 
 InputKind = Literal["probabilities", "percent", "logits", "scores"]
+Method = Literal["project", "rake"]
 OnBadRow = Literal["refuse", "skip"]
+Promise = Literal["strict", "bands", "slack", "none"]
 SolverName = Literal["auto", "admm", "dykstra", "qp"]
 Ties = Literal["free", "equal", "stable"]
 
-_CHOICES = {"input_kind": InputKind, "on_bad_row": OnBadRow, "solver": SolverName, "ties": Ties}
+_CHOICES = {
+    "input_kind": InputKind,
+    "method": Method,
+    "on_bad_row": OnBadRow,
+    "solver": SolverName,
+    "ties": Ties,
+}
+_RELAXATIONS = {"bands": (int, 1, 10_000), "slack": (float, 0, 1), "penalty": (float, 0, 1e15)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +53,14 @@ class Options:
     """Use the totals as proportions, whatever they sum to."""
     ties: Ties = "free"
     """Rows with equal scores: in any order, kept equal, or ordered by position."""
+    bands: int | None = None
+    """Keep order only between this many weighted quantile bands of each class."""
+    slack: float | None = None
+    """Let a value fall by this much from one distinct score to the next."""
+    penalty: float | None = None
+    """Keep no order, but charge this for each unit that a value falls from row to row."""
+    method: Method = "project"
+    """`rake` scales each class by one factor instead, and keeps no order."""
     solver: SolverName = "auto"
     momentum: bool = True
     """Accelerate `dykstra`. Without it, the solver is the paper's Algorithm 1."""
@@ -73,6 +90,17 @@ class Options:
             self._require_number("gap", float, 1e-12, 1)
         if self.partition_rows is not None:
             self._require_number("partition_rows", int, 1, math.inf)
+        relaxed = [name for name in _RELAXATIONS if getattr(self, name) is not None]
+        for name in relaxed:
+            self._require_number(name, *_RELAXATIONS[name])
+        if len(relaxed) > 1:
+            raise InputError(f"--{relaxed[0]} and --{relaxed[1]} both relax the order. Choose one.")
+        if self.method == "rake":
+            idle = relaxed + ["solver"] * (self.solver != "auto") + ["gap"] * bool(self.gap)
+            for name in idle:
+                raise InputError(
+                    f"--{name} does not apply to --method rake. Leave one of them out."
+                )
         for name in "columns", "by":
             if (names := getattr(self, name)) is not None:
                 names = [names] if isinstance(names, str) else [str(item) for item in names]
@@ -83,6 +111,17 @@ class Options:
             raise self._illegal("by", "columns with other names than the targets' class and total")
         if not self.momentum and self.solver != "dykstra":
             raise InputError("--no-momentum applies only to dykstra; add --solver dykstra.")
+
+    @property
+    def tie_rule(self) -> Ties:
+        """A penalty is paid between neighbours, so it needs tied rows in some order."""
+        return self.ties if self.penalty is None else "stable"
+
+    @property
+    def promise(self) -> Promise:
+        if self.method == "rake" or self.penalty is not None:
+            return "none"
+        return "bands" if self.bands else "slack" if self.slack else "strict"
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:

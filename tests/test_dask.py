@@ -11,6 +11,7 @@ import distcal
 from distcal.engines.dask_runner import DaskRunner
 from distcal.engines.partitioned import PartitionedEngine
 from distcal.engines.whole import WholeEngine
+from distcal.kernels.order import Order
 from distcal.solvers import dykstra, splitting
 from distcal.solvers.certificate import lower_bound, zero_per_row
 from distcal.solvers.problem import Problem
@@ -42,8 +43,8 @@ def test_distributed_iterate_equals_the_in_process_one(client, make, ties, itera
     if make is samples.votes:
         p[:2100] = np.column_stack([np.zeros(2100), samples.votes(2100, 3)])
     edges = [600, 1200, 1800, 2400]
-    here = Problem(WholeEngine(scores(p, w), ties), shares)
-    there = Problem(PartitionedEngine(scores(p, w, edges, DaskRunner(client)), ties), shares)
+    here = Problem(WholeEngine(scores(p, w), Order(ties)), shares)
+    there = Problem(PartitionedEngine(scores(p, w, edges, DaskRunner(client)), Order(ties)), shares)
     (x, u), (their_x, their_u) = iterate(here), iterate(there)
     assert_allclose(joined(their_x), joined(x), atol=1e-10, rtol=0)
     assert_allclose(joined(their_u), joined(u), atol=1e-10, rtol=0)

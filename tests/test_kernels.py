@@ -5,8 +5,9 @@ from scipy.optimize import isotonic_regression
 
 from distcal.kernels import hashing, normalise
 from distcal.kernels.cuts import find_cuts, sketch
+from distcal.kernels.disorder import measure
 from distcal.kernels.isotonic import Blocks, fit_chain
-from distcal.kernels.order import chain_of, count_violations
+from distcal.kernels.order import chain_of
 from distcal.kernels.simplex import project_rows
 from tests import oracles, samples
 from tests.samples import TIES
@@ -80,7 +81,7 @@ def test_violations_match_a_count_over_all_pairs(seed, ties):
     keys = rng.integers(0, 20, 70).astype(float)
     values = keys + rng.integers(-2, 3, 70)
     expected = oracles.violations(keys[:, None], values[:, None], ties)
-    assert count_violations(values, chain_of(keys, ties)) == expected > 0
+    assert measure(values, chain_of(keys, ties), 0.0).violations == expected > 0
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -12,6 +12,7 @@ from distcal.engines.whole import WholeEngine, open_engine
 from distcal.kernels.bins import Marks
 from distcal.kernels.hashing import DistinctCounter, hash_rows
 from distcal.kernels.levels import Levels
+from distcal.kernels.order import Order
 from distcal.progress import ignore
 from distcal.solvers import sample, sampling
 from distcal.solvers.certificate import lower_bound
@@ -55,7 +56,7 @@ def test_a_sample_holds_the_whole_tables_extremes_and_stands_for_its_weight():
 def test_the_sample_bound_is_below_the_optimum_and_above_the_plain_one(monkeypatch, make, ties):
     monkeypatch.setattr(sampling, "_EXTREMES", 5)
     p, w = make(300), samples.weights(300)
-    problem = Problem(PartitionedEngine(scores(p, w, [70, 200]), ties), SHARES)
+    problem = Problem(PartitionedEngine(scores(p, w, [70, 200]), Order(ties)), SHARES)
     best = Incumbent(problem, Goal(1e-3, 1e-9, 300))
     plain = best.bound.value
     sample.certify(best, 150, 0, ignore)
@@ -66,7 +67,7 @@ def test_the_sample_bound_is_below_the_optimum_and_above_the_plain_one(monkeypat
 @pytest.mark.parametrize("make", [samples.softmax, samples.votes])
 def test_binning_loses_little_of_the_exact_column_steps_bound(make, ties):
     p, w = make(8000), samples.weights(8000)
-    problem = Problem(WholeEngine(scores(p, w), ties), SHARES)
+    problem = Problem(WholeEngine(scores(p, w), Order(ties)), SHARES)
     table = problem.scores.collect(lambda chunk: chunk)[0]
     drawn = sampling.Sample.draw(table, 0, 0.2, [0])
     u = np.zeros(8000)
@@ -77,7 +78,7 @@ def test_binning_loses_little_of_the_exact_column_steps_bound(make, ties):
     )
     columns = [
         sample._Column(
-            open_engine(sample._points(drawn.scores, j, marks[j], bins[j]), ties),
+            open_engine(sample._points(drawn.scores, j, marks[j], bins[j]), Order(ties)),
             np.full(len(drawn.row), 0.25),
             SHARES[j],
         )

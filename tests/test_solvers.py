@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import distcal
 from distcal.engines.whole import WholeEngine
+from distcal.kernels.order import Order
 from distcal.solvers import incumbent, strategy
 from distcal.solvers.certificate import lower_bound, relative_gap
 from distcal.solvers.problem import Problem
@@ -58,7 +59,7 @@ def test_sweeping_solvers_are_within_their_gap(seed, solver, ties):
 @pytest.mark.parametrize("ties", TIES)
 def test_any_multipliers_give_a_true_bound(ties, size):
     p, w = samples.votes(60), samples.weights(60)
-    problem = Problem(WholeEngine(samples.scores(p, w), ties), SHARES)
+    problem = Problem(WholeEngine(samples.scores(p, w), Order(ties)), SHARES)
     u = size * np.random.default_rng(0).normal(size=60)
     bound = lower_bound(problem, samples.chunked(u))
     assert bound.value <= oracles.optimum(p, SHARES, w, ties)[1] * (1 + 1e-9)
@@ -67,7 +68,7 @@ def test_any_multipliers_give_a_true_bound(ties, size):
 @pytest.mark.parametrize("offset", [1e10, 1e14, -1e15, 1e17])
 def test_huge_multipliers_that_cancel_give_a_true_bound(offset):
     p, w = samples.softmax(60), samples.weights(60)
-    problem = Problem(WholeEngine(samples.scores(p, w), "free"), w @ p / w.sum())
+    problem = Problem(WholeEngine(samples.scores(p, w), Order("free")), w @ p / w.sum())
     assert lower_bound(problem, samples.chunked(offset * w / w.mean())).value <= 0
 
 

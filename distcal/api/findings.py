@@ -27,11 +27,14 @@ def weighted(prepared: Prepared, audits: dict[int, Audit]) -> dict[int, Audit]:
 def guarantees(prepared: Prepared, audits: dict[int, Audit]) -> dict[str, Any]:
     """The fields that a summary and a verification share."""
     found = audits.values()
+    reversals = [audit.largest_reversal for audit in found if audit.largest_reversal is not None]
     return {
         "rows": prepared.scan.rows,
         "max_row_error": max(audit.max_row_error for audit in found),
         "max_share_error": max(audit.max_share_error for audit in found),
         "allowed_error": max(audit.allowed_error for audit in found),
+        "order_promise": next(iter(found)).promise,
+        "largest_reversal": max(reversals, default=None),
         "order_violations": sum(audit.order_violations for audit in found),
         "order_check": ", ".join(sorted({audit.order_check for audit in found})),
         "spread_kept": spread_kept(weighted(prepared, audits).values()),

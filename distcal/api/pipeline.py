@@ -9,7 +9,7 @@ import numpy as np
 
 from distcal.api import findings
 from distcal.api.summary import Summary
-from distcal.api.verdict import Verdict, conclude, judge
+from distcal.api.verdict import Verdict, conclude, judge, order_notes
 from distcal.engines import placement, strata
 from distcal.engines.partitions import Partitions
 from distcal.engines.placement import Outcome, Setting
@@ -25,7 +25,7 @@ from distcal.tables.targets import Targets
 from distcal.tables.write import Writer
 from distcal.version import __version__
 
-_STEPS = ["merge", "affine", "sample", "qp", "dykstra", "admm"]
+_STEPS = ["merge", "affine", "sample", "cuts", "qp", "dykstra", "admm", "rake"]
 
 
 class Job:
@@ -98,6 +98,7 @@ class Job:
         path = sorted({step for e in evidence for step in e.path}, key=_STEPS.index)
         distinct = [outcome.distinct_rows for outcome in outcomes.values()]
         unit = prepared.scan.rows / prepared.scan.weight
+        bound = sum(outcomes[s].evidence.bound.value for s in counted)
         return Summary(
             status=status,
             solver=path[-1],
@@ -108,10 +109,10 @@ class Job:
             sample_rows=max(e.sample_rows for e in evidence),
             iterations=max(e.sweeps for e in evidence),
             feasibility_sweeps=max(e.feasibility_sweeps for e in evidence),
-            gap=max(verdict.gap for verdict in verdicts.values()),
+            gap=max((v.gap for v in verdicts.values() if v.gap is not None), default=None),
             gap_goal=evidence[0].gap_goal,
             cost=unit * sum(found.cost for found in counted.values()),
-            lower_bound=unit * sum(outcomes[s].evidence.bound.value for s in counted),
+            lower_bound=None if options.method == "rake" else unit * bound,
             **measured,
             order_source=prepared.order_source,
             targets=self._by_class(targets.in_order_of(self.columns.classes)),
@@ -121,7 +122,7 @@ class Job:
             totals_after=self._by_class([a.after.mean * a.after.weight for a in counted.values()]),
             strata=self._strata(outcomes, audits, verdicts) if targets.by else [],
             seconds=time.perf_counter() - self._began,
-            warnings=prepared.notes + warnings,
+            warnings=prepared.notes + order_notes(audits.values(), options) + warnings,
             options=asdict(options),
             input_fingerprint=f"{prepared.scan.fingerprint:016x}",
             version=__version__,

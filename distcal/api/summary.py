@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from distcal.errors import InputError
+from distcal.options import Promise
 
 FORMAT_VERSION = 1
 
@@ -28,10 +29,10 @@ class Summary:
     sample_rows: int
     iterations: int
     feasibility_sweeps: int
-    gap: float
-    gap_goal: float
+    gap: float | None
+    gap_goal: float | None
     cost: float
-    lower_bound: float
+    lower_bound: float | None
     max_row_error: float
     max_share_error: float
     allowed_error: float
@@ -48,6 +49,8 @@ class Summary:
     options: dict[str, Any]
     input_fingerprint: str
     version: str
+    order_promise: Promise = "strict"
+    largest_reversal: float | None = None
     output: str | None = None
     skipped_rows: int = 0
     job_key: str | None = None

@@ -1,5 +1,6 @@
 """A run's status and warnings, decided from measurements alone."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from distcal.api.findings import spread_kept
@@ -10,62 +11,93 @@ from distcal.solvers.strategy import Evidence
 from distcal.tables.audit import Audit
 from distcal.tables.reconcile import some
 
+_LOW_SPREAD = 0.7
+_FLATTENING = (
+    "Kept in order, one shrinking class flattens them all. Check its total, relax the order "
+    "{relax}, or leave the class out with --columns and --input-kind scores, which renormalises "
+    "the rest and changes their order."
+)
+
 
 @dataclass(frozen=True)
 class Verdict:
     """On one stratum, or on a table without strata."""
 
     name: str  # empty without strata
-    gap: float
+    gap: float | None
     spread_kept: float
     shortfall: str | None
     remedy: str
-    flattening: str | None
+    loss: str
+    """How much spread is kept, and the class that forces that."""
+    flattened: bool
 
     @property
     def status(self) -> Status:
         return (
-            "flattened" if self.flattening else "iteration_limit" if self.shortfall else "converged"
+            "flattened" if self.flattened else "iteration_limit" if self.shortfall else "converged"
         )
 
 
 def judge(
     name: str, audit: Audit, evidence: Evidence, classes: list[str], options: Options
 ) -> Verdict:
-    bound, weight = evidence.bound.value, audit.before.weight
-    allowance = evidence.allowance(audit.max_row_error + audit.storage_noise, audit.max_share_error)
-    require_consistent(audit.cost, bound, allowance, weight)
-    gap, spread = relative_gap(audit.cost, bound, weight), spread_kept([audit])
-
-    unmet, shortfall, flattening = audit.broken, None, None
-    if gap > evidence.gap_goal:
-        unmet.append(f"the gap is {gap:.2g}, above the {evidence.gap_goal:g} asked for")
+    unmet, gap, shortfall = audit.broken, None, None
+    if evidence.gap_goal is not None:
+        bound, weight = evidence.bound.value, audit.before.weight
+        errors = audit.max_row_error + audit.storage_noise, audit.max_share_error
+        require_consistent(audit.cost, bound, evidence.allowance(*errors), weight)
+        if (gap := relative_gap(audit.cost, bound, weight)) > evidence.gap_goal:
+            unmet.append(f"the gap is {gap:.2g}, above the {evidence.gap_goal:g} asked for")
     if unmet:
         after = f" after {evidence.sweeps:,} sweeps" if evidence.sweeps else ""
         shortfall = f"{evidence.solver} stopped{after}: {', and '.join(unmet)}"
-    if spread < options.min_spread:
-        flattening = f"{spread:.1%} of the spread is kept"
-        if (j := evidence.limiting_class) is not None:
-            shares = f"{audit.before.mean[j]:.2%} to {max(audit.after.mean[j], 0):.2%}"
-            flattening += f", as class {classes[j]!r} must shrink from {shares}"
-    return Verdict(name, gap, spread, shortfall, _remedy(evidence, options), flattening)
+    spread = spread_kept([audit])
+    loss = f"{spread:.1%} of the spread is kept"
+    if (j := evidence.limiting_class) is not None:
+        shares = f"{audit.before.mean[j]:.2%} to {max(audit.after.mean[j], 0):.2%}"
+        loss += f", as class {classes[j]!r} must shrink from {shares}"
+    remedy = _remedy(evidence, options)
+    return Verdict(name, gap, spread, shortfall, remedy, loss, spread < options.min_spread)
 
 
 def conclude(verdicts: list[Verdict], spread: float, options: Options) -> tuple[Status, list[str]]:
     """Every stratum must converge. Only the table's own spread makes it `flattened`."""
     status: Status = "converged"
     warnings = []
+    strict = options.promise == "strict"
+    if strict and options.min_spread <= spread < _LOW_SPREAD:
+        losses = [_about(v, v.loss) for v in verdicts if v.spread_kept < _LOW_SPREAD]
+        warnings.append(
+            f"Strict order has a price here: {some(losses)}. --bands 100 or --bands 10 keeps more, "
+            "and `distcal tradeoff` shows how much."
+        )
     if short := [v for v in verdicts if v.shortfall]:
         status = "iteration_limit"
         warnings.append(f"{some([_about(v, v.shortfall) for v in short])}. {short[0].remedy}")
-    if flat := [v for v in verdicts if v.flattening]:
+    if flat := [_about(v, v.loss) for v in verdicts if v.flattened]:
+        relax = "with --bands" if strict else "further" if options.method == "project" else None
         warnings.append(
-            f"Under --min-spread {options.min_spread:g}: "
-            f"{some([_about(v, v.flattening) for v in flat])}. In strict order, one shrinking "
-            "class flattens them all. Check its total, or leave the class out with --columns and "
-            "--input-kind scores, which renormalises the rest and changes their order."
+            f"Under --min-spread {options.min_spread:g}: {some(flat)}. "
+            + (_FLATTENING.format(relax=relax) if relax else "Check the totals.")
         )
     return "flattened" if spread < options.min_spread else status, warnings
+
+
+def order_notes(audits: Collection[Audit], options: Options) -> list[str]:
+    """Where the order that was asked for means less than it may seem to."""
+    rows = max(audit.before.rows for audit in audits)
+    if options.slack and rows * options.slack >= 1:
+        reversal = max(audit.largest_reversal or 0.0 for audit in audits)
+        return [
+            f"Falls add up: over {rows:,} rows, --slack {options.slack:g} can allow any reversal, "
+            f"which makes the order meaningless. The largest here is {reversal:.3g}. Use a slack "
+            f"well under {1 / rows:.1g}, or --bands, which means the same at any size."
+        ]
+    if options.ties == "equal" and options.promise == "none":
+        chosen = "--method rake" if options.method == "rake" else "--penalty"
+        return [f"{chosen} promises no order, so tied scores do not stay equal."]
+    return []
 
 
 def _about(verdict: Verdict, finding: str | None) -> str:
@@ -73,6 +105,11 @@ def _about(verdict: Verdict, finding: str | None) -> str:
 
 
 def _remedy(evidence: Evidence, options: Options) -> str:
+    if evidence.gap_goal is None:
+        return (
+            "Raking leaves a probability of 0 at 0, which can put totals out of its reach. "
+            "--method project has no such limit."
+        )
     if options.solver in ("dykstra", "qp"):
         return "Use --solver admm, which converges on tables where this one cannot, or auto."
     if evidence.gap_goal < 1e-3 and "qp" not in evidence.path:

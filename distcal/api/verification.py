@@ -5,7 +5,9 @@ from typing import Any
 
 from distcal.api.findings import guarantees
 from distcal.api.job_request import JobRequest
+from distcal.api.verdict import order_notes
 from distcal.errors import InputError
+from distcal.options import Promise
 from distcal.progress import Observer, Progress, ignore
 from distcal.storage import PathName, storage_errors
 from distcal.tables.audit import audit
@@ -25,7 +27,9 @@ class Verification:
     max_row_error: float
     max_share_error: float
     allowed_error: float
+    order_promise: Promise
     order_violations: int
+    largest_reversal: float | None
     order_check: str
     out_of_range: int
     spread_kept: float
@@ -61,6 +65,6 @@ def verify(
             for failure in found.broken
         ],
         out_of_range=sum(found.out_of_range for found in audits.values()),
-        warnings=job.prepared.notes,
+        warnings=job.prepared.notes + order_notes(audits.values(), request.options),
         **guarantees(job.prepared, audits),
     )

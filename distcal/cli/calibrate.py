@@ -31,6 +31,7 @@ from distcal.engines.store import Store
 @flags.targets
 @flags.table
 @flags.order
+@flags.relaxation
 @flags.solver
 @cluster_flags.cluster
 @flags.partitions
@@ -53,6 +54,7 @@ def run(dry_run: bool, **arguments: Any) -> None:
 @flags.targets
 @flags.table
 @flags.order
+@flags.relaxation
 @cluster_flags.cluster
 @flags.partitions
 def verify(**arguments: Any) -> None:

@@ -91,12 +91,25 @@ def _guarantees(found: Summary | Verification) -> list[str]:
     return [
         f"row sums     off by at most {found.max_row_error:.1e} {allowed}",
         f"shares       off by at most {found.max_share_error:.1e} {allowed}",
-        f"order        {found.order_violations:,} values out of order",
+        f"order        {_order(found)}",
     ]
+
+
+def _order(found: Summary | Verification) -> str:
+    counted = f"{found.order_violations:,} values"
+    reversal = f"; the largest reversal is {found.largest_reversal or 0:.3g}"
+    return {
+        "strict": f"{counted} out of order",
+        "bands": f"{counted} out of order between bands",
+        "slack": f"{counted} fall by more than the slack{reversal}",
+        "none": f"not promised: {counted} out of order{reversal}",
+    }[found.order_promise]
 
 
 def _gap(summary: Summary) -> str:
     gap = summary.gap
+    if gap is None:
+        return "none: raking does not aim at the least move"
     if max(summary.max_row_error, summary.max_share_error) > summary.allowed_error:
         return "not certified, since the sums are not met"
     if gap == 0:

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import click
 
-from distcal.options import InputKind, OnBadRow, Options, SolverName, Ties
+from distcal.options import InputKind, Method, OnBadRow, Options, SolverName, Ties
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -65,6 +65,17 @@ order = group(
         type=click.Choice(get_args(Ties)),
     ),
     option("--tol", "The largest error in a row's sum or a class's share.", metavar="E"),
+)
+
+relaxation = group(
+    option("--bands", "Keep order only between K quantile bands.", type=int, metavar="K"),
+    option("--slack", "Let a value fall by EPS from score to score.", type=float, metavar="EPS"),
+    option("--penalty", "Keep no order, but charge for falls.", type=float, metavar="LAMBDA"),
+    option(
+        "--method",
+        "Move as little as possible, or rake, which keeps no order.",
+        type=click.Choice(get_args(Method)),
+    ),
 )
 
 solver = group(

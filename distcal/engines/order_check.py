@@ -1,14 +1,19 @@
 """Counting the values that are out of order, with a sort only when nothing cheaper proves none."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from distcal.engines.partitioned import PartitionedEngine
 from distcal.engines.partitions import Partitions
-from distcal.engines.placement import engine_for
+from distcal.engines.whole import WholeEngine
 from distcal.kernels.arrays import Matrix
+from distcal.kernels.bands import Banding
+from distcal.kernels.disorder import Disorder
 from distcal.kernels.levels import Levels
+from distcal.kernels.order import Order
 from distcal.options import Options
 from distcal.solvers.affine import AffineMap
 from distcal.solvers.engine import Scores
@@ -37,11 +42,41 @@ class Clues:
         return Clues(self.on_map and other.on_map, self.levels + other.levels)
 
 
+def as_compared(scores: Partitions[Scores], order: Order) -> Partitions[Scores]:
+    """With bands in place of keys, if the order has them. Clues come from these."""
+    return scores if order.banding is None else scores.view(_banded, order.banding)
+
+
+def measure_order(
+    scores: Partitions[Scores], values: Partitions[Matrix], order: Order, seed: int, clues: Clues
+) -> tuple[Disorder, OrderCheck]:
+    """Under a penalty, the violations are those of strict order."""
+    if clues.on_map:
+        return Disorder(), "map"
+    if order.banding is None:
+        if clues.levels.prove_order(order.ties):
+            return Disorder(), "levels"
+        return _by_sorting(scores, values, order, seed), "sort"
+    found, check = measure_order(as_compared(scores, order), values, Order("free"), seed, clues)
+    if order.ties == "free":
+        return found, check
+    return found + _by_sorting(scores, values, Order(order.ties, slack=math.inf), seed), "sort"
+
+
 def count_violations(
     scores: Partitions[Scores], values: Partitions[Matrix], options: Options, clues: Clues
 ) -> tuple[int, OrderCheck]:
-    if clues.on_map:
-        return 0, "map"
-    if clues.levels.prove_order(options.ties):
-        return 0, "levels"
-    return engine_for(scores, options).order_violations(values), "sort"
+    found, check = measure_order(scores, values, Order(options.ties), options.seed, clues)
+    return found.violations, check
+
+
+def _by_sorting(
+    scores: Partitions[Scores], values: Partitions[Matrix], order: Order, seed: int
+) -> Disorder:
+    if len(scores) == 1:
+        return WholeEngine(scores, order).disorder(values)
+    return PartitionedEngine(scores, order, seed).disorder(values)
+
+
+def _banded(scores: Scores, banding: Banding) -> Scores:
+    return scores._replace(keys=banding.of(scores.keys).astype(np.float64))

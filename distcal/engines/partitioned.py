@@ -1,128 +1,87 @@
 """The engine for a table in many chunks. No task, nor the client, holds a whole column."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
-from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from distcal.engines.base import BaseEngine
+from distcal.engines.clip_join import ClipJoin, SlantedJoin, TieJoin
+from distcal.engines.hinge_join import HingeJoin
 from distcal.engines.partitions import Partitions
 from distcal.engines.runner import Ref
 from distcal.engines.shelf import Shelf
-from distcal.engines.sort import SEGMENTS, Layout, SortedColumns
+from distcal.engines.sort import Layout, SortedColumns
 from distcal.engines.whole import run_alone
 from distcal.kernels.arrays import Integers, Matrix, Vector
-from distcal.kernels.cuts import Sketch, find_cuts, sketch
-from distcal.kernels.isotonic import Blocks, fit_chain
-from distcal.kernels.order import count_violations
+from distcal.kernels.disorder import Before, Disorder, Ends, ends_of, measure
+from distcal.kernels.order import Order
 from distcal.options import Ties
 from distcal.progress import Observer
-from distcal.solvers.engine import Chunked, Projection, Scores
+from distcal.solvers.engine import Chunked, Projection, Scores, Use
 
 T = TypeVar("T")
 
 
-class SegmentFits(NamedTuple):
-    """A sorted partition's segments, each fitted as if it were alone."""
-
-    values: Vector
-    blocks: list[Blocks]
-
-
-class PartitionedEngine:
+class PartitionedEngine(BaseEngine):
     def __init__(
-        self, scores: Partitions[Scores], ties: Ties, seed: int = 0, shelf: Shelf | None = None
+        self, scores: Partitions[Scores], order: Order, seed: int = 0, shelf: Shelf | None = None
     ) -> None:
-        self.scores = scores
-        self.ties = ties
+        super().__init__(scores, order, shelf)
         self._seed = seed
-        self._shelf = shelf or Shelf()
-
-    def keep(self, values: Chunked[T]) -> Chunked[T]:
-        return self._shelf.keep(cast(Partitions[T], values))
-
-    def isotonic(self, mass: Chunked[Vector]) -> Projection:
-        return _Projection(self._columns, mass, self._shelf)
 
     def alone(self, function: Callable[..., T], observe: Observer, *args: Any) -> Ref[T]:
         return run_alone(self.scores.runner, function, observe, *args)
 
-    def order_violations(self, values: Chunked[Matrix]) -> int:
+    def disorder(self, values: Chunked[Matrix]) -> Disorder:
         columns = self._columns
-        arranged = columns.to_columns(values).kept()
-        peaks = np.array(columns.layouts.collect(_peaks, arranged)).reshape(columns.levels.shape)
-        floors = self.scores.like(_floors(peaks, columns.levels, columns.pooled))
-        return columns.layouts.sum(_violations, arranged, floors).get()
+        arranged, levels = columns.to_columns(values).kept(), columns.score_levels
+        ends = np.array(columns.layouts.collect(_ends, arranged)).reshape(*levels.shape, -1)
+        before = np.empty((*levels.shape, len(Before._fields)))
+        for j in range(levels.shape[1]):
+            own = [Ends(*segment) for segment in np.concatenate(ends[:, j])]
+            found = _before(own, levels[:, j].ravel(), self.order.ties)
+            before[:, j] = np.reshape(found, before[:, j].shape)
+        return columns.layouts.sum(_disorder, arranged, self._slack, arranged.like(before)).get()
+
+    def _along_columns(self, mass: Chunked[Vector], use: Use) -> Projection:
+        if self.order.penalty is not None:
+            return HingeJoin(self._columns, mass, self._shelf, self.order.penalty)
+        if self._slack == math.inf:
+            return TieJoin(self._columns, mass, self._shelf)
+        if self._slack:
+            return SlantedJoin(self._columns, mass, self._shelf, self._slant(use))
+        return ClipJoin(self._columns, mass, self._shelf)
 
     @cached_property
     def _columns(self) -> SortedColumns:
-        return SortedColumns(self.scores, self.ties, self._seed, self._shelf)
+        return SortedColumns(self.scores, self.order.ties, self._seed, self._shelf)
 
 
-class _Projection:
-    def __init__(self, columns: SortedColumns, mass: Chunked[Vector], shelf: Shelf) -> None:
-        self._columns = columns
-        per_cell = mass.view(np.tile, (columns.levels.shape[1], 1))
-        self._masses = shelf.keep(columns.layouts.view(_ranked, columns.to_columns(per_cell)), self)
-        # Cuts move little between sweeps, so sketches sharp at the last ones usually suffice.
-        self._last_cuts: Vector = np.empty((*columns.levels.shape, 0))
-
-    def __call__(self, values: Chunked[Matrix]) -> Chunked[Matrix]:
-        columns, focus = self._columns, self._last_cuts
-        fits = columns.layouts.map(_fit_segments, columns.to_columns(values), self._masses)
-        while True:
-            sketches = fits.map(_sketches, fits.like(focus))
-            found = fits.runner.call(_find_cuts, sketches.parts, columns.levels, columns.pooled)
-            cuts, exact = found.get()
-            if exact:
-                self._last_cuts = cuts
-                return columns.to_rows(fits.view(attrgetter("values")), cuts)
-            focus = np.concatenate([focus, cuts], axis=-1)  # Sharp in more places each time: ends.
+def _ends(layout: Layout, values: Vector) -> list[Ends]:
+    return [ends_of(values, chain) for chain in layout.chains]
 
 
-def _ranked(layout: Layout, mass: Vector) -> list[Vector]:
-    return [mass[chain.order] for chain in layout.chains]
+def _before(segments: list[Ends], levels: Integers, ties: Ties) -> list[Before]:
+    """For each segment of one class. Those of one level are the pieces of a tie."""
+    found = []
+    peak = last_peak = last = -np.inf
+    for level in np.unique(levels):
+        pieces = [segments[s] for s in np.flatnonzero(levels == level)]
+        whole_peak = max(piece.peak for piece in pieces)
+        tied_peak = whole_peak if ties == "equal" and level % 2 else -np.inf
+        for piece in pieces:
+            found.append(Before(peak, last_peak, tied_peak, last))
+            tied_peak = max(tied_peak, piece.peak) if ties == "stable" else tied_peak
+            last = piece.last if piece.last > -np.inf else last
+        if whole_peak > -np.inf:
+            peak, last_peak = max(peak, whole_peak), max(piece.last_peak for piece in pieces)
+    places = np.argsort(np.argsort(levels, kind="stable"))
+    return [found[place] for place in places]
 
 
-def _fit_segments(layout: Layout, values: Vector, masses: list[Vector]) -> SegmentFits:
-    fit = np.empty_like(values)
-    pairs = zip(layout.chains, masses, strict=True)
-    return SegmentFits(fit, [fit_chain(values, chain, mass, fit) for chain, mass in pairs])
-
-
-def _sketches(fits: SegmentFits, focus: Vector) -> list[Sketch]:
-    return list(map(sketch, fits.blocks, focus.reshape(len(fits.blocks), -1)))
-
-
-def _find_cuts(
-    sketches: list[list[Sketch]], levels: Integers, pooled: NDArray[np.bool_]
-) -> tuple[Vector, bool]:
-    """(low, high) for every segment of every class, and whether all of them are exact."""
-    cuts, exact = np.empty((*levels.shape, 2)), True
-    for j in range(levels.shape[1]):
-        column = [cells for part in sketches for cells in part[j * SEGMENTS : (j + 1) * SEGMENTS]]
-        found = find_cuts(column, levels[:, j].ravel(), pooled[:, j].ravel())
-        cuts[:, j] = np.stack([found.low, found.high], axis=1).reshape(-1, SEGMENTS, 2)
-        exact &= found.exact
-    return cuts, exact
-
-
-def _peaks(layout: Layout, values: Vector) -> list[float]:
-    return [values[chain.order].max(initial=-np.inf) for chain in layout.chains]
-
-
-def _floors(peaks: Vector, levels: Integers, pooled: NDArray[np.bool_]) -> Vector:
-    """For each segment, the highest value elsewhere that its own must reach."""
-    floors = np.empty_like(peaks)
-    for j in range(levels.shape[1]):
-        below = np.full(levels[:, j].max() + 2, -np.inf)  # below[k]: the peak of levels under k
-        np.maximum.at(below, levels[:, j] + 1, peaks[:, j])
-        floors[:, j] = np.maximum.accumulate(below)[levels[:, j] + pooled[:, j]]
-    return floors
-
-
-def _violations(layout: Layout, values: Vector, floors: Vector) -> int:
-    pairs = zip(layout.chains, floors.ravel(), strict=True)
-    return sum(count_violations(values, chain, floor) for chain, floor in pairs)
+def _disorder(layout: Layout, values: Vector, slack: float, before: Vector) -> Disorder:
+    pairs = zip(layout.chains, np.concatenate(before), strict=True)
+    return sum((measure(values, chain, slack, Before(*own)) for chain, own in pairs), Disorder())

@@ -6,18 +6,20 @@ from typing import Literal, cast
 
 import numpy as np
 
+from distcal.engines.banding import order_for
 from distcal.engines.merge import DistinctRows
 from distcal.engines.partitioned import PartitionedEngine
 from distcal.engines.partitions import Partitions
 from distcal.engines.shelf import Shelf
 from distcal.engines.sizing import ONE_TASK_CELLS, Limits, sweeps_fit_in_memory
 from distcal.engines.store import Store
-from distcal.engines.whole import WholeEngine, run_alone
+from distcal.engines.whole import run_alone
 from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.order import Order
 from distcal.options import Options
 from distcal.progress import Observer, Progress
 from distcal.solvers import strategy
-from distcal.solvers.engine import Engine, OpenEngine, Scores
+from distcal.solvers.engine import OpenEngine, Scores
 from distcal.solvers.strategy import Brief, Evidence
 
 
@@ -58,15 +60,11 @@ class Outcome:
     """How many the solver worked on."""
 
 
-def engine_for(scores: Partitions[Scores], options: Options) -> Engine:
-    if len(scores) == 1:
-        return WholeEngine(scores, options.ties)
-    return PartitionedEngine(scores, options.ties, options.seed)
-
-
 def merging_pays(extent: Extent, classes: int, setting: Setting) -> bool:
     """A shuffle costs more than the few passes that certify a huge table, but less than sweeps."""
-    if setting.options.ties == "stable":  # Identical rows are then ordered, and must stay apart.
+    if setting.options.tie_rule == "stable":  # Identical rows are then ordered, and stay apart.
+        return False
+    if setting.options.method == "rake":  # It takes only a few passes.
         return False
     if extent.rows * classes <= ONE_TASK_CELLS:
         return True
@@ -85,6 +83,9 @@ def solve(
     """The result is chunked as the input is."""
     options, limits, classes = setting.options, setting.limits, len(shares)
     rows, distinct = extent.rows, None
+    if options.bands:
+        observe(Progress("finding the bands"))
+    order = order_for(scores, options)
     if merging_pays(extent, classes, setting):
         observe(Progress("merging identical rows"))
         least_buckets = len(scores) if setting.forced_apart else 1
@@ -97,13 +98,13 @@ def solve(
 
     if place(rows, len(scores), setting) == "one task":
         runner, partitions = scores.runner, 1
-        result = run_alone(runner, _solve_here, observe, scores.parts, brief, setting)
+        result = run_alone(runner, _solve_here, observe, scores.parts, order, brief, setting)
         evidence = runner.call(itemgetter(1), result).get()
         q = scores.like(runner.call(_piece, result, i) for i in range(len(scores)))
     else:
         cramped = not sweeps_fit_in_memory(rows * classes, scores.runner.resources)
         shelf = Shelf(setting.store.scratch if cramped else None)
-        engine = PartitionedEngine(scores, options.ties, options.seed, shelf)
+        engine = PartitionedEngine(scores, order, options.seed, shelf)
         journal = setting.store.journal(scores)
         table, evidence = strategy.solve(engine, brief, options, journal, observe)
         q, partitions = cast(Partitions[Matrix], table), len(scores)
@@ -115,9 +116,14 @@ def solve(
 
 
 def _solve_here(
-    open_engine: OpenEngine, observe: Observer, chunks: list[Scores], brief: Brief, setting: Setting
+    open_engine: OpenEngine,
+    observe: Observer,
+    chunks: list[Scores],
+    order: Order,
+    brief: Brief,
+    setting: Setting,
 ) -> tuple[list[Matrix], Evidence]:
-    engine = open_engine(Scores.concatenate(chunks), setting.options.ties)
+    engine = open_engine(Scores.concatenate(chunks), order)
     journal = setting.store.journal(cast(Partitions[Scores], engine.scores))
     table, evidence = strategy.solve(engine, brief, setting.options, journal, observe)
     ends = np.cumsum([len(chunk.weight) for chunk in chunks])

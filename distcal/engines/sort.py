@@ -5,6 +5,7 @@ class: the scores equal to the splitter below, those in between, and those equal
 above. So a tie group that spans partitions, however large, is made of whole segments.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -55,8 +56,11 @@ class SortedColumns:
         self.layouts = shelf.keep(
             scores.map(_pack_keys, self._routes).exchange(count).view(_layout, ties)
         )
-        self.levels = _levels(splitters.get().keys, ties)
+        self.score_levels = _score_levels(splitters.get().keys)
         """(partitions, classes, SEGMENTS). Within a class, only pieces of one tie share a level."""
+        in_sequence = np.arange(count * SEGMENTS).reshape(count, 1, SEGMENTS)
+        self.levels = np.where(ties == "stable", in_sequence, self.score_levels)
+        """Likewise, but the pieces of a `stable` tie rise too."""
         self.pooled: NDArray[np.bool_] = (self.levels % 2 == 1) & (ties == "equal")
         """Likewise: the segments whose whole level must end at one value."""
 
@@ -64,8 +68,27 @@ class SortedColumns:
         """Each sorted partition's values, as its layout indexes them."""
         return self._routes.map(_pack, values).exchange(self.count).view(np.concatenate)
 
-    def to_rows(self, values: Partitions[Vector], cuts: Vector) -> Partitions[Matrix]:
+    def masses(self, mass: Chunked[Vector]) -> Partitions[list[Vector]]:
+        """The rows' masses, along each segment's chain."""
+        per_cell = mass.view(np.tile, (self.levels.shape[1], 1))
+        return self.layouts.view(_ranked, self.to_columns(per_cell))
+
+    @cached_property
+    def first_ranks(self) -> Integers:
+        """For each segment, how many distinct scores of its class lie below it."""
+        levels = self.score_levels
+        distinct = np.reshape(self.layouts.collect(_distinct_scores), levels.shape)
+        ranks = np.empty_like(levels)
+        for j in range(levels.shape[1]):
+            in_level = np.zeros(levels[:, j].max() + 1, np.int64)
+            np.maximum.at(in_level, levels[:, j], distinct[:, j])
+            ranks[:, j] = (in_level.cumsum() - in_level)[levels[:, j]]
+        return ranks
+
+    def to_rows(self, values: Partitions[Vector], cuts: Vector | None = None) -> Partitions[Matrix]:
         """The way back, clipping each segment to its (low, high) in `cuts`."""
+        if cuts is None:
+            cuts = np.tile([-np.inf, np.inf], (*self.levels.shape, 1))
         packets = self.layouts.map(_split_by_source, values).exchange(len(self._routes))
         return self._routes.map(_unpack, packets, cuts)
 
@@ -127,15 +150,21 @@ def _route(scores: Scores, ranks: Positions, first_row: int, splitters: Splitter
     return Route(np.concatenate(cells), np.diff(edges).transpose(1, 0, 2).copy())
 
 
-def _levels(splitters: Matrix, ties: Ties) -> Integers:
+def _score_levels(splitters: Matrix) -> Integers:
     """Odd levels are the splitters' own scores, and even ones the stretches between them."""
     classes, count = splitters.shape[0], splitters.shape[1] + 1
-    if ties == "stable":
-        return np.tile(np.arange(count * SEGMENTS).reshape(count, 1, SEGMENTS), (1, classes, 1))
     rises = np.ones((classes, count + 1), dtype=bool)
     rises[:, 2:-1] = splitters[:, 1:] > splitters[:, :-1]
     borders = 2 * rises.cumsum(axis=1).T - 1
     return np.stack([borders[:-1], borders[:-1] + 1, borders[1:]], axis=2)
+
+
+def _ranked(layout: Layout, mass: Vector) -> list[Vector]:
+    return [mass[chain.order] for chain in layout.chains]
+
+
+def _distinct_scores(layout: Layout) -> list[int]:
+    return [chain.distinct for chain in layout.chains]
 
 
 def _pack(route: Route, values: Matrix) -> list[Vector]:

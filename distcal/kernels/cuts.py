@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Vector, compiled
-from distcal.kernels.isotonic import Blocks, fit_chain
+from distcal.kernels.isotonic import Blocks, fit_above
 from distcal.kernels.order import Chain
 
 Sketch = NDArray[np.float64]
-"""One row a cell: its mass, its mean, and the means of its first and last block."""
+"""One row a cell: its mass, its mean, its floor, and the values of its first and last block."""
 
 _RESOLUTION = 8  # A cell that is d blocks from the nearest anchor holds d / 8 blocks.
 
@@ -32,42 +32,47 @@ class Cuts(NamedTuple):
 
 def sketch(blocks: Blocks, focus: Vector) -> Sketch:
     """Summarise blocks in O(log n) cells: one to a block near both ends and each focus value."""
-    anchors = np.concatenate([[0, len(blocks.mean) - 1], np.searchsorted(blocks.mean, focus)])
-    return _sketch(blocks.mean, blocks.mass, anchors)
+    value = blocks.value
+    anchors = np.concatenate([[0, len(value) - 1], np.searchsorted(value, focus)])
+    cells, ends = _sketch(blocks.mean, value, blocks.mass, anchors)
+    cells[:, 2] = -np.inf if blocks.floor is None else blocks.floor[ends - 1]
+    return cells
 
 
 @compiled
-def _sketch(mean: Vector, mass: Vector, anchors: Integers) -> Sketch:
+def _sketch(
+    mean: Vector, value: Vector, mass: Vector, anchors: Integers
+) -> tuple[Sketch, Integers]:
     edges = [0]
     while edges[-1] < len(mean):
         distance = len(mean)
         for anchor in anchors:
             distance = min(distance, abs(anchor - edges[-1]))
         edges.append(edges[-1] + max(1, distance // _RESOLUTION))
-    cells = np.empty((len(edges) - 1, 4))
+    cells = np.empty((len(edges) - 1, 5))
     for c in range(len(cells)):
-        first, last = mean[edges[c]], mean[edges[c + 1] - 1]
+        first, last = value[edges[c]], value[edges[c + 1] - 1]
         excess = weight = 0.0
         for b in range(edges[c], edges[c + 1]):
             excess += (mean[b] - first) * mass[b]
             weight += mass[b]
         cells[c, 0], cells[c, 1] = weight, first + excess / weight
-        cells[c, 2], cells[c, 3] = first, last
-    return cells
+        cells[c, 3], cells[c, 4] = first, last
+    return cells, np.array(edges)[1:]
 
 
 def find_cuts(sketches: Sequence[Sketch], levels: Integers, pooled: NDArray[np.bool_]) -> Cuts:
     """Cuts for one column's segments. The `pooled` ones of a level must end at one value."""
     segment = np.repeat(np.arange(len(sketches)), [len(cells) for cells in sketches])
-    mass, mean, first, last = np.concatenate(sketches).T.copy()
+    mass, mean, floor, first, last = np.concatenate(sketches).T.copy()
     level, level_count = levels[segment], levels.max() + 1
     if (shared := pooled[segment]).any():
         totals, masses = np.bincount(level, mass * mean), np.bincount(level, mass)
         mean[shared] = totals[level[shared]] / masses[level[shared]]
 
-    order = np.lexsort((mean, level)).astype(np.uint32)
+    order = np.lexsort((np.maximum(mean, floor), level)).astype(np.uint32)
     fit = np.empty_like(mean)
-    fit_chain(mean, Chain(order, np.empty((0, 2), np.int64), False), mass[order], fit)
+    fit_above(mean, Chain.along(order), mass[order], floor[order], fit)
 
     low, high = np.full(level_count, np.inf), np.full(level_count, -np.inf)
     np.minimum.at(low, level, fit)

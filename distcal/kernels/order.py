@@ -1,21 +1,53 @@
-"""The order that a class's scores impose, and how far other values break it."""
+"""The order that a class's scores impose."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Integers, Positions, Vector, compiled
+from distcal.kernels.arrays import Integers, Positions, Vector
+from distcal.kernels.bands import Banding
 from distcal.options import Ties
 
 
+class Order(NamedTuple):
+    """What is asked of every class's values. At most one of the last three is set."""
+
+    ties: Ties
+    slack: float = 0.0
+    """How far a value may fall from one score to the next. If infinite, only ties are bound."""
+    penalty: float | None = None
+    """The price of each unit by which a value falls, in place of any constraint."""
+    banding: Banding | None = None
+    """If given, rows of different scores keep their order only between these bands."""
+
+    @property
+    def is_strict(self) -> bool:
+        return self.slack == 0 and self.penalty is None and self.banding is None
+
+
 class Chain(NamedTuple):
-    """Positions in an array, from the lowest score to the highest."""
+    """Positions in an array, from the lowest score to the highest, and by position in a tie."""
 
     order: Positions
     tie_groups: Integers
-    """(start, stop) in `order` of each group of equal scores. Empty under `stable` ties."""
-    ties_equal: bool
-    """Whether a group shares one value, as opposed to having no order within it."""
+    """(start, stop) in `order` of each group of equal scores."""
+    ties: Ties
+
+    @classmethod
+    def along(cls, order: Positions) -> "Chain":
+        return cls(order, np.empty((0, 2), np.int64), "stable")
+
+    @property
+    def distinct(self) -> int:
+        return len(self.order) - int((np.diff(self.tie_groups) - 1).sum())
+
+    def ranks(self) -> Vector:
+        """For each place in the chain, how many distinct scores lie below it."""
+        repeats = np.zeros(len(self.order) + 1)
+        repeats[self.tie_groups[:, 0] + 1] = 1
+        repeats[self.tie_groups[:, 1]] = -1
+        ranks: Vector = np.cumsum(1 - repeats[:-1].cumsum()) - 1
+        return ranks
 
 
 def stable_argsort(keys: Vector) -> Positions:
@@ -30,30 +62,6 @@ def chain_of(keys: Vector, ties: Ties) -> Chain:
     order = stable_argsort(keys)
     ranked = keys[order]
     repeats = np.zeros(len(keys) + 1, dtype=bool)
-    if ties != "stable":
-        repeats[1:-1] = ranked[1:] == ranked[:-1]
+    repeats[1:-1] = ranked[1:] == ranked[:-1]
     groups = np.flatnonzero(repeats[1:] != repeats[:-1]).reshape(-1, 2) + np.array([0, 1])
-    return Chain(order, groups, ties == "equal")
-
-
-def count_violations(values: Vector, chain: Chain, floor: float = -np.inf) -> int:
-    """How many values lie below `floor`, or below a value that the chain puts before them."""
-    return _count_violations(values[chain.order], chain.tie_groups, chain.ties_equal, floor)
-
-
-@compiled
-def _count_violations(ranked: Vector, tie_groups: Integers, ties_equal: bool, floor: float) -> int:
-    violations = start = group = 0
-    while start < len(ranked):
-        stop = start + 1
-        if group < len(tie_groups) and tie_groups[group, 0] == start:
-            stop = tie_groups[group, 1]
-            group += 1
-        top = floor
-        for k in range(start, stop):
-            top = max(top, ranked[k])
-        least = top if ties_equal else floor
-        for k in range(start, stop):
-            violations += ranked[k] < least
-        floor, start = top, stop
-    return violations
+    return Chain(order, groups, ties)

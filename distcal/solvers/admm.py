@@ -10,6 +10,7 @@ from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.sums import dot
 from distcal.progress import Observer, Progress
 from distcal.solvers.certificate import Bound, lower_bound, zero_per_row
+from distcal.solvers.engine import Chunked
 from distcal.solvers.feasibility import make_feasible
 from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.problem import Rows, row_shortfall
@@ -54,6 +55,11 @@ class Admm:
             self.schedule = _Schedule(**saved.facts)
             self.state, self.u = from_parts(saved.parts), saved.parts["u_smooth"]
 
+    @property
+    def c(self) -> Chunked[Vector]:
+        """The classes' multipliers, which every chunk holds."""
+        return self.state.view(attrgetter("c"))
+
     def run_epoch(self) -> Standing:
         """Sweep under fixed penalties, then offer the bound."""
         best, problem, start = self.best, self.best.problem, self.schedule.epoch_start
@@ -97,13 +103,13 @@ class Admm:
         self.state, self.u = from_parts(parts), parts["u_smooth"]
 
 
-def solve(best: Incumbent, observe: Observer) -> None:
+def solve(best: Incumbent, observe: Observer) -> Admm:
     """Improve `best` until it is certified or out of sweeps. Its table is feasible throughout."""
     admm = Admm(best, observe)
     while not best.certified and best.sweeps_left:
         standing = admm.run_epoch()
         if best.certified:
-            return
+            break
         close = admm.is_within(admm.schedule.aim, standing)
         if close or not best.sweeps_left:
             # At the limit the gap may be far from its goal, and a budget tied to that would crawl.
@@ -114,6 +120,7 @@ def solve(best: Incumbent, observe: Observer) -> None:
         else:
             admm.rebalance(standing)
         admm.save()
+    return admm
 
 
 def _smoothed(u: Vector, state: Iterate, sweeps: int) -> Vector:

@@ -5,7 +5,7 @@ For any row multipliers u and class multipliers c, no feasible table costs less 
     min over ordered x ≥ 0 of  cost(x) + Σᵢ uᵢ·(sumᵢ − Σⱼ xᵢⱼ) + Σⱼ cⱼ·(totalⱼ − Σᵢ wᵢ xᵢⱼ),
 
 and the minimiser is max(isotonic(p + u/w) + c, 0). So a bound is one column step, and it holds
-however u was found.
+however u was found. With slack, c must go in before the projection, and takes a few steps to find.
 """
 
 from dataclasses import dataclass
@@ -16,13 +16,14 @@ import numpy as np
 from distcal.errors import CertificateError
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.sums import cost, dot, mass_and_total_above, weighted_sums
-from distcal.solvers.engine import Chunked, Projection
+from distcal.solvers.engine import Chunked, Projection, Use
 from distcal.solvers.problem import Problem, Rows, row_shortfall
 
 _ROUNDING_PER_WEIGHT = 1e-14
 _ROUNDING_PER_COST = 1e-12
 _EPSILON = float(np.finfo(np.float64).eps)
 _NEWTON_STEPS = 60
+_SECANT_GAIN = 1e-11  # Stop when another step would raise the bound by less than this part.
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,15 @@ class Bound:
 
 
 def lower_bound(problem: Problem, u: Chunked[Vector]) -> Bound:
-    return dual_bound(problem.rows, u, problem.isotonic(), problem.shares, problem.total_weight)
+    rows, isotonic = problem.rows, problem.isotonic(Use.BOUND)
+    if problem.engine.order.slack:
+        return _bound_with_slack(problem, u, isotonic)
+    fit = isotonic(rows.view(_tilted, u))
+    c = _best_shifts(rows, fit, problem.totals)
+    x = fit.view(_shifted_and_clipped, c)
+    return rows.sum(_dual_value, x, u, c, problem.shares).get() + Bound(
+        problem.penalty_cost(x), 0, 0
+    )
 
 
 def bound_without_row_sums(problem: Problem) -> Bound:
@@ -91,7 +100,33 @@ def zero_per_row(rows: Rows) -> Vector:
 def _bound(
     rows: Chunked[Rows], u: Chunked[Vector], fit: Chunked[Matrix], shares: Vector, weight: float
 ) -> Bound:
-    return rows.sum(_dual_value, fit, u, _best_shifts(rows, fit, shares * weight), shares).get()
+    c = _best_shifts(rows, fit, shares * weight)
+    return rows.sum(_dual_value, fit.view(_shifted_and_clipped, c), u, c, shares).get()
+
+
+def _bound_with_slack(problem: Problem, u: Chunked[Vector], isotonic: Projection) -> Bound:
+    """The secant method on each class's total, which rises with c at a slope of at most Σw."""
+    rows, weight = problem.rows, problem.total_weight
+    tilted, w = rows.view(_tilted, u), rows.view(attrgetter("w"))
+    c = (problem.totals - tilted.sum(weighted_sums, w).get()) / weight  # right but for the floor
+    slope, earlier, best = np.full(len(c), weight), None, Bound(-np.inf, 0.0, 0.0)
+    for _ in range(_NEWTON_STEPS):
+        x = isotonic(tilted.view(np.add, c[:, None]))
+        bound, totals = rows.sum(_dual_value, x, u, c, problem.shares), x.sum(weighted_sums, w)
+        best, excess = (
+            max(best, bound.get(), key=attrgetter("value")),
+            totals.get() - problem.totals,
+        )
+        if earlier is not None:
+            secant = np.divide(
+                excess - earlier[1], c - earlier[0], out=slope, where=c != earlier[0]
+            )
+            slope = secant.clip(1e-9 * weight, weight)
+        step = (excess / slope).clip(-1.0, 1.0)
+        if dot(excess, step) <= _SECANT_GAIN * abs(best.value) + _EPSILON * weight:
+            break
+        earlier, c = (c, excess), c - step
+    return best
 
 
 def _best_shifts(rows: Chunked[Rows], fit: Chunked[Matrix], totals: Vector) -> Vector:
@@ -113,8 +148,11 @@ def _tilted(rows: Rows, u: Vector) -> Matrix:
     return rows.p + u / rows.w
 
 
-def _dual_value(rows: Rows, fit: Matrix, u: Vector, c: Vector, shares: Vector) -> Bound:
-    x = np.maximum(fit + c[:, None], 0.0)
+def _shifted_and_clipped(fit: Matrix, c: Vector) -> Matrix:
+    return np.maximum(fit + c[:, None], 0.0)
+
+
+def _dual_value(rows: Rows, x: Matrix, u: Vector, c: Vector, shares: Vector) -> Bound:
     missed = weighted_sums(shares[:, None] - x, rows.w)
     value = cost(rows.p, x, rows.w) + dot(u, row_shortfall(rows, x)) + dot(c, missed)
     # Large multipliers cancel. Giving up what rounding could have added keeps the bound a bound.

@@ -5,12 +5,15 @@ columns through `Engine.isotonic`. Functions must not change their arguments: a 
 """
 
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from distcal.kernels.arrays import Integers, Matrix, Positions, Vector
-from distcal.options import Ties
+from distcal.kernels.bands import Banding, Bands
+from distcal.kernels.disorder import Disorder
+from distcal.kernels.order import Order
 from distcal.progress import Observer
 
 T_co = TypeVar("T_co", covariant=True)
@@ -70,6 +73,17 @@ class Chunked(Protocol[T_co]):
 Projection = Callable[[Chunked[Matrix]], Chunked[Matrix]]
 
 
+class Use(Enum):
+    """What a projection is for."""
+
+    SWEEP = auto()
+    """To be clipped at 0. Only the first call need give the nearest table."""
+    BOUND = auto()
+    """To be clipped at 0, and exact. Rounding errs toward a looser order."""
+    SIGNED = auto()
+    """Exact, and free to go negative."""
+
+
 class Engine(Protocol):
     """A table, and the operations that need its columns in order."""
 
@@ -77,20 +91,31 @@ class Engine(Protocol):
     def scores(self) -> Chunked[Scores]: ...
 
     @property
-    def ties(self) -> Ties: ...
+    def order(self) -> Order: ...
+
+    @property
+    def banding(self) -> Banding | None:
+        """The order's bands, or a band for each score if scores are few and ties are free."""
+
+    @property
+    def bands(self) -> Chunked[Bands]:
+        """Every value's, if there is a banding."""
 
     def keep(self, values: Chunked[U]) -> Chunked[U]:
         """Compute once what will be read on every sweep and never change."""
 
-    def isotonic(self, mass: Chunked[Vector]) -> Projection:
-        """The projection of every column onto its order, in the norm with these row masses."""
+    def isotonic(self, mass: Chunked[Vector], use: Use = Use.SIGNED) -> Projection:
+        """The projection of every column onto its order, in the norm with these row masses.
 
-    def order_violations(self, values: Chunked[Matrix]) -> int:
-        """How many values lie below one of the same class that they should not be below."""
+        Under a penalty, it is the prox.
+        """
+
+    def disorder(self, values: Chunked[Matrix]) -> Disorder:
+        """Measured along the sorted columns. With bands, it counts only what ties break."""
 
     def alone(self, function: Callable[..., U], observe: Observer, *args: Any) -> Pending[U]:
         """Finish `function(open_engine, observe, *args)` as one task, with a machine's threads."""
 
 
-OpenEngine = Callable[[Scores, Ties], Engine]
+OpenEngine = Callable[[Scores, Order], Engine]
 """Makes an engine for a table that is whole in this process."""

@@ -1,6 +1,9 @@
-"""The problem as solvers see it: minimise ½ Σ wᵢ‖qᵢ − pᵢ‖² under sums, totals and order."""
+"""The problem as solvers see it: minimise ½ Σ wᵢ‖qᵢ − pᵢ‖² under sums, totals and order.
 
-from dataclasses import dataclass
+A penalty on falls takes the place of the order, and counts as cost.
+"""
+
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -9,7 +12,7 @@ import numpy as np
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.sums import cost, weighted_sums
 from distcal.solvers.affine import AffineMap, affine_map
-from distcal.solvers.engine import Chunked, Engine, Projection, Scores
+from distcal.solvers.engine import Chunked, Engine, Projection, Scores, Use
 from distcal.solvers.moments import Moments
 
 # A row of weight 0 takes part in the order, and needs some weight to have a defined place in it.
@@ -74,15 +77,20 @@ class Problem:
         """Compute the rows once, ahead of many passes."""
         self.rows = self.engine.keep(self.scores.view(rows_of, self.affine))
 
-    def isotonic(self) -> Projection:
+    def isotonic(self, use: Use = Use.SIGNED) -> Projection:
         """The projection onto the order, in the norm of the cost."""
-        return self.engine.isotonic(self.rows.view(attrgetter("w")))
+        return self.engine.isotonic(self.rows.view(attrgetter("w")), use)
 
     def affine_table(self) -> Chunked[Matrix]:
         return self.engine.scores.view(attrgetter("p")).view(self.affine.apply)
 
     def residuals(self, table: Chunked[Matrix]) -> Residuals:
-        return self.rows.sum(_residuals, table).get()
+        found = self.rows.sum(_residuals, table).get()
+        return replace(found, cost=found.cost + self.penalty_cost(table))
+
+    def penalty_cost(self, table: Chunked[Matrix]) -> float:
+        penalty = self.engine.order.penalty
+        return penalty * self.engine.disorder(table).total_fall if penalty else 0.0
 
     def error(self, residuals: Residuals) -> float:
         """The worst miss of a row's sum or a class's share."""

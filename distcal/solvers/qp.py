@@ -1,23 +1,26 @@
 """A small table as one quadratic programme, for Clarabel's interior-point method."""
 
 import math
-from itertools import pairwise
-from operator import itemgetter
+from itertools import product
+from operator import attrgetter, itemgetter
 
 import clarabel
 import numpy as np
 from scipy import sparse
 
-from distcal.kernels.arrays import Integers, Matrix, Vector
-from distcal.options import Ties
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.order import Order
 from distcal.progress import Observer, Progress
 from distcal.solvers.certificate import lower_bound
-from distcal.solvers.engine import Scores
+from distcal.solvers.engine import Scores, Use
 from distcal.solvers.feasibility import make_feasible
 from distcal.solvers.incumbent import Incumbent
+from distcal.solvers.order_constraints import OrderConstraints
 from distcal.solvers.problem import Rows
 
 _TOLERANCE = 1e-12  # Clarabel's defaults leave duals too rough to certify a gap of 1e-8.
+_ROUNDING = 1e-10
+_LARGE_PENALTY = 100.0
 # Scores that differ by float32 noise need little; redundant constraints, as of ties, need more.
 _REGULARISATIONS = (1e-12, 1e-10, 1e-14, 1e-8)
 
@@ -25,22 +28,27 @@ _REGULARISATIONS = (1e-12, 1e-10, 1e-14, 1e-8)
 def solve(best: Incumbent, observe: Observer) -> None:
     """Offer `best` Clarabel's table and bound, trusting neither. The problem must be one chunk."""
     observe(Progress("solving with qp"))
-    for regularisation in _REGULARISATIONS:
-        _attempt(best, regularisation, observe)
+    order = best.problem.engine.order
+    # A large penalty scales the programme badly, and usually has the strict order's answer.
+    strict = [order._replace(penalty=None)] * ((order.penalty or 0) >= _LARGE_PENALTY)
+    for regularisation, posed in product(_REGULARISATIONS, [*strict, order]):
+        _attempt(best, posed, regularisation, observe)
         if best.certified:
             return
 
 
-def _attempt(best: Incumbent, regularisation: float, observe: Observer) -> None:
+def _attempt(best: Incumbent, posed: Order, regularisation: float, observe: Observer) -> None:
     problem = best.problem
     typical_move = math.sqrt(best.cost / problem.row_count)
     engine = problem.engine
     answer = problem.rows.map(
-        _solve_whole, engine.scores, problem.totals, engine.ties, typical_move, regularisation
+        _solve_whole, engine.scores, problem.totals, posed, typical_move, regularisation
     )
     raw = answer.view(itemgetter(0))
     best.offer_bound(lower_bound(problem, answer.view(itemgetter(1))))
-    table = problem.isotonic()(raw).map(np.maximum, 0.0)
+    # Under a penalty, masses this heavy make the prox close only the falls that rounding left.
+    mass = problem.rows.view(attrgetter("w")).view(np.add, (engine.order.penalty or 0) / _ROUNDING)
+    table = engine.isotonic(mass, Use.SWEEP)(raw).map(np.maximum, 0.0)
     if problem.error(problem.residuals(table)) <= best.goal.working_tol:
         best.offer_table(table, "qp")
     elif not best.certified:
@@ -48,13 +56,13 @@ def _attempt(best: Incumbent, regularisation: float, observe: Observer) -> None:
 
 
 def _solve_whole(
-    rows: Rows, scores: Scores, totals: Vector, ties: Ties, scale: float, regularisation: float
+    rows: Rows, scores: Scores, totals: Vector, order: Order, scale: float, regularisation: float
 ) -> tuple[Matrix, Vector]:
-    """The table and the rows' multipliers. The unknowns are (q − p) / scale, then the cuts."""
+    """The table and the rows' multipliers. The unknowns are (q − p) / scale, then the order's."""
     classes, count = rows.p.shape
     cells = classes * count
-    constraints = _OrderConstraints(rows.p, scores.keys, ties)
-    origin = np.concatenate([rows.p.ravel(), constraints.cut_origins])
+    constraints = OrderConstraints(rows.p, scores.keys, order)
+    origin = np.concatenate([rows.p.ravel(), constraints.origins])
     unknowns = len(origin)
 
     row_sums = sparse.hstack([sparse.eye_array(count)] * classes)
@@ -62,17 +70,17 @@ def _solve_whole(
     class_means = sparse.kron(sparse.eye_array(classes - 1, classes), rows.w[None, :] / count)
     sums = sparse.vstack([row_sums, class_means], format="csr")
     sums.resize((sums.shape[0], unknowns))
-    equalities = sparse.vstack([sums, _differences(constraints.equal, unknowns)])
-    lowest = sparse.eye_array(unknowns, format="csr")[np.concatenate(constraints.lowest)]
-    inequalities = sparse.vstack([_differences(constraints.rising, unknowns), -lowest])
+    equalities = sparse.vstack([sums, constraints.equalities()])
+    inequalities, allowed = constraints.inequalities()
     matrix = sparse.csc_matrix(sparse.vstack([equalities, inequalities]))
     limits = np.zeros(matrix.shape[0])
     limits[: sums.shape[0]] = np.concatenate([rows.sums, totals[:-1] / count])
+    limits[equalities.shape[0] :] = allowed
 
     curvature = np.concatenate([np.tile(rows.w, classes), np.zeros(unknowns - cells)])
     solution = clarabel.DefaultSolver(
         sparse.csc_matrix(sparse.diags_array(curvature)),
-        np.zeros(unknowns),
+        np.concatenate([np.zeros(cells), np.full(unknowns - cells, (order.penalty or 0) / scale)]),
         matrix,
         (limits - matrix @ origin) / scale,
         [clarabel.ZeroConeT(equalities.shape[0]), clarabel.NonnegativeConeT(inequalities.shape[0])],
@@ -89,40 +97,3 @@ def _settings(regularisation: float) -> clarabel.DefaultSettings:
     settings.static_regularization_constant = regularisation
     settings.max_threads = 1  # the same bits on any worker
     return settings
-
-
-class _OrderConstraints:
-    """The order as pairs of unknowns, linear in number whatever the ties."""
-
-    def __init__(self, p: Matrix, keys: Matrix, ties: Ties) -> None:
-        self.rising: list[Integers] = []  # each (2, pairs): first ≤ second
-        self.equal: list[Integers] = []
-        self.lowest: list[Integers] = []  # if these are ≥ 0, all are
-        self.cut_origins: list[float] = []
-        self._p = p.ravel()
-        for j, column in enumerate(keys):
-            order = np.argsort(column, kind="stable")
-            opens = (np.diff(column[order]) > 0) | (ties == "stable")
-            groups = np.split(order + j * len(order), np.flatnonzero(opens) + 1)
-            if ties == "equal":
-                self.equal += [np.stack([group[:-1], group[1:]]) for group in groups]
-                groups = [group[:1] for group in groups]
-            self.lowest.append(groups[0])
-            for below, above in pairwise(groups):
-                self._separate(below, above)
-
-    def _separate(self, below: Integers, above: Integers) -> None:
-        if len(below) == 1 or len(above) == 1:
-            self.rising.append(np.stack(np.broadcast_arrays(below, above)))
-            return
-        cut = np.array([len(self._p) + len(self.cut_origins)])
-        self.cut_origins.append((self._p[below].max() + self._p[above].min()) / 2)
-        self._separate(below, cut)
-        self._separate(cut, above)
-
-
-def _differences(pairs: list[Integers], unknowns: int) -> sparse.csr_array:
-    """A row for each pair: its first unknown less its second."""
-    first, second = np.concatenate([np.empty((2, 0), np.int64), *pairs], axis=1)
-    identity = sparse.eye_array(unknowns, format="csr")
-    return identity[first] - identity[second]

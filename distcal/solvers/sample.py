@@ -14,16 +14,15 @@ import numpy as np
 
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.bins import Marks
-from distcal.kernels.sums import weighted_sums
-from distcal.options import Ties
+from distcal.kernels.order import Order
 from distcal.progress import Observer, Progress, ignore
 from distcal.solvers.admm import Admm
 from distcal.solvers.affine import AffineMap
 from distcal.solvers.certificate import Bound, dual_bound, relative_gap
 from distcal.solvers.engine import Engine, OpenEngine, Scores
 from distcal.solvers.incumbent import Goal, Incumbent
-from distcal.solvers.problem import Problem, Rows, rows_of
-from distcal.solvers.sampling import Sample
+from distcal.solvers.problem import Rows, rows_of
+from distcal.solvers.sampling import Sample, standing_problem
 
 _FIRST_ROWS = 200_000
 _GROWTH = 4
@@ -37,7 +36,7 @@ class _Whole(NamedTuple):
     affine: AffineMap
     cost: float
     weight: float
-    ties: Ties
+    order: Order
     goal: Goal
 
 
@@ -45,8 +44,8 @@ def certify(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> in
     """Offer `best` bounds from samples that grow while that may pay. Returns the last's rows."""
     problem, engine, scores = best.problem, best.problem.engine, best.problem.scores
     # A bound that ignores the order within ties is also one for `stable`, which only adds to it.
-    ties: Ties = "equal" if engine.ties == "equal" else "free"
-    whole = _Whole(problem.affine, best.cost, problem.total_weight, ties, best.goal)
+    order = Order("equal" if engine.order.ties == "equal" else "free")
+    whole = _Whole(problem.affine, best.cost, problem.total_weight, order, best.goal)
     most_rows = min(most_rows, problem.row_count // 2)
     rows = min(_FIRST_ROWS, most_rows)
     while True:
@@ -88,14 +87,15 @@ def _solve(
     sums = rows_of(sample.scores, whole.affine).sums / len(marks)
     bins = np.split(histogram, np.cumsum([2 * len(own.keys) + 1 for own in marks]))
     columns = [
-        _Column(open_engine(_points(sample.scores, j, marks[j], bins[j]), whole.ties), sums, share)
+        _Column(open_engine(_points(sample.scores, j, marks[j], bins[j]), whole.order), sums, share)
         for j, share in enumerate(whole.affine.shares)
     ]
 
     def bound_at(u: Vector) -> Bound:
         return reduce(add, (column.bound(u) for column in columns))
 
-    problem = _sample_problem(open_engine, sample, rate, whole)
+    standing = sample.scores._replace(weight=sample.standing_weights(rate))
+    problem = standing_problem(open_engine, standing, whole.order, whole.affine)
     admm = Admm(Incumbent(problem, whole.goal), ignore)
     bound = bound_at(np.zeros_like(sums))
     gaps = [relative_gap(whole.cost, bound.value, whole.weight)]
@@ -108,16 +108,6 @@ def _solve(
         gaps.append(relative_gap(whole.cost, bound.value, whole.weight))
         observe(Progress("solving the sample", admm.best.sweeps, gaps[-1]))
     return bound
-
-
-def _sample_problem(open_engine: OpenEngine, sample: Sample, rate: float, whole: _Whole) -> Problem:
-    weight, affine = sample.standing_weights(rate), whole.affine
-    # With totals moved by this much, the sample's affine table is the whole table's.
-    error = weighted_sums(sample.scores.p, weight) / weight.sum() - affine.means
-    shares = np.maximum(affine.shares + affine.slope * error, 0.0)
-    problem = Problem(open_engine(sample.scores._replace(weight=weight), whole.ties), shares)
-    problem.keep_rows()
-    return problem
 
 
 def _points(sampled: Scores, j: int, marks: Marks, bins: Matrix) -> Scores:

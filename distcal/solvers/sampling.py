@@ -6,7 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Vector
-from distcal.solvers.engine import Scores
+from distcal.kernels.order import Order
+from distcal.kernels.sums import weighted_sums
+from distcal.solvers.affine import AffineMap
+from distcal.solvers.engine import OpenEngine, Scores
+from distcal.solvers.problem import Problem
 
 _EXTREMES = 200  # at each end of each class: they set the slope, and carry the largest multipliers
 
@@ -42,6 +46,18 @@ class Sample:
         """The weight that each row stands for. An extreme row stands for itself alone."""
         own = self.scores.weight
         return np.where(_extreme(self.scores), own, np.maximum(own, 1 / rate))
+
+
+def standing_problem(
+    open_engine: OpenEngine, standing: Scores, order: Order, affine: AffineMap
+) -> Problem:
+    """A sample's own problem, given the weights that its rows stand for and the table's map."""
+    # With totals moved by this much, the sample's affine table is the whole table's.
+    error = weighted_sums(standing.p, standing.weight) / standing.weight.sum() - affine.means
+    shares = np.maximum(affine.shares + affine.slope * error, 0.0)
+    problem = Problem(open_engine(standing, order), shares)
+    problem.keep_rows()
+    return problem
 
 
 def _extreme(scores: Scores) -> NDArray[np.bool_]:

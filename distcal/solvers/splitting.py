@@ -17,7 +17,7 @@ import numpy as np
 from distcal.kernels.arrays import Matrix, Vector, compiled
 from distcal.kernels.sums import TILE, clipped_sums, dot
 from distcal.kernels.threads import spread
-from distcal.solvers.engine import Chunked
+from distcal.solvers.engine import Chunked, Use
 from distcal.solvers.journal import Parts
 from distcal.solvers.problem import Problem, Rows
 
@@ -58,7 +58,7 @@ def run_sweeps(
 ) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
     """The state after `count` sweeps under the penalties m, and the last x."""
     rows = problem.rows
-    isotonic = problem.engine.isotonic(rows.view(_metric, m))
+    isotonic = problem.engine.isotonic(rows.view(_metric, m), Use.SWEEP)
     mobility = rows.sum(_mobility, m)
 
     def sweep(state: Chunked[Iterate]) -> tuple[Chunked[Iterate], Chunked[Matrix]]:

@@ -8,7 +8,7 @@ from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.options import Options
 from distcal.progress import Observer, Progress
-from distcal.solvers import admm, dykstra, qp, sample
+from distcal.solvers import admm, cuts, dykstra, qp, rake, sample
 from distcal.solvers.affine import AffineMap
 from distcal.solvers.certificate import Bound, bound_without_row_sums
 from distcal.solvers.engine import Chunked, Engine
@@ -16,10 +16,12 @@ from distcal.solvers.incumbent import Goal, Incumbent
 from distcal.solvers.journal import Journal
 from distcal.solvers.problem import Problem
 
+_NO_BOUND = Bound(0.0, 0.0, 0.0)
 _SWEEPING_GAP = 1e-3  # the tightest gap that sweeps reach dependably
 _QP_QUICK_ROWS, _QP_QUICK_CELLS = 2_500, 25_000  # its time grows with about rows^2.5
 _QP_MOST_CELLS = 250_000
 _LEAST_SAMPLE_ROWS = 1_000
+_FROM_A_SAMPLE = {"sample": sample.certify, "cuts": cuts.solve}
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,16 @@ class Evidence:
     solver: str
     path: list[str]
     """Every method tried, in order."""
-    gap_goal: float
-    bound: Bound
-    lent_weight: float
+    gap_goal: float | None
+    """None if the method does not aim at the least cost."""
     sweeps: int
-    feasibility_sweeps: int
-    sample_rows: int
-    resumed_at: int | None
-    limiting_class: int | None
-    affine: AffineMap | None
+    bound: Bound = _NO_BOUND
+    lent_weight: float = 0.0
+    feasibility_sweeps: int = 0
+    sample_rows: int = 0
+    resumed_at: int | None = None
+    limiting_class: int | None = None
+    affine: AffineMap | None = None
     """The map that made the result, if one did."""
 
     def allowance(self, row_error: float, share_error: float) -> float:
@@ -78,24 +81,26 @@ def solve(
 ) -> tuple[Chunked[Matrix], Evidence]:
     observe(Progress("bounding"))
     problem = Problem(engine, brief.shares, brief.mean_weight)
-    best = Incumbent(problem, Goal(brief.gap, options.tol, options.max_iter), journal)
+    goal = Goal(brief.gap, options.tol, options.max_iter)
+    if options.method == "rake":
+        table, passes = rake.solve(problem, goal, observe)
+        return table, Evidence(solver="rake", path=["rake"], gap_goal=None, sweeps=passes)
+    best = Incumbent(problem, goal, journal)
     done = best.path[:-1] if best.interrupted else best.path
     sample_rows = 0
     for method in _methods(problem, options.solver, brief):
         if method in done or (best.certified and options.solver == "auto"):
             continue
-        if method == "sample":
-            sample_rows = sample.certify(best, brief.rows_per_task, options.seed, observe)
+        if method in _FROM_A_SAMPLE:
+            sample_rows = _FROM_A_SAMPLE[method](best, brief.rows_per_task, options.seed, observe)
             best.path.append(method)
         else:
             _iterate(best, method, options, observe)
         best.save()
 
     affine = problem.affine if best.source == "affine" else None
-    table = best.table.view(
-        np.minimum, 1.0
-    )  # A row's sum may pass 1 by its noise; a value may not.
-    return table, Evidence(
+    # A row's sum may pass 1 by its noise; a value may not.
+    return best.table.view(np.minimum, 1.0), Evidence(
         solver=best.path[-1],
         path=best.path,
         gap_goal=brief.gap,
@@ -130,6 +135,12 @@ def _methods(problem: Problem, solver: str, brief: Brief) -> list[str]:
         return [solver]
     rows, cells = problem.row_count, problem.row_count * len(problem.shares)
     if len(problem.rows) > 1:
-        return ["sample", "admm"] if brief.rows_per_task >= _LEAST_SAMPLE_ROWS else ["admm"]
+        return [*_sampling(problem.engine) * (brief.rows_per_task >= _LEAST_SAMPLE_ROWS), "admm"]
     small = rows <= _QP_QUICK_ROWS and cells <= _QP_QUICK_CELLS
     return ["qp", "admm"] if small and brief.gap < _SWEEPING_GAP else ["admm"]
+
+
+def _sampling(engine: Engine) -> list[str]:
+    """What a sample can do for a table that is too large for one task."""
+    cuts = engine.order.ties == "free" and engine.banding is not None
+    return ["sample"] * engine.order.is_strict + ["cuts"] * cuts

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from distcal.engines.banding import order_for
 from distcal.engines.grouping import Bin, split_batch
-from distcal.engines.order_check import Clues, OrderCheck, count_violations
+from distcal.engines.order_check import Clues, OrderCheck, as_compared, measure_order
 from distcal.engines.partitions import Partitions
 from distcal.engines.runner import InlineRunner
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.sums import cost
-from distcal.options import Options
+from distcal.options import Options, Promise
 from distcal.solvers.affine import AffineMap
 from distcal.solvers.engine import Scores
 from distcal.solvers.moments import Moments
@@ -24,12 +25,17 @@ class Audit:
     before: Moments
     after: Moments
     cost: float
+    """With the penalty, if there is one."""
     max_row_error: float
     max_share_error: float
     storage_noise: float
     """The most by which an input row's sum differs from the mean sum, and so a result's from 1."""
     allowed_error: float
+    promise: Promise
     order_violations: int
+    """Of the promise, or of strict order if there is none."""
+    largest_reversal: float | None
+    """Between any two rows. None with bands, where it would need a sort."""
     order_check: OrderCheck
     out_of_range: int
     """Values that are not numbers from 0 to 1."""
@@ -45,7 +51,9 @@ class Audit:
             f"shares miss their targets by up to {self.max_share_error:.2g}, {allowed}": (
                 self.max_share_error <= self.allowed_error
             ),
-            f"{self.order_violations:,} values are out of order": self.order_violations == 0,
+            f"{self.order_violations:,} values are out of order": (
+                self.order_violations == 0 or self.promise == "none"
+            ),
             f"{self.out_of_range:,} values are not numbers from 0 to 1": self.out_of_range == 0,
         }
         return [failure for failure, holds in checks.items() if not holds]
@@ -129,19 +137,23 @@ def _audit(
     claimed: AffineMap | None = None,
     writes: Partitions[None] | None = None,
 ) -> Audit:
-    tally = scores.sum(_tally, q, claimed, len(scores), writes).get()
-    violations, check = count_violations(scores, q.view(_finite), options, tally.clues)
+    order = order_for(scores, options)
+    tally = as_compared(scores, order).sum(_tally, q, claimed, len(scores), writes).get()
+    disorder, check = measure_order(scores, q.view(_finite), order, options.seed, tally.clues)
+    penalty = (order.penalty or 0.0) * tally.before.weight / tally.before.rows
     mean_sum = float(tally.before.mean.sum())
     noise = max(tally.highest_sum - mean_sum, mean_sum - tally.lowest_sum, 0.0)
     return Audit(
         before=tally.before,
         after=tally.after,
-        cost=tally.cost,
+        cost=tally.cost + penalty * disorder.total_fall,
         max_row_error=tally.row_error,
         max_share_error=float(np.abs(tally.after.mean - shares).max()),
         storage_noise=noise,
         allowed_error=options.tol + noise,
-        order_violations=violations,
+        promise=options.promise,
+        order_violations=disorder.violations,
+        largest_reversal=None if options.bands else disorder.largest_reversal,
         order_check=check,
         out_of_range=tally.out_of_range,
     )

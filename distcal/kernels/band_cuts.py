@@ -1,0 +1,74 @@
+"""Newton's method for the cuts between bands, on the sums of `bands.add_crossings`."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distcal.kernels.arrays import Vector
+from distcal.kernels.bands import Crossings, Cuts
+from distcal.kernels.isotonic import fit_above
+from distcal.kernels.order import Chain
+
+_INERTIA = 1e-40  # the mass that holds a cut in place when no value crosses it
+_SETTLED = 1e-14
+_PLAIN_STEPS = 12
+
+
+def first_cuts(band_sums: NDArray[np.float64]) -> Cuts:
+    """Between the bands' means. Above a class's last band with rows, cuts are infinite."""
+    classes, count, _ = band_sums.shape
+    cuts = np.full((classes, count + 1), np.inf)
+    cuts[:, 0] = -np.inf
+    for j, sums in enumerate(band_sums):
+        filled = sums[: np.flatnonzero(sums[:, 0]).max(initial=0) + 1]
+        cuts[j, 1 : len(filled)] = 0.0
+        either_side = np.zeros((count + 1, 2))
+        either_side[1 : len(filled)] = filled[:-1] + filled[1:]
+        cuts[j] = newton_step(cuts[j][None], either_side[None])
+    return cuts
+
+
+def newton_step(cuts: Cuts, crossings: Crossings) -> Cuts:
+    """Each cut moves to the mean of the values that cross it, and PAV keeps the cuts in order."""
+    stepped = cuts.copy()
+    for own, (mass, total) in zip(stepped, crossings.transpose(0, 2, 1), strict=True):
+        finite = np.flatnonzero(np.isfinite(own)).astype(np.uint32)
+        means = np.divide(total, mass, out=own.copy(), where=mass > 0)
+        floors = np.full(len(finite), -np.inf)
+        fit_above(means, Chain.along(finite), mass[finite] + _INERTIA, floors, own)
+    return stepped
+
+
+class Search(NamedTuple):
+    """Newton's method run to its end, which it reaches in finitely many steps.
+
+    Full steps can cycle. So after a few, one that passes the least cost along its line is halved.
+    """
+
+    trial: Cuts
+    base: Cuts
+    steps: int = 0
+    settled: bool = False
+
+    def advanced(self, crossings: Crossings) -> "Search":
+        """Given the crossings at `trial`."""
+        trial, stepped = self.trial, newton_step(self.trial, crossings)
+        at, mass, total = _finite(trial), crossings[..., 0], crossings[..., 1]
+        moving = (np.abs(_finite(stepped) - at) > _SETTLED * (1 + np.abs(at))).any(axis=1)
+        if not moving.any():
+            return Search(trial, trial, self.steps, True)
+        way = at - _finite(self.base)
+        slope: Vector = ((mass * at - total) * way).sum(axis=1)
+        negligible = (np.abs(way) <= _SETTLED * (1 + np.abs(at))).all(axis=1)
+        halve = (moving & (slope > 0) & ~negligible & (self.steps >= _PLAIN_STEPS))[:, None]
+        onward = np.where(moving[:, None], stepped, trial)
+        return Search(
+            np.where(halve, self.base / 2 + trial / 2, onward),
+            np.where(halve, self.base, trial),
+            self.steps + 1,
+        )
+
+
+def _finite(cuts: Cuts) -> Cuts:
+    return np.where(np.isfinite(cuts), cuts, 0.0)

@@ -1,0 +1,50 @@
+"""Raking, also called logit shift or IPF: qᵢⱼ ∝ fⱼ·pᵢⱼ, with one factor for each class.
+
+It is the nearest table in Kullback-Leibler divergence, and keeps no order. Scaling columns and rows
+in turn converges slowly on confident scores, so this is Newton's method on the factors' logarithms.
+"""
+
+from operator import attrgetter
+
+import numpy as np
+
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.sums import weighted_sums
+from distcal.progress import Observer, Progress
+from distcal.solvers.engine import Chunked, Scores
+from distcal.solvers.incumbent import Goal
+from distcal.solvers.problem import Problem
+from distcal.solvers.totals import Response, meet_totals
+
+_LARGEST_STEP = 5.0
+
+
+def solve(problem: Problem, goal: Goal, observe: Observer) -> tuple[Chunked[Matrix], int]:
+    """The raked table, which misses its totals if zeros in p rule them out, and its passes."""
+    wanted, passes = problem.shares > 0, 0
+
+    def respond(logs: Vector) -> Response:
+        nonlocal passes
+        response = problem.scores.sum(_response, logs, wanted).get()
+        passes += 1
+        observe(Progress("raking", passes))
+        return response
+
+    start, tolerance = np.zeros(len(wanted)), goal.working_tol * problem.total_weight
+    logs, _ = meet_totals(respond, problem.totals, start, tolerance, _LARGEST_STEP, goal.max_iter)
+    return problem.engine.scores.view(attrgetter("p")).view(_raked, logs, wanted), passes
+
+
+def _raked(p: Matrix, logs: Vector, wanted: np.ndarray) -> Matrix:
+    factors = np.exp(np.maximum(logs - logs[wanted].max(), -300.0)) * wanted
+    q: Matrix = p * factors[:, None]
+    sums = q.sum(axis=0)
+    np.divide(q, sums, out=q, where=sums > 0)
+    return q
+
+
+def _response(scores: Scores, logs: Vector, wanted: np.ndarray) -> Response:
+    q = _raked(scores.p, logs, wanted)
+    totals = weighted_sums(q, scores.weight)
+    overlap = np.stack([weighted_sums(q, column * scores.weight) for column in q])
+    return Response(totals, np.diag(totals) - overlap)
