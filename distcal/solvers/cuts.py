@@ -96,7 +96,6 @@ def solve(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> int:
         observe(Progress("finding the rows with least room"))
         most = int(_TIGHT_PER_RANDOM * random_rows)
         tight.append(rows.sum(_Tight.of, bands, rows.numbers(), cuts, most).get())
-        print("margin", tight[-1].margins[[0, -1]], (tight[-1].margins < -tol).sum())
         if solved is not None and tight[-1].margins[0] >= -tol:
             _offer(best, solved, observe)
             return random_rows
@@ -146,7 +145,6 @@ def _solve(
     problem = standing_problem(open_engine, standing, Order("free"), affine)
     best = Incumbent(problem, goal)
     solver = admm.solve(best, lambda at: observe(at._replace(stage="solving the sample")))
-    print(len(ids), best.sweeps, best.feasibility_sweeps, best.gap, best.cost * problem.weight_unit)
     x, u, c = (part.sum(np.asarray).get() for part in (best.table, solver.u, solver.c))
     bands = standing.keys.astype(np.uint16)
     cuts = boxes.cuts_between(x, bands, count)
