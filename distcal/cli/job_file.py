@@ -97,14 +97,15 @@ class JobFile:
         }
 
     def _checked(self, parameter: click.Parameter, value: Any) -> Any:
-        items = value if isinstance(value, list) else [value]
-        if parameter.multiple or parameter.nargs != 1:
-            return [self._item(parameter, item) for item in items]
-        if "," in (parameter.metavar or "") and all(type(i) in (str, int, float) for i in items):
-            return ",".join(map(str, items))
-        return self._item(parameter, value)
+        if not parameter.multiple and parameter.nargs == 1:
+            return self._item(parameter, value)
+        if isinstance(value, dict) and "=" in (parameter.metavar or ""):
+            value = [f"{name}={setting}" for name, setting in value.items()]
+        return [self._item(parameter, item) for item in _listed(value)]
 
     def _item(self, parameter: click.Parameter, value: Any) -> Any:
+        if _takes_commas(parameter) and all(type(v) in (str, int, float) for v in _listed(value)):
+            return ",".join(map(str, _listed(value)))
         kinds, wanted = _kinds(parameter)
         if type(value) not in kinds:
             raise InputError(f"{self.name}: {parameter.name} must be {wanted}.")
@@ -156,7 +157,15 @@ def _kinds(parameter: click.Parameter) -> tuple[tuple[type, ...], str]:
         return (int,), "a whole number, without quotes"
     if isinstance(parameter.type, click.types.FloatParamType):
         return (int, float), "a number, without quotes"
-    return (str,), "text in quotes" + ", or a list of such" * ("," in (parameter.metavar or ""))
+    return (str,), "text in quotes" + ", or a list of such" * _takes_commas(parameter)
+
+
+def _takes_commas(parameter: click.Parameter) -> bool:
+    return "," in (parameter.metavar or "")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _is_path(parameter: click.Parameter) -> bool:
