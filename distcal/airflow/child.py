@@ -1,0 +1,93 @@
+"""A distcal command in a process of its own, which a signal stops cleanly at any point."""
+
+import shlex
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import click
+
+from distcal.cli.job_file import Settings, parameters, require_known
+from distcal.cli.main import TABLE_COMMANDS
+from distcal.errors import InputError
+from distcal.storage import shown
+
+_SECONDS_TO_CLEAN_UP = 30
+
+
+def arguments(command: str, job: Settings) -> list[str]:
+    """The command line for these keywords. Any value may be text, as a rendered template is."""
+    known = parameters(TABLE_COMMANDS[command])
+    require_known(job, known, f"distcal {command}")
+    flags, positional = [], []
+    for name, value in job.items():
+        parameter = known[name]
+        if isinstance(parameter, click.Argument):
+            positional.append(str(value))
+        elif isinstance(parameter, click.Option) and parameter.is_flag:
+            if _truth(name, value) == bool(parameter.flag_value):
+                flags.append(parameter.opts[0])
+        else:
+            items = value if isinstance(value, list | tuple) else [value]
+            flags.append(f"{parameter.opts[0]}={','.join(map(str, items))}")
+    return [command, *flags, "--", *positional]
+
+
+def _truth(name: str, value: object) -> bool:
+    try:
+        return bool(click.BOOL.convert(str(value), None, None))
+    except click.BadParameter as error:
+        raise InputError(f"{name} must be True or False, not {value!r}.") from error
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: int
+    """The exit status, or minus the signal that killed the process."""
+    complaint: str
+    """The command's own error message, if it gave one."""
+
+
+class Child:
+    """It stays in this process group, so that Airflow's last resort, SIGKILL, reaches it too."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+        self._stopped = False
+
+    def run(self, python: str, words: list[str], log: Callable[[str], None]) -> Ending:
+        command, complaint = [python, "-m", "distcal", *words], ""
+        log(shlex.join(map(shown, command)))
+        try:
+            process = self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+            )
+        except (FileNotFoundError, PermissionError) as error:
+            raise InputError(f"python={python!r} cannot be run: {error.strerror}.") from error
+        with process:
+            try:
+                if self._stopped:  # before there was a process to signal
+                    process.terminate()
+                for line in process.stdout or ():
+                    log(line.rstrip())
+                    if line.startswith("Error: "):
+                        complaint = line.removeprefix("Error: ").rstrip()
+                return Ending(process.wait(), complaint)
+            except BaseException:  # Airflow raises its timeout here, from a signal handler.
+                process.terminate()
+                try:
+                    process.communicate(timeout=_SECONDS_TO_CLEAN_UP)
+                finally:
+                    process.kill()
+                raise
+
+    def stop(self) -> None:
+        """Returns at once, so a signal handler may call it."""
+        self._stopped = True
+        if self._process is not None:
+            self._process.terminate()

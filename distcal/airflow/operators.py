@@ -1,0 +1,152 @@
+"""`distcal run` and `distcal verify` as tasks."""
+
+import hashlib
+import os
+import signal
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from airflow.sdk import BaseOperator, Context
+from airflow.sdk.exceptions import AirflowException, AirflowFailException
+from airflow.sdk.log import mask_secret
+
+from distcal.airflow.child import Child, Ending, arguments
+from distcal.cli.job_file import Settings
+from distcal.errors import InputError, ResourceError
+from distcal.job import read_job
+from distcal.storage import Location, PathName, discard, locate, locate_if_given, shown
+from distcal.tables.destination import Destination
+
+_WORTH_A_RETRY = {ResourceError.exit_status, 128 + signal.SIGINT, 128 + signal.SIGTERM}
+_UNCONVERGED = {3: "It reached the iteration limit.", 4: "The result is flattened."}
+
+
+class _DistcalOperator(BaseOperator):
+    template_fields: Sequence[str] = ("targets_path", "output_path", "config", "options", "python")
+    template_fields_renderers = {"options": "json"}  # noqa: RUF012
+
+    def __init__(
+        self,
+        *,
+        targets_path: PathName | None = None,
+        output_path: PathName | None = None,  # `output` is Airflow's name for a task's XCom.
+        config: PathName | None = None,
+        options: Mapping[str, Any] | None = None,
+        python: PathName | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.targets_path = targets_path
+        self.output_path = output_path
+        self.config = config
+        self.options = dict(options or {})
+        self.python = python
+
+    def render_template_fields(self, context: Context, jinja_env: Any = None) -> None:
+        """Airflow stores and shows what was rendered, so it must learn which URLs hold secrets."""
+        super().render_template_fields(context, jinja_env)
+        fields = [getattr(self, name) for name in self.template_fields]
+        for value in [*fields, *self.options.values()]:
+            if isinstance(value, str) and shown(value) != value:
+                mask_secret(value)
+
+    def on_kill(self) -> None:
+        self._child.stop()
+
+    @cached_property
+    def _child(self) -> Child:
+        return Child()
+
+    def _job(self, command: str, **paths: PathName | None) -> Settings:
+        given = {**self.options, **{k: v for k, v in paths.items() if v is not None}}
+        given = {name: value for name, value in given.items() if value is not None}
+        job = read_job(self.config, command, **given) if self.config else given
+        if missing := [name for name in paths if name not in job]:
+            raise InputError(f"Give {missing[0]}_path to the operator, or set it in the job file.")
+        return job
+
+    def _run(self, command: str, job: Settings) -> Ending:
+        python = os.fspath(self.python or sys.executable)
+        return self._child.run(python, arguments(command, job), self.log.info)
+
+
+class CalibrateOperator(_DistcalOperator):
+    """Calibrate a table, and return the summary without its list of strata.
+
+    `config` is a job file. The three paths override it, and so does `options`, which holds any
+    other keywords of `distcal.run`. `python` is the interpreter whose distcal matches the
+    cluster's, by default Airflow's own. All are templated, and None leaves a setting alone.
+    """
+
+    template_fields: Sequence[str] = ("input_path", *_DistcalOperator.template_fields)
+
+    def __init__(self, *, input_path: PathName | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.input_path = input_path
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        with _bad_input_is_final():
+            job = self._job(
+                "run", input=self.input_path, targets=self.targets_path, output=self.output_path
+            )
+            if "dry_run" in job:
+                raise InputError("dry_run makes no table. Try it from the command line.")
+            _require_success(self._resume({"reuse": True, **job}))
+            written = Destination(locate(job["output"]), locate_if_given(job.get("summary")), False)
+            if (summary := written.stored_summary()) is None:
+                raise AirflowException(f"The summary of {written.output} cannot be read.")
+        # An XCom is a row of Airflow's database, and there may be a million strata.
+        return {name: value for name, value in summary.items() if name != "strata"}
+
+    def _resume(self, job: Settings) -> Ending:
+        folder = _checkpoint_of(job)
+        job, inherited = {**job, "checkpoint": folder}, folder.exists()
+        ending = self._run("run", job)
+        refused = ending.status == InputError.exit_status and folder.name in ending.complaint
+        if inherited and refused:
+            self.log.warning("That checkpoint is of no use to this job, which starts afresh.")
+            discard(folder)
+            ending = self._run("run", job)
+        if ending.status in (0, *_UNCONVERGED):
+            discard(folder)
+        return ending
+
+
+class VerifyOperator(_DistcalOperator):
+    """Measure a written table afresh, and fail for good if a guarantee is broken.
+
+    The arguments are those of `CalibrateOperator`, with the options of `distcal.verify`.
+    """
+
+    def execute(self, context: Context) -> None:
+        with _bad_input_is_final():
+            job = self._job("verify", targets=self.targets_path, output=self.output_path)
+            _require_success(self._run("verify", job))
+
+
+def _checkpoint_of(job: Settings) -> Location:
+    """A folder for this output alone, which the operator may therefore delete."""
+    output = locate(job["output"])
+    digest = hashlib.sha256(os.fsencode(shown(output))).hexdigest()[:16]
+    return (locate_if_given(job.get("checkpoint")) or output.parent) / f".distcal-{digest}"
+
+
+def _require_success(ending: Ending) -> None:
+    if ending.status == 0:
+        return
+    cause = ending.complaint or _UNCONVERGED.get(ending.status, "Its output is above.")
+    message = f"distcal exited with status {ending.status}. {cause}"
+    if ending.status in _WORTH_A_RETRY or ending.status < 0:
+        raise AirflowException(message)
+    raise AirflowFailException(message)
+
+
+@contextmanager
+def _bad_input_is_final() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise AirflowFailException(str(error)) from None

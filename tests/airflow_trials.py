@@ -1,0 +1,38 @@
+"""A DAG of things that go wrong, for test_airflow.py. It runs in Airflow's environment."""
+
+from datetime import timedelta
+
+from airflow.sdk import DAG
+
+from distcal.airflow import CalibrateOperator, VerifyOperator
+
+FOLDER, PYTHON = "{{ var.value.distcal_data }}", "{{ var.value.distcal_python }}"
+LIVE, DEAD = "{{ var.value.distcal_scheduler }}", "{{ var.value.dead_scheduler }}"
+
+
+def calibrate(name, options, **settings):
+    paths = {"config": f"{FOLDER}/job.toml", "output_path": f"{FOLDER}/{name}/out"}
+    return CalibrateOperator(task_id=name, options=options, **{**paths, **settings})
+
+
+with DAG("trials", default_args={"retries": 2, "retry_delay": timedelta(0), "python": PYTHON}):
+    # The test kills the first try, and the second finds no scheduler.
+    calibrate(
+        "survives",
+        {
+            "scheduler": f"{{% if ti.try_number == 2 %}}{DEAD}{{% else %}}{LIVE}{{% endif %}}",
+            "timeout": "{{ 1 if ti.try_number == 2 else 60 }}",
+        },
+        config=f"{FOLDER}/slow.toml",
+    )
+    calibrate(
+        "times_out",
+        {"scheduler": DEAD, "timeout": 600},
+        execution_timeout=timedelta(seconds=4),
+        retries=0,
+    )
+    calibrate("unconverged", {"solver": "dykstra", "momentum": "{{ False }}", "max_iter": 2})
+    calibrate("misspelt", {"wieght": "w"}, input_path="memory://user:{{ 'pass' * 3 }}@x/in.csv")
+    calibrate("stale", {"checkpoint": f"{FOLDER}/checkpoints"}) >> VerifyOperator(
+        task_id="broken", targets_path=f"{FOLDER}/other.csv", output_path=f"{FOLDER}/stale/out"
+    )

@@ -1,0 +1,218 @@
+"""Real Airflow, in an environment of its own, against a Dask cluster that was started apart."""
+
+import hashlib
+import json
+import os
+import shutil
+import signal
+import socket
+import sqlite3
+import sys
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+
+import distcal
+from tests import oracles, samples
+from tests.processes import wait_until
+from tests.tools import CHECKOUT, absent, succeeds, with_descendants
+
+AIRFLOW = CHECKOUT / ".tools" / "airflow" / "bin" / "airflow"
+EXAMPLE = CHECKOUT / "jobs" / "nightly_dag.py"
+DAY = "2025-06-01"
+P = samples.softmax(300)
+SLOW = {"solver": "admm", "partition_rows": 170, "gap": 0.53, "tol": 1e-2}
+
+
+@dataclass
+class Airflow:
+    home: Path
+    environment: dict
+
+    @contextmanager
+    def testing(self, dag, day, **variables):
+        more = {f"AIRFLOW_VAR_{name.upper()}": str(value) for name, value in variables.items()}
+        command, environment = [AIRFLOW, "dags", "test", dag, day], self.environment | more
+        with (
+            (self.home / "log").open("w") as log,
+            with_descendants(command, env=environment, stdout=log, stderr=log) as process,
+        ):
+            yield process
+
+    def status(self, dag, day, **variables):
+        with self.testing(dag, day, **variables) as process:
+            return process.wait()
+
+    @property
+    def log(self):
+        return (self.home / "log").read_text()
+
+    def query(self, sql, *values):
+        with closing(sqlite3.connect(self.home / "airflow.db")) as database:
+            return database.execute(sql, values).fetchall()
+
+    def tasks(self, day):
+        """The state of each task, and how many times it was tried."""
+        sql = f"select task_id, state, try_number from task_instance where run_id in ({_RUN})"
+        return {name: (state, tries) for name, state, tries in self.query(sql, day)}
+
+    def returned(self, day, task):
+        sql = f"select value from xcom where task_id = ? and run_id in ({_RUN})"
+        ((value,),) = self.query(sql, task, day)
+        return json.loads(value)
+
+
+_RUN = "select run_id from dag_run where date(logical_date) = ?"
+
+
+@pytest.fixture(scope="module")
+def airflow(tmp_path_factory, scheduler):
+    if not AIRFLOW.exists():
+        absent("Airflow is not installed in .tools/airflow, where .ci/run puts it")
+    home = tmp_path_factory.mktemp("airflow")
+    (home / "dags").mkdir()
+    for path in EXAMPLE, EXAMPLE.with_name("survey.toml"), CHECKOUT / "tests" / "airflow_trials.py":
+        shutil.copy(path, home / "dags")
+    environment = {
+        **{name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")},
+        "AIRFLOW_HOME": str(home),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
+        "AIRFLOW__CORE__HOSTNAME_CALLABLE": "socket.gethostname",  # The default asks DNS.
+        "AIRFLOW__METRICS__OTEL_ON": "False",
+        "AIRFLOW__METRICS__STATSD_ON": "False",
+        "AIRFLOW__TRACES__OTEL_ON": "False",
+        "AIRFLOW_VAR_DISTCAL_PYTHON": sys.executable,
+        "AIRFLOW_VAR_DISTCAL_SCHEDULER": scheduler,
+    }
+    succeeds([AIRFLOW, "db", "migrate"], env=environment)
+    return Airflow(home, environment)
+
+
+def test_the_example_publishes_and_a_repeat_rewrites_nothing(airflow, tmp_path):
+    table, targets = distcal.synth(tmp_path / "incoming" / DAY, 240, strata=3, weights=True)
+    assert airflow.status("distcal_nightly", DAY, distcal_data=tmp_path) == 0, airflow.log
+    tasks = ["wait_for_input", "calibrate", "verify", "publish"]
+    assert airflow.tasks(DAY) == dict.fromkeys(tasks, ("success", 1))
+
+    given, totals = pd.read_parquet(table), pd.read_csv(targets)
+    published = pd.read_parquet(tmp_path / "published" / f"{DAY}.parquet")
+    pd.testing.assert_frame_equal(published[given.columns], given)
+    for stratum, rows in published.groupby("stratum"):
+        p, q = (rows.filter(regex=prefix).to_numpy() for prefix in ("^p_", "^q_"))
+        wanted = totals["total"][totals["stratum"] == stratum].to_numpy()
+        oracles.assert_guarantees(p, q, wanted / wanted.sum(), rows["weight"].to_numpy())
+    summary = airflow.returned(DAY, "calibrate")
+    assert (summary["status"], summary["engine"], summary["rows"]) == ("converged", "dask", 240)
+    assert "strata" not in summary
+
+    def written():
+        files = [*(tmp_path / "staged").iterdir(), *(tmp_path / "published").iterdir()]
+        return {path: (path.stat().st_ino, path.stat().st_ctime_ns) for path in files}
+
+    before = written()
+    assert len(before) == 3  # the table twice and its summary, with no checkpoint left
+    assert airflow.status("distcal_nightly", DAY, distcal_data=tmp_path) == 0, airflow.log
+    assert airflow.tasks(DAY) == dict.fromkeys(tasks, ("success", 1))
+    assert written() == before
+    assert airflow.returned(DAY, "calibrate") == summary
+
+
+def test_bad_input_fails_with_no_retry(airflow, tmp_path):
+    day = "2025-06-02"
+    table, _ = distcal.synth(tmp_path / "incoming" / day, 240, strata=3, weights=True)
+    (part,) = table.iterdir()
+    pd.read_parquet(part).assign(weight=-1.0).to_parquet(part)
+    assert airflow.status("distcal_nightly", day, distcal_data=tmp_path) != 0
+    tasks = airflow.tasks(day)
+    assert tasks["calibrate"] == ("failed", 1)
+    assert tasks["verify"][0] == tasks["publish"][0] == "upstream_failed"
+    assert "distcal exited with status 2" in airflow.log
+    assert not (tmp_path / "published").exists()
+
+
+@dataclass
+class Trials:
+    folder: Path
+    tasks: dict
+    log: str
+    left_running: list
+
+
+@pytest.fixture(scope="module")
+def trials(airflow, tmp_path_factory):
+    """One run of airflow_trials.py, as starting Airflow is slow."""
+    folder, day = tmp_path_factory.mktemp("trials"), "2025-06-03"
+    samples.frame(P).to_parquet(folder / "in.parquet")
+    samples.write_targets(folder / "targets.csv")
+    (folder / "other.csv").write_text("class,total\na,25\nb,25\nc,25\nd,25\n")
+    for name, options in ("job.toml", {"gap": 1e-2}), ("slow.toml", SLOW):
+        settings = {"input": "in.parquet", "targets": "targets.csv", **options}
+        (folder / name).write_text("".join(f"{k} = {v!r}\n" for k, v in settings.items()))
+
+    digest = hashlib.sha256(bytes(folder.resolve() / "stale" / "out")).hexdigest()[:16]
+    another_job_s = CHECKOUT / "tests" / "formats" / "1" / "checkpoint"
+    shutil.copytree(another_job_s, folder / "checkpoints" / f".distcal-{digest}")
+
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        dead = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
+        with airflow.testing("trials", day, distcal_data=folder, dead_scheduler=dead) as process:
+            wait_until(lambda: process.poll() is not None or has_snapshot(folder / "survives"), 300)
+            process.send_signal(signal.SIGTERM)  # as Airflow's supervisor does to a task
+            process.wait()
+            commands = (other.info["cmdline"] or [] for other in psutil.process_iter(["cmdline"]))
+            left = [words for words in commands if any(str(folder) in word for word in words)]
+    return Trials(folder, airflow.tasks(day), airflow.log, left)
+
+
+def has_snapshot(folder):
+    return any("state.json" in files for _, _, files in os.walk(folder))
+
+
+def test_a_killed_task_and_a_lost_cluster_are_retried_from_the_checkpoint(trials):
+    assert trials.tasks["survives"] == ("success", 3), trials.log
+    assert "distcal exited with status 143" in trials.log
+    assert "distcal exited with status 5. No Dask scheduler answered" in trials.log
+    output = trials.folder / "survives" / "out"
+    assert "Resumed from a checkpoint" in distcal.Summary.read(output / "_summary.json").warnings[0]
+    q = pd.read_parquet(output).filter(like="q_").to_numpy()
+    assert np.array_equal(q, distcal.calibrate(P, samples.SHARES, **SLOW).q)
+    assert list(output.parent.iterdir()) == [output]
+
+
+def test_a_timeout_stops_the_job(trials):
+    assert trials.tasks["times_out"] == ("failed", 1)
+    assert "AirflowTaskTimeout" in trials.log
+    assert trials.left_running == []
+    assert not (trials.folder / "times_out").exists()
+
+
+def test_another_job_s_checkpoint_is_set_aside(trials):
+    assert trials.tasks["stale"] == ("success", 1)
+    assert "was made by another job" in trials.log
+    assert not any((trials.folder / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("task", "cause"),
+    [
+        ("unconverged", "It reached the iteration limit"),
+        ("misspelt", "Did you mean 'weight'?"),
+        ("broken", "BROKEN"),
+    ],
+)
+def test_what_a_retry_cannot_mend_is_not_retried(trials, task, cause):
+    assert trials.tasks[task] == ("failed", 1)
+    assert cause in trials.log
+
+
+def test_a_password_in_a_url_is_neither_logged_nor_stored(airflow, trials):
+    sql = "select rendered_fields from rendered_task_instance_fields where task_id = 'misspelt'"
+    ((rendered,),) = airflow.query(sql)
+    assert "wieght" in rendered
+    assert "passpasspass" not in rendered + trials.log
