@@ -1,0 +1,168 @@
+"""The files of `deploy` are validated, and their own commands run as plain processes.
+
+No container engine, Kubernetes or Slurm is involved. Only places change: a container's folders
+become temporary ones, and every server listens on a free port of the loopback address.
+"""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+import tomllib
+import urllib.request
+from contextlib import ExitStack
+
+import pandas as pd
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import distcal
+from distcal.engines import cluster
+from tests import oracles, samples
+from tests.processes import wait_until
+from tests.tools import CHECKOUT, activated, program, succeeds, with_descendants
+
+DEPLOY = CHECKOUT / "deploy"
+MANIFESTS = sorted((DEPLOY / "kubernetes").iterdir())
+ALLOCATOR = {name: str(value) for name, value in cluster._ALLOCATOR.items()}
+P = samples.softmax(60)
+
+
+@pytest.fixture
+def data(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    samples.frame(P).to_parquet(folder / "in.parquet")
+    samples.write_targets(folder / "targets.csv")
+    job = 'input = "in.parquet"\ntargets = "targets.csv"\noutput = "out"\nworkers = 8\n'
+    (folder / "job.toml").write_text(job)
+    return folder
+
+
+def assert_calibrated_on_dask(data):
+    assert distcal.Summary.read(data / "out" / "_summary.json").engine == "dask"
+    q = pd.read_parquet(data / "out").filter(like="q_").to_numpy()
+    oracles.assert_guarantees(P, q, samples.SHARES)
+
+
+def test_the_lock_covers_the_dependencies():
+    """If this fails, run deploy/lock."""
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
+    lock = (DEPLOY / "requirements.txt").read_text()
+    pins = dict(re.findall(r"^([\w.-]+)==(\S+) \\\n +--hash=", lock, re.MULTILINE))
+    for needed in map(
+        Requirement, project["dependencies"] + project["optional-dependencies"]["s3"]
+    ):
+        assert pins[canonicalize_name(needed.name)] in needed.specifier
+    assert "://" not in lock
+
+
+def instructions():
+    lines = (DEPLOY / "Dockerfile").read_text().splitlines()
+    return [tuple(line.split(maxsplit=1)) for line in lines if line and line[0] != "#"]
+
+
+def test_the_image_s_environment_builds_from_what_it_copies(tmp_path):
+    program("uv")
+    (source := tmp_path / "src").mkdir()
+    sent = (CHECKOUT / ".dockerignore").read_text().splitlines()
+    for verb, text in instructions():
+        if verb == "COPY" and not text.startswith("--from"):
+            *names, folder = text.split()
+            (source / folder).mkdir(exist_ok=True)
+            for name in names:
+                assert f"!{name}" in sent
+                if (CHECKOUT / name).is_dir():
+                    shutil.copytree(CHECKOUT / name, source / folder, dirs_exist_ok=True)
+                else:
+                    shutil.copy(CHECKOUT / name, source / folder)
+        elif verb == "RUN" and text.startswith("uv "):
+            command = shlex.split(text.replace("/opt/distcal", str(tmp_path / "env")))
+            succeeds(command, cwd=source, env=activated(UV_PYTHON=sys.executable))
+    command = json.loads(dict(instructions())["CMD"])
+    assert "verify" in succeeds(command, cwd=tmp_path, env={"PATH": str(tmp_path / "env" / "bin")})
+
+
+def test_the_image_is_not_root_s_and_sets_up_numba_and_the_allocator():
+    assert int(dict(instructions())["USER"].split(":")[0]) > 0  # Kubernetes needs a number.
+    variables = dict(text.split("=") for verb, text in instructions() if verb == "ENV")
+    assert ALLOCATOR.items() <= variables.items()
+    assert "NUMBA_CACHE_DIR" in variables
+
+
+def run_as_processes(commands, host, data, probe=None):
+    """`commands` are the scheduler's, a worker's and the job's. `host` names the scheduler."""
+    scheduler, worker, job = commands
+    announced, port = data.parent / "scheduler.json", scheduler[scheduler.index("--port") + 1]
+    loopback = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+
+    def here(command):
+        assert [word for word in command if "://" in word] == [f"tcp://{host}:{port}"]
+        return [re.sub("^/data", str(data), address if "://" in w else w) for w in command]
+
+    with ExitStack() as stack:
+        settings = {"cwd": data, "env": activated(**ALLOCATOR)}
+        free = ["--port", "0", "--scheduler-file", announced]
+        stack.enter_context(with_descendants([*scheduler, *loopback, *free], **settings))
+        wait_until(lambda: announced.exists() and announced.read_text().endswith("}"))
+        identity = json.loads(announced.read_text())
+        address = identity["address"]
+        spill = ["--local-directory", data.parent]
+        stack.enter_context(with_descendants([*here(worker), *loopback, *spill], **settings))
+        succeeds(here(job), **settings)
+        if probe:
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            direct.open(f"http://127.0.0.1:{identity['services']['dashboard']}{probe}").close()
+    assert_calibrated_on_dask(data)
+
+
+def test_compose(data):
+    command = [program("docker-compose"), "-f", DEPLOY / "compose.yaml", "--profile", "job"]
+    resolved = succeeds([*command, "config", "--format", "json"], cwd=data, env=activated(PWD=data))
+    services = json.loads(resolved)["services"]
+    for service in services.values():
+        assert "ports" not in service
+        assert [(v["source"], v["target"]) for v in service["volumes"]] == [(str(data), "/data")]
+    commands = [services[name]["command"] for name in ("scheduler", "worker", "job")]
+    run_as_processes(commands, "scheduler", data)
+
+
+def test_kubernetes(data):
+    succeeds([program("kubernetes-validate"), "--strict", *MANIFESTS])
+    objects = [found for path in MANIFESTS for found in yaml.safe_load_all(path.read_text())]
+    pods = [found["spec"]["template"] for found in objects if "template" in found["spec"]]
+    roles = {pod["metadata"]["labels"]["role"]: pod for pod in pods}
+    scheduler, worker, job = (
+        roles[role]["spec"]["containers"][0] for role in ("scheduler", "worker", "job")
+    )
+    (service,) = (found for found in objects if found["kind"] == "Service")
+    assert service["spec"]["selector"] == roles["scheduler"]["metadata"]["labels"]
+    assert str(service["spec"]["ports"][0]["port"]) in scheduler["command"]
+    assert all({"name": "data", "mountPath": "/data"} in c["volumeMounts"] for c in (worker, job))
+    commands = [container["command"] for container in (scheduler, worker, job)]
+    probe = scheduler["readinessProbe"]["httpGet"]["path"]
+    run_as_processes(commands, service["metadata"]["name"], data, probe)
+
+
+def test_slurm(data, tmp_path):
+    """`srun` is stood in for by a script that starts one task, on this machine."""
+    program("openssl")
+    (shims := tmp_path / "bin").mkdir()
+    dask = f"{shlex.quote(sys.executable)} -m dask"
+    for name, body in ("srun", '"$@"'), ("dask", f'{dask} "$@" --host 127.0.0.1'):
+        (shims / name).write_text(f"#!/bin/sh\nexec {body}\n")
+        (shims / name).chmod(0o755)
+    environment = activated(PATH=f"{shims}:{activated()['PATH']}")
+    command = [DEPLOY / "slurm.sh", "job.toml", "--seed", "7"]
+    with with_descendants(command, cwd=data, env=environment) as script:
+        assert script.wait() == 0
+    assert_calibrated_on_dask(data)
+    assert distcal.Summary.read(data / "out" / "_summary.json").options["seed"] == 7
+    assert not list(data.glob(".*"))  # The key is gone.
+
+
+def test_the_shell_scripts_pass_shellcheck():
+    scripts = ["deploy/slurm.sh", "deploy/lock", ".ci/run", "scripts/test"]
+    succeeds([program("shellcheck"), *scripts], cwd=CHECKOUT)
