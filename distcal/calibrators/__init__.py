@@ -1,0 +1,63 @@
+"""Maps from a model's scores to better probabilities, fitted to labels.
+
+They follow scikit-learn's conventions. `X` is rows × classes, and `y` is each row's true column.
+docs/calibrators.md defines each method.
+
+>>> scores, labels = [[0.9, 0.1]] * 4, [0, 0, 0, 1]
+>>> TemperatureScaling().fit(scores, labels).predict_proba([[0.9, 0.1]]).round(6).tolist()
+[[0.75, 0.25]]
+"""
+
+from distcal.calibrators.base import Calibrator
+from distcal.calibrators.beta import BetaCalibration
+from distcal.calibrators.binning import BayesianBinning, HistogramBinning
+from distcal.calibrators.group import GroupEnsembleTemperature, GroupTemperature
+from distcal.calibrators.isotonic import (
+    NormalisationAwareIsotonic,
+    OneVsRestIsotonic,
+    SharedIsotonic,
+)
+from distcal.calibrators.linear import DirichletCalibration, MatrixScaling, VectorScaling
+from distcal.calibrators.optimise import FitError
+from distcal.calibrators.prior import BBSECorrection, EMCorrection
+from distcal.calibrators.temperature import EnsembleTemperature, TemperatureScaling
+
+METHODS: dict[str, type[Calibrator]] = {
+    "temperature": TemperatureScaling,
+    "ets": EnsembleTemperature,
+    "gc-ts": GroupTemperature,
+    "gc-ets": GroupEnsembleTemperature,
+    "vector": VectorScaling,
+    "matrix": MatrixScaling,
+    "dirichlet": DirichletCalibration,
+    "beta": BetaCalibration,
+    "irm": SharedIsotonic,
+    "isotonic": OneVsRestIsotonic,
+    "na-isotonic": NormalisationAwareIsotonic,
+    "histogram": HistogramBinning,
+    "bbq": BayesianBinning,
+    "em": EMCorrection,
+    "bbse": BBSECorrection,
+}
+"""By the names that `--method` and model files use."""
+
+__all__ = [
+    "METHODS",
+    "BBSECorrection",
+    "BayesianBinning",
+    "BetaCalibration",
+    "Calibrator",
+    "DirichletCalibration",
+    "EMCorrection",
+    "EnsembleTemperature",
+    "FitError",
+    "GroupEnsembleTemperature",
+    "GroupTemperature",
+    "HistogramBinning",
+    "MatrixScaling",
+    "NormalisationAwareIsotonic",
+    "OneVsRestIsotonic",
+    "SharedIsotonic",
+    "TemperatureScaling",
+    "VectorScaling",
+]

@@ -1,0 +1,134 @@
+"""What every calibrator offers. A method supplies `_learn` and `_map`, and names its state."""
+
+import warnings
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+
+from distcal.calibrators.optimise import FitError
+from distcal.calibrators.rows import Labelled, Rows
+from distcal.errors import CalibrationWarning, InputError
+from distcal.kernels.arrays import Matrix
+
+_BLOCK_CELLS = 1 << 16  # A block's temporaries stay in the cache.
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
+    """A map from scores to probabilities. Fitting sets `classes_`, `notes_` and its own state."""
+
+    input_kind: Literal["probabilities", "logits"] = "probabilities"
+
+    _state: ClassVar[tuple[str, ...]]
+    """The attributes that a model file stores: arrays, or else lists of one for each class."""
+    _state_is_ragged: ClassVar[bool] = False
+    _needs_every_class: ClassVar[bool] = True
+
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        classes: ArrayLike | None = None,
+    ) -> Self:
+        """`y` holds column numbers of `X`, or names, if `classes` gives the columns' in order.
+
+        Raises `FitError` if these rows cannot support the method, and leaves it unfitted.
+        """
+        return self._fit(Labelled.label(Rows.of(X, self.input_kind), y, sample_weight, classes))
+
+    def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
+        """Rows × classes, each row summing to 1."""
+        return self._predict(self._rows(X))
+
+    def predict(self, X: ArrayLike, **more: Any) -> NDArray[Any]:
+        likeliest = self.predict_proba(X, **more).argmax(axis=1)
+        result: NDArray[Any] = self.classes_[likeliest]
+        return result
+
+    @abstractmethod
+    def _learn(self, rows: Labelled) -> None:
+        """Set the state, from rows whose weights are all positive."""
+
+    @abstractmethod
+    def _map(self, rows: Rows) -> Matrix: ...
+
+    def _fit(self, rows: Labelled) -> Self:
+        self._forget()
+        rows = rows.take(rows.weight > 0)
+        absent = np.bincount(rows.y, minlength=len(rows.classes)) == 0
+        if self._needs_every_class and absent.any():
+            raise FitError(
+                f"No row of positive weight is labelled with {rows.named(absent)}, and this "
+                "method learns about each class separately. Add such rows, or use a method that "
+                "shares one map: temperature, ets, irm or na-isotonic."
+            )
+        self.notes_: list[str] = []
+        try:
+            self._learn(rows)
+        except BaseException:
+            self._forget()
+            raise
+        self.classes_, self.n_features_in_ = rows.classes, len(rows.classes)
+        for note in self.notes_:
+            warnings.warn(note, CalibrationWarning, stacklevel=3)
+        return self
+
+    def _forget(self) -> None:
+        for name in [name for name in vars(self) if name.endswith("_")]:
+            delattr(self, name)
+
+    def _rows(self, X: ArrayLike, features: ArrayLike | None = None) -> Rows:
+        check_is_fitted(self)
+        rows = Rows.of(X, self.input_kind, features)
+        if len(rows.values) != len(self.classes_):
+            raise InputError(
+                f"X has {len(rows.values)} columns, but {len(self.classes_)} classes were fitted."
+            )
+        return rows
+
+    def _predict(self, rows: Rows) -> NDArray[np.float64]:
+        q = np.empty(rows.values.shape)
+        step = max(256, _BLOCK_CELLS // len(q))
+        with np.errstate(over="ignore", invalid="ignore"):  # reported below
+            for start in range(0, len(rows), step):
+                block = slice(start, start + step)
+                q[:, block] = self._map(rows.take(block))
+        if np.isnan(q.sum()):
+            raise InputError("Some scores are too large for this model to map. Check their scale.")
+        return q.T
+
+    def _require(self, name: str, kind: type, least: float, most: float = 1e12) -> None:
+        value = getattr(self, name)
+        is_number = isinstance(value, Integral if kind is int else Real)
+        if not is_number or not least <= value <= most:
+            noun = "a whole number" if kind is int else "a number"
+            raise InputError(f"{name} must be {noun} from {least:g} to {most:g}, not {value!r}.")
+
+
+def method_state(fitted: Calibrator) -> dict[str, Any]:
+    """What was learned, as numbers and lists of them."""
+    check_is_fitted(fitted)
+    ragged, state = fitted._state_is_ragged, {}
+    for name in fitted._state:
+        value = getattr(fitted, f"{name}_")
+        state[name] = [v.tolist() for v in value] if ragged else np.asarray(value).tolist()
+    return state
+
+
+def restore(blank: Calibrator, classes: list[str], state: dict[str, Any]) -> None:
+    """The inverse of `method_state`."""
+    for name in blank._state:
+        if blank._state_is_ragged:
+            value: Any = [np.array(part, np.float64) for part in state[name]]
+        else:
+            value = np.array(state[name], np.float64)[()]
+        setattr(blank, f"{name}_", value)
+    blank.classes_, blank.n_features_in_, blank.notes_ = np.array(classes), len(classes), []

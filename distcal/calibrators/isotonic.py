@@ -1,0 +1,82 @@
+"""Rising maps of p, with no other assumption: one for each class, or one that all share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.isotonic import IsotonicRegression
+
+from distcal.calibrators import optimise
+from distcal.calibrators.base import Calibrator
+from distcal.calibrators.rows import Labelled, Rows, normalised, softmax
+from distcal.kernels.arrays import Matrix, Vector
+
+
+class OneVsRestIsotonic(Calibrator):
+    """Each class's least-squares rising map, through `knots_` and `values_`."""
+
+    _state = ("knots", "values")
+    _state_is_ragged = True
+
+    def _learn(self, rows: Labelled) -> None:
+        fits = [_rising(*pair, rows.share) for pair in zip(rows.p, rows.outcomes, strict=True)]
+        self.knots_, self.values_ = map(list, zip(*fits, strict=True))
+
+    def _map(self, rows: Rows) -> Matrix:
+        return normalised(list(map(np.interp, rows.p, self.knots_, self.values_)))
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class SharedIsotonic(Calibrator):
+    """IRM: one least-squares rising map, plus `epsilon`·p to keep the order within each row."""
+
+    epsilon: float = 1e-9
+
+    _state = ("knots", "values")
+    _needs_every_class = False
+
+    def _learn(self, rows: Labelled) -> None:
+        self._require("epsilon", float, 1e-15)
+        self.knots_, self.values_ = _rising_for_all(rows)
+
+    def _map(self, rows: Rows) -> Matrix:
+        q: Matrix = np.interp(rows.p, self.knots_, self.values_) + self.epsilon * rows.p
+        q /= q.sum(axis=0)
+        return q
+
+
+class NormalisationAwareIsotonic(Calibrator):
+    """Our reading of Arad and Rosset's NA-FIR, whose full definition we could not obtain.
+
+    One rising step function g maximises the likelihood of g(p) / Σ g(p). It may step where IRM's
+    map does, at `edges_`. Given those, the problem is convex in `log_values_`, and is solved.
+    """
+
+    _state = ("edges", "log_values")
+    _needs_every_class = False
+
+    def _learn(self, rows: Labelled) -> None:
+        knots, values = _rising_for_all(rows)
+        rises = np.flatnonzero(np.diff(values) > 1e-12)  # and not by rounding alone
+        self.edges_ = knots[rises] + np.diff(knots)[rises] / 2
+        steps = np.searchsorted(self.edges_, rows.p)
+
+        def objective(jumps: Vector) -> tuple[float, Vector]:
+            loss, gradient = optimise.log_loss(np.cumsum(jumps)[steps], rows)
+            by_step = np.bincount(steps.ravel(), gradient.ravel(), len(jumps))
+            return loss, np.cumsum(by_step[::-1])[::-1]
+
+        heights = np.log(np.maximum(values[np.append(0, rises + 1)], 1e-6))
+        start = np.diff(heights, prepend=heights[0])
+        self.log_values_ = np.cumsum(optimise.minimise(objective, start, floor=0.0))
+
+    def _map(self, rows: Rows) -> Matrix:
+        return softmax(self.log_values_[np.searchsorted(self.edges_, rows.p)])
+
+
+def _rising(p: Vector, outcome: Vector, weight: Vector) -> tuple[Vector, Vector]:
+    fitted = IsotonicRegression(y_min=0, y_max=1).fit(p, outcome, weight)
+    return fitted.X_thresholds_, fitted.y_thresholds_
+
+
+def _rising_for_all(rows: Labelled) -> tuple[Vector, Vector]:
+    return _rising(rows.p.ravel(), rows.outcomes.ravel(), np.tile(rows.share, len(rows.p)))

@@ -1,0 +1,127 @@
+"""softmax(W·x + b), by maximum likelihood: vector scaling, matrix scaling and Dirichlet."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from distcal.calibrators import optimise
+from distcal.calibrators.base import Calibrator
+from distcal.calibrators.rows import Labelled, Rows, softmax
+from distcal.kernels.arrays import Matrix, Vector
+
+_ROUNDS = 10, 20, 40, 80  # iterations, after each of which the curvature is measured again
+
+
+class LinearScaling(Calibrator):
+    """`coef_` is W, or its diagonal if the rest is 0, and `intercept_` is b."""
+
+    _state = ("coef", "intercept")
+
+    def _inputs(self, rows: Rows) -> Matrix:
+        return rows.z
+
+    def _map(self, rows: Rows) -> Matrix:
+        # Not `@`: the rounding of BLAS depends on its number of threads.
+        product = "j,ji->ji" if self.coef_.ndim == 1 else "jk,ki->ji"
+        return softmax(np.einsum(product, self.coef_, self._inputs(rows)) + self.intercept_[:, None])
+
+    def _adopt(self, coef: Matrix, intercept: Vector, rows: Labelled, unbounded: Matrix) -> None:
+        """`unbounded` is the part of the fitted logits that no penalty keeps from growing."""
+        rivals = np.where(rows.outcomes == 1, -np.inf, unbounded).max(axis=0)
+        if (rows.at_label(unbounded) > rivals).all():
+            raise optimise.separable()
+        self.coef_, self.intercept_ = coef, intercept
+        separated = optimise.separated_classes(self._map(rows), rows)
+        self.notes_ += optimise.overconfidence_notes(separated, rows)
+
+
+class VectorScaling(LinearScaling):
+    """A slope and an intercept for each class's logit."""
+
+    def _learn(self, rows: Labelled) -> None:
+        mean, spread = optimise.standard_scale(rows.z, rows.share)
+        x = (rows.z - mean[:, None]) / spread[:, None]
+
+        def objective(variables: Vector) -> tuple[float, Vector]:
+            slope, shift = variables.reshape(2, -1, 1)
+            loss, gradient = optimise.log_loss(slope * x + shift, rows)
+            return loss, np.concatenate([(gradient * x).sum(axis=1), gradient.sum(axis=1)])
+
+        slope, shift = optimise.minimise(objective, np.zeros(2 * len(x))).reshape(2, -1)
+        coef = slope / spread
+        self._adopt(coef, shift - coef * mean, rows, slope[:, None] * x + shift[:, None])
+
+
+class MatrixScaling(LinearScaling):
+    """A full matrix on the logits, without a penalty. It needs many rows for each of J² terms."""
+
+    def _learn(self, rows: Labelled) -> None:
+        coef, intercept = _full_matrix(rows.z, rows, 0.0, 0.0)
+        self._adopt(coef, intercept, rows, coef @ rows.z + intercept[:, None])
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class DirichletCalibration(LinearScaling):
+    """A full matrix on log p, with ODIR: penalties on the squares of all but its diagonal."""
+
+    off_diagonal_penalty: float = 0.01
+    intercept_penalty: float = 0.01
+
+    def _inputs(self, rows: Rows) -> Matrix:
+        log_p: Matrix = rows.margins - np.log(np.exp(rows.margins).sum(axis=0))
+        return log_p
+
+    def _learn(self, rows: Labelled) -> None:
+        self._require("off_diagonal_penalty", float, 0)
+        self._require("intercept_penalty", float, 0)
+        x = self._inputs(rows)
+        coef, intercept = _full_matrix(x, rows, self.off_diagonal_penalty, self.intercept_penalty)
+        free = np.diag(coef)[:, None] * x if self.off_diagonal_penalty else coef @ x
+        self._adopt(coef, intercept, rows, free + intercept[:, None] * (not self.intercept_penalty))
+
+
+def _full_matrix(
+    x: Matrix, rows: Labelled, off_diagonal_penalty: float, intercept_penalty: float
+) -> tuple[Matrix, Vector]:
+    count = len(x)
+    optimise.standard_scale(x, rows.share)  # refuses what would overflow
+    design = np.vstack([x, np.ones(len(rows))])
+    penalty = np.column_stack(
+        [off_diagonal_penalty * (1 - np.eye(count)), np.full(count, intercept_penalty)]
+    )
+
+    def improved(start: Matrix, search: Callable[[optimise.Objective, Vector], Vector]) -> Matrix:
+        basis = _whitening(softmax(start @ design), design, rows.share, penalty)
+
+        def moved(step: Vector) -> Matrix:
+            result: Matrix = start + (basis @ step.reshape(count, -1, 1))[..., 0]
+            return result
+
+        def objective(step: Vector) -> tuple[float, Vector]:
+            both = moved(step)
+            loss, gradient = optimise.log_loss(both @ design, rows)
+            gradient = gradient @ design.T + 2 * penalty * both
+            return loss + (penalty * both**2).sum(), (gradient[:, None] @ basis).ravel()
+
+        return moved(search(objective, np.zeros(start.size)))
+
+    both = np.zeros(penalty.shape)
+    for iterations in _ROUNDS:
+        both = improved(both, partial(optimise.approach, iterations=iterations))
+    both = improved(both, optimise.minimise)
+    return both[:, :-1].copy(), both[:, -1].copy()
+
+
+def _whitening(q: Matrix, design: Matrix, share: Vector, penalty: Matrix) -> Matrix:
+    """For each class, a basis in which its own block of the Hessian at `q` is near the identity.
+
+    Logits are strongly correlated and most rows nearly certain, so L-BFGS crawls without this.
+    """
+    blocks = np.array([(design * w) @ design.T for w in share * (q * (1 - q) + 1e-6)])
+    curvature, axes = np.linalg.eigh(blocks + 2 * penalty[:, None] * np.eye(len(design)))
+    floor = 1e-13 * np.trace(blocks, axis1=1, axis2=2)[:, None]
+    scale = np.where(curvature > floor, np.maximum(curvature, floor) ** -0.5, 0)
+    basis: Matrix = axes * scale[:, None]
+    return basis

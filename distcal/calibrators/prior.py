@@ -1,0 +1,192 @@
+"""Corrections for label shift: estimate a population's class shares, and reweight each row to them.
+
+`fit` describes the labelled source, and `adapt` estimates from the unlabelled population. The
+latter needs only sums over rows, so the population may be in pieces anywhere.
+"""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.linalg import cholesky, solve_triangular
+from scipy.optimize import nnls
+from sklearn.utils.validation import check_is_fitted
+
+from distcal.calibrators.base import Calibrator
+from distcal.calibrators.optimise import FitError
+from distcal.calibrators.rows import Labelled, Rows, named, row_weights
+from distcal.errors import CalibrationWarning, InputError
+from distcal.kernels.arrays import Matrix, Vector
+
+Mean = Callable[..., Any]
+"""`mean(f, *args)` is the sum of f(p, weight, *args) over all pieces, divided by all the weight."""
+
+_LEAST_SINGULAR_VALUE = 0.01  # BBSE would magnify sampling error over a hundredfold
+_NOTABLE_ERROR = 0.1
+_MOST_PASSES = 200
+_TOLERANCE = 1e-10
+
+
+class PriorCorrection(Calibrator):
+    """q ∝ p × `shares_` / `source_shares_`. It can reverse the order within a class."""
+
+    source_shares_: Vector
+    shares_: Vector
+
+    def adapt(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Estimate `shares_` from the population's scores. This comes before `predict_proba`."""
+        rows = self._rows(X)
+        weight = row_weights(sample_weight, len(rows))
+        for note in adapt_by(self, lambda f, *args: f(rows.p, weight, *args) / weight.sum()):
+            warnings.warn(note, CalibrationWarning, stacklevel=2)
+        return self
+
+    def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
+        check_is_fitted(self, "shares_", msg="Call fit and then adapt, before using %(name)s.")
+        return super().predict_proba(X)
+
+    @abstractmethod
+    def _estimate(self, mean: Mean) -> Vector:
+        """The population's shares, up to a factor."""
+
+    def _map(self, rows: Rows) -> Matrix:
+        q: Matrix = rows.p * (self.shares_ / self.source_shares_)[:, None]
+        q[:, ~q.any(axis=0)] = self.shares_[:, None]  # All that the row allows is thought absent.
+        q /= q.sum(axis=0)
+        return q
+
+
+def adapt_by(correction: PriorCorrection, mean: Mean) -> list[str]:
+    """`adapt`, for a population in pieces. Returns what the user should know."""
+    shares = correction._estimate(mean)
+    correction.shares_ = shares / shares.sum()
+    if shares.all():
+        return []
+    return [
+        f"The estimated share of {named(correction.classes_, shares == 0)} is 0. That often means "
+        "that more than the class shares has shifted. As a target, 0 flattens every class."
+    ]
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class EMCorrection(PriorCorrection):
+    """The fixed point of Saerens's EM, which assumes that the scores are calibrated on the source.
+
+    `source` says whose mean gives the source's shares. That point maximises a concave likelihood,
+    so Newton's method finds it, in about ten passes where EM itself can need thousands.
+    """
+
+    source: Literal["scores", "labels"] = "scores"
+
+    _state = ("source_shares",)
+
+    def _learn(self, rows: Labelled) -> None:
+        if self.source not in ("scores", "labels"):
+            raise InputError(f"source must be scores or labels, not {self.source!r}.")
+        self.source_shares_ = (rows.p if self.source == "scores" else rows.outcomes) @ rows.share
+        if (unscored := self.source_shares_ < 1e-100).any():
+            raise FitError(
+                f"The labelled rows give {rows.named(unscored)} no probability, so its share "
+                "cannot be corrected. Calibrate the scores first."
+            )
+
+    def _estimate(self, mean: Mean) -> Vector:
+        """Minimises Σx − mean log(x · p / source) over x ≥ 0, where Σx comes out as 1."""
+        source = self.source_shares_
+
+        def measure(x: Vector) -> tuple[float, Vector, Matrix]:
+            sums = mean(_likelihood_sums, x / source)
+            hessian = sums[2:] / np.outer(source, source)
+            return x.sum() - sums[0, 0], 1 - sums[1] / source, hessian
+
+        x = source / source.sum()
+        loss, gradient, hessian = measure(x)
+        _require_identified(hessian)
+        goal, length = _newton_goal(x, gradient, hessian), 1.0
+        for _ in range(_MOST_PASSES):
+            if np.abs(np.minimum(gradient, x)).max() <= _TOLERANCE:
+                return x
+            trial = (1 - length) * x + length * goal
+            measured = measure(trial)
+            if measured[0] <= loss + 0.01 * gradient @ (trial - x) + 1e-13 * (1 + abs(loss)):
+                x, (loss, gradient, hessian) = trial, measured
+                goal, length = _newton_goal(x, gradient, hessian), 1.0
+            else:
+                length /= 2
+        raise FitError(f"EM did not converge in {_MOST_PASSES} passes. Try bbse.")
+
+
+class BBSECorrection(PriorCorrection):
+    """Lipton's black-box shift estimate, from the `confusion_` of predicted class with label."""
+
+    _state = ("source_shares", "confusion")
+
+    def _learn(self, rows: Labelled) -> None:
+        self.confusion_ = np.array([_predicted(rows.p, rows.share * y) for y in rows.outcomes]).T
+        self.source_shares_ = self.confusion_.sum(axis=0)
+        least = np.linalg.svd(self.confusion_ / self.source_shares_, compute_uv=False)[-1]
+        if least < _LEAST_SINGULAR_VALUE:
+            never = ~self.confusion_.any(axis=1)
+            cause = f", as no row has its top score in {rows.named(never)}" if never.any() else ""
+            raise FitError(
+                f"The confusion matrix is nearly singular (its least singular value is {least:.1g})"
+                f"{cause}. So BBSE cannot tell the classes' shares apart. Use em."
+            )
+        if (error := np.sqrt(rows.share @ rows.share) / least) > _NOTABLE_ERROR:
+            self.notes_.append(
+                f"The confusion matrix magnifies sampling error up to {1 / least:.0f} times, so "
+                f"BBSE's shares may be off by as much as {min(error, 1):.0%} of the total. Add "
+                "labelled rows, or use em."
+            )
+
+    def _estimate(self, mean: Mean) -> Vector:
+        ratios = np.linalg.solve(self.confusion_, mean(_predicted))
+        shares: Vector = np.maximum(ratios, 0) * self.source_shares_
+        return shares
+
+
+def _predicted(p: Matrix, weight: Vector) -> Vector:
+    return np.bincount(p.argmax(axis=0), weight, len(p)).astype(np.float64)
+
+
+def _likelihood_sums(p: Matrix, weight: Vector, ratios: Vector) -> Matrix:
+    """Stacked: Σ w·log(ratios · p), its gradient, and minus its Hessian. Without BLAS."""
+    sums = np.zeros((len(p) + 2, len(p)))
+    density = np.where(weight > 0, np.einsum("j,ji->i", ratios, p), 1.0)
+    if density.min(initial=1.0) < 1e-120:  # These ratios make a row all but impossible.
+        sums[0] = -np.inf
+        return sums
+    scaled = p / density
+    weighted = scaled * weight
+    sums[0], sums[1] = (weight * np.log(density)).sum(), weighted.sum(axis=1)
+    sums[2:] = np.einsum("ji,ki->jk", weighted, scaled)
+    return sums
+
+
+def _correlations(hessian: Matrix) -> tuple[NDArray[np.bool_], Vector, Matrix]:
+    """The classes that have any probability, their scales, and their Hessian in those units."""
+    live = np.diag(hessian) > 1e-24
+    scale = np.sqrt(np.diag(hessian)[live])
+    return live, scale, hessian[np.ix_(live, live)] / np.outer(scale, scale)
+
+
+def _require_identified(hessian: Matrix) -> None:
+    if np.linalg.eigvalsh(_correlations(hessian)[2])[0] < 1e-10:
+        raise FitError(
+            "The scores vary too little between rows to tell the classes' shares apart. Give the "
+            "whole population, scored by a model that distinguishes the classes."
+        )
+
+
+def _newton_goal(x: Vector, gradient: Vector, hessian: Matrix) -> Vector:
+    """The minimum of the quadratic model over x ≥ 0."""
+    live, scale, unit = _correlations(hessian)
+    root = cholesky(unit + 1e-12 * np.eye(len(unit)))
+    wanted = root @ (x[live] * scale) - solve_triangular(root, gradient[live] / scale, trans="T")
+    goal = np.zeros(len(x))
+    goal[live] = nnls(root, wanted)[0] / scale
+    return goal

@@ -1,0 +1,173 @@
+"""The arrays that a calibrator is given, checked and laid out as (classes, rows)."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from distcal.errors import InputError
+from distcal.kernels.arrays import Integers, Matrix, Vector
+
+Mask = NDArray[np.bool_]
+
+_LOG_OF_ZERO = math.log(1e-12)
+_MOST_ROUNDING = 0.1  # in a row's sum
+
+
+def softmax(logits: Matrix) -> Matrix:
+    """In one buffer: this is most of the work of most calibrators."""
+    result: Matrix = logits - logits.max(axis=0)
+    np.exp(result, out=result)
+    result /= result.sum(axis=0)
+    return result
+
+
+def normalised(frequencies: ArrayLike) -> Matrix:
+    """From one estimate for each class. They may all be 0, so each is raised a little."""
+    result: Matrix = np.add(frequencies, 1e-10)
+    result /= result.sum(axis=0)
+    return result
+
+
+@dataclass(frozen=True)
+class Rows:
+    values: Matrix
+    are_logits: bool
+    features: Matrix  # features × rows; most methods have none
+
+    @classmethod
+    def of(cls, X: ArrayLike, input_kind: str, features: ArrayLike | None = None) -> "Rows":
+        if input_kind not in ("probabilities", "logits"):
+            raise InputError(f"input_kind must be probabilities or logits, not {input_kind!r}.")
+        values = _numbers("X", X, "rows × classes", 2).T
+        if len(values) < 2:
+            raise InputError("X must have a column for each of at least two classes.")
+        count, are_logits = values.shape[1], input_kind == "logits"
+        if are_logits:
+            _refuse(~np.isfinite(values.max(axis=0)), "X", "logits, the largest of them finite")
+        else:
+            with np.errstate(invalid="ignore", over="ignore"):
+                valid = (values.min(axis=0) >= 0) & (abs(values.sum(axis=0) - 1) <= _MOST_ROUNDING)
+            _refuse(~valid, "X", "probabilities that sum to 1, unless input_kind is 'logits'")
+        if features is None:
+            return cls(values, are_logits, np.empty((0, count)))
+        columns = _numbers("features", features, "rows × features", 2, count).T
+        _refuse(~np.isfinite(columns).all(axis=0), "features", "finite numbers")
+        return cls(values, are_logits, columns)
+
+    def __len__(self) -> int:
+        return int(self.values.shape[1])
+
+    def take(self, chosen: Mask | slice) -> Self:
+        arrays = {name: getattr(self, name) for name in self._by_row()}
+        taken: dict[str, Any] = {n: np.ascontiguousarray(a[..., chosen]) for n, a in arrays.items()}
+        return replace(self, **taken)
+
+    def _by_row(self) -> tuple[str, ...]:
+        return "values", "features"
+
+    @cached_property
+    def p(self) -> Matrix:
+        return softmax(self.values) if self.are_logits else self.values
+
+    @cached_property
+    def z(self) -> Matrix:
+        """The logits as given, or log p. Always finite, so that a 0 can be corrected too.
+
+        A 0 stands for 1e-12 of its row's largest value, or for less than its smallest if need be.
+        """
+        with np.errstate(divide="ignore"):
+            z: Matrix = self.values if self.are_logits else np.log(self.values)
+        if z.min() > -np.inf:
+            return z
+        zero = z == -np.inf
+        smallest = np.where(zero, np.inf, z).min(axis=0)
+        return np.where(zero, np.minimum(z.max(axis=0) + _LOG_OF_ZERO, smallest - 1), z)
+
+    @cached_property
+    def margins(self) -> Matrix:
+        """Logits less their row's largest, so that no positive multiple can overflow `exp`."""
+        result: Matrix = self.z - self.z.max(axis=0)
+        return result
+
+
+@dataclass(frozen=True)
+class Labelled(Rows):
+    y: Integers
+    weight: Vector
+    classes: NDArray[Any]
+
+    @classmethod
+    def label(
+        cls, rows: Rows, y: ArrayLike, weight: ArrayLike | None, classes: ArrayLike | None
+    ) -> "Labelled":
+        count = len(rows.values)
+        names = np.arange(count) if classes is None else np.asarray(classes)
+        if names.shape != (count,) or len(set(names.tolist())) < count:
+            raise InputError(f"classes must give a different name to each of X's {count} columns.")
+        labels = np.asarray(y)
+        if labels.shape != (len(rows),):
+            raise InputError(f"y must hold one label for each of X's {len(rows):,} rows.")
+        number_of = {name: j for j, name in enumerate(names.tolist())}
+        numbers = np.array([number_of.get(label, -1) for label in labels.tolist()], np.int64)
+        wanted = f"a column number below {count}, or a name that is given in classes"
+        _refuse(numbers < 0, "y", wanted)
+        weights = row_weights(weight, len(rows))
+        return cls(rows.values, rows.are_logits, rows.features, numbers, weights, names)
+
+    def _by_row(self) -> tuple[str, ...]:
+        return *super()._by_row(), "y", "weight"
+
+    @cached_property
+    def share(self) -> Vector:
+        """The weights, summing to 1."""
+        result: Vector = self.weight / self.weight.sum()
+        return result
+
+    @cached_property
+    def outcomes(self) -> Matrix:
+        """The labels, one-hot."""
+        result: Matrix = (np.arange(len(self.values))[:, None] == self.y).astype(np.float64)
+        return result
+
+    def at_label(self, values: Matrix) -> Vector:
+        return values[self.y, np.arange(len(self))]
+
+    def named(self, chosen: Mask) -> str:
+        return named(self.classes, chosen)
+
+
+def named(classes: NDArray[Any], chosen: Mask) -> str:
+    names = [repr(name) for name in classes[chosen].tolist()]
+    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+    return f"class{'es' * (len(names) > 1)} {', '.join(names[:5])}{more}"
+
+
+def row_weights(given: ArrayLike | None, rows: int) -> Vector:
+    weight = np.ones(rows) if given is None else _numbers("sample_weight", given, "rows", 1, rows)
+    _refuse(~(weight >= 0), "sample_weight", "a number that is not negative")
+    if not 0 < weight.sum() < np.inf:
+        raise InputError("There must be some rows, and their weights a positive, finite sum.")
+    return weight
+
+
+def _numbers(name: str, given: ArrayLike, shape: str, axes: int, rows: int | None = None) -> Matrix:
+    try:
+        values = np.asarray(given, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of numbers ({error}).") from error
+    if values.ndim != axes or rows not in (None, len(values)):
+        length = "" if rows is None else f", with X's {rows:,} rows"
+        raise InputError(f"{name} must be an array of {shape}{length}, not {values.shape}.")
+    return values
+
+
+def _refuse(bad: Mask, name: str, wanted: str) -> None:
+    if bad.any():
+        raise InputError(
+            f"Each row of {name} must hold {wanted}. Rows that do not: {bad.sum():,}, the first "
+            f"at index {bad.argmax()}."
+        )
