@@ -123,7 +123,7 @@ def method_state(fitted: Calibrator) -> dict[str, Any]:
     return state
 
 
-def restore(blank: Calibrator, classes: list[str], state: dict[str, Any]) -> None:
+def restore(blank: Calibrator, classes: list[str], state: dict[str, Any], notes: list[str]) -> None:
     """The inverse of `method_state`."""
     for name in blank._state:
         if blank._state_is_ragged:
@@ -131,4 +131,4 @@ def restore(blank: Calibrator, classes: list[str], state: dict[str, Any]) -> Non
         else:
             value = np.array(state[name], np.float64)[()]
         setattr(blank, f"{name}_", value)
-    blank.classes_, blank.n_features_in_, blank.notes_ = np.array(classes), len(classes), []
+    blank.classes_, blank.n_features_in_, blank.notes_ = np.array(classes), len(classes), notes

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betaln
+from scipy.special import betaln, softmax
 
 from distcal.calibrators.base import Calibrator
 from distcal.calibrators.rows import Labelled, Rows, normalised
@@ -79,9 +79,10 @@ class BayesianBinning(Binning):
 
         union = np.unique(np.concatenate([edges for _, edges, _ in kept]))
         tops = np.append(union, np.inf)
-        chances = [math.exp(score - best) for score, _, _ in kept]
-        terms = (values[np.searchsorted(edges, tops)] for _, edges, values in kept)
-        return union, sum(map(np.multiply, chances, terms)) / sum(chances)
+        average = np.zeros(len(tops))
+        for chance, (_, edges, values) in zip(softmax([b[0] for b in kept]), kept, strict=True):
+            average += chance * values[np.searchsorted(edges, tops)]
+        return union, average
 
 
 def _as_counts(weight: Vector) -> Vector:

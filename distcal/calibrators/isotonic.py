@@ -63,14 +63,15 @@ class NormalisationAwareIsotonic(Calibrator):
         def objective(jumps: Vector) -> tuple[float, Vector]:
             loss, gradient = optimise.log_loss(np.cumsum(jumps)[steps], rows)
             by_step = np.bincount(steps.ravel(), gradient.ravel(), len(jumps))
-            return loss, np.cumsum(by_step[::-1])[::-1]
+            return loss, np.cumsum(by_step[::-1], dtype=np.float64)[::-1]
 
         heights = np.log(np.maximum(values[np.append(0, rises + 1)], 1e-6))
         start = np.diff(heights, prepend=heights[0])
         self.log_values_ = np.cumsum(optimise.minimise(objective, start, floor=0.0))
 
     def _map(self, rows: Rows) -> Matrix:
-        return softmax(self.log_values_[np.searchsorted(self.edges_, rows.p)])
+        # A step that no true class fell in has no lowest likely height, so it too needs the floor.
+        return normalised(softmax(self.log_values_[np.searchsorted(self.edges_, rows.p)]))
 
 
 def _rising(p: Vector, outcome: Vector, weight: Vector) -> tuple[Vector, Vector]:

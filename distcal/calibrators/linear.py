@@ -25,7 +25,9 @@ class LinearScaling(Calibrator):
     def _map(self, rows: Rows) -> Matrix:
         # Not `@`: the rounding of BLAS depends on its number of threads.
         product = "j,ji->ji" if self.coef_.ndim == 1 else "jk,ki->ji"
-        return softmax(np.einsum(product, self.coef_, self._inputs(rows)) + self.intercept_[:, None])
+        return softmax(
+            np.einsum(product, self.coef_, self._inputs(rows)) + self.intercept_[:, None]
+        )
 
     def _adopt(self, coef: Matrix, intercept: Vector, rows: Labelled, unbounded: Matrix) -> None:
         """`unbounded` is the part of the fitted logits that no penalty keeps from growing."""

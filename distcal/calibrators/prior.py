@@ -103,7 +103,7 @@ class EMCorrection(PriorCorrection):
             hessian = sums[2:] / np.outer(source, source)
             return x.sum() - sums[0, 0], 1 - sums[1] / source, hessian
 
-        x = source / source.sum()
+        x: Vector = source / source.sum()
         loss, gradient, hessian = measure(x)
         _require_identified(hessian)
         goal, length = _newton_goal(x, gradient, hessian), 1.0
@@ -130,7 +130,7 @@ class BBSECorrection(PriorCorrection):
         self.source_shares_ = self.confusion_.sum(axis=0)
         least = np.linalg.svd(self.confusion_ / self.source_shares_, compute_uv=False)[-1]
         if least < _LEAST_SINGULAR_VALUE:
-            never = ~self.confusion_.any(axis=1)
+            never = self.confusion_.sum(axis=1) == 0
             cause = f", as no row has its top score in {rows.named(never)}" if never.any() else ""
             raise FitError(
                 f"The confusion matrix is nearly singular (its least singular value is {least:.1g})"

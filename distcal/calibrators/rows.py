@@ -55,7 +55,7 @@ class Rows:
         if features is None:
             return cls(values, are_logits, np.empty((0, count)))
         columns = _numbers("features", features, "rows × features", 2, count).T
-        _refuse(~np.isfinite(columns).all(axis=0), "features", "finite numbers")
+        _refuse(np.logical_or.reduce(~np.isfinite(columns)), "features", "finite numbers")
         return cls(values, are_logits, columns)
 
     def __len__(self) -> int:

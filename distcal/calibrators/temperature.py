@@ -71,7 +71,9 @@ def likeliest_temperature(rows: Labelled) -> float:
 
     temperature = descend(slope, *_ANY_TEMPERATURE)
     if temperature in _ANY_TEMPERATURE:
-        raise FitError(f"The best temperature lies beyond {temperature:g}. Check the scores' scale.")
+        raise FitError(
+            f"The best temperature lies beyond {temperature:g}. Check the scores' scale."
+        )
     return temperature
 
 

@@ -1,5 +1,143 @@
 """The commands `fit`, `apply` and `estimate-targets`."""
 
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, get_args
+
 import click
 
-COMMANDS: list[click.Command] = []
+from distcal.api import applying, estimating, fitting
+from distcal.cli import cluster_flags, flags
+from distcal.cli.closing import _notes
+from distcal.cli.watch import watching
+from distcal.storage import shown
+
+_MOST_CLASSES = 12
+
+_table_and_cluster = flags.group(flags.table, cluster_flags.cluster, flags.partitions)
+
+
+def _parameters(
+    context: click.Context, flag: click.Parameter, settings: Sequence[str]
+) -> dict[str, Any]:
+    pairs = (setting.partition("=") for setting in settings)
+    return {
+        name.strip().replace("-", "_"): _number_or_text(text.strip()) for name, _, text in pairs
+    }
+
+
+def _number_or_text(text: str) -> int | float | str:
+    with suppress(ValueError):
+        return int(text)
+    with suppress(ValueError):
+        return float(text)
+    return text
+
+
+@click.command()
+@click.argument("input")
+@click.option("--label", required=True, metavar="COL", help="The true class, or empty if unknown.")
+@click.option(
+    "--method",
+    required=True,
+    type=click.Choice(get_args(fitting.Method)),
+    metavar="NAME",
+    help=f"One of {', '.join(get_args(fitting.Method))}.",
+)
+@click.option("--model", required=True, metavar="FILE", help="The JSON file to write.")
+@click.option("--overwrite", is_flag=True, help="Replace an existing model.")
+@click.option(
+    "--parameter",
+    "parameters",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_parameters,
+    help="A setting of the method, such as bins=20. May be repeated.",
+)
+@click.option("--features-prefix", metavar="PREFIX", help="Of the features, for gc-ts and gc-ets.")
+@click.option(
+    "--holdout",
+    metavar="COL=VALUE",
+    help="The rows that fit each group; the rest learn the groups.  [default: a seeded half]",
+)
+@_table_and_cluster
+def fit(**arguments: Any) -> None:
+    """Fit a calibrator to the labelled rows of INPUT.
+
+    Exits 2, and writes nothing, if those rows cannot support the method.
+    """
+    with watching() as progress:
+        model = fitting.fit(**arguments, progress=progress)
+    features = f", {len(model.features):,} features" if model.features else ""
+    lines = [f"fitted: {model.method}, {len(model.classes)} classes{features}"]
+    if temperature := getattr(model.calibrator, "temperature_", None):
+        lines.append(f"temperature  {temperature:.4g}")
+    lines += [*_notes(model.notes), f"model        {shown(arguments['model'])}"]
+    click.echo("\n".join(lines))
+
+
+@click.command()
+@click.argument("input")
+@click.option("--model", required=True, metavar="FILE", help="What `distcal fit` wrote.")
+@click.option("--output", required=True, metavar="OUT", help="FILE.parquet, FILE.csv or a folder.")
+@click.option("--summary", metavar="FILE", help="Where the JSON summary goes, if not with OUT.")
+@click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+@_table_and_cluster
+def apply(**arguments: Any) -> None:
+    """Add a fitted model's probabilities to INPUT, a table of any size.
+
+    To meet totals next, give `distcal run` OUT, with --input-prefix q_ and another --output-prefix.
+    """
+    with watching() as progress:
+        done = applying.apply(**arguments, progress=progress)
+    where = "on Dask" if done.engine == "dask" else "in process"
+    lines = [
+        f"applied: {done.rows:,} rows, {done.method} {where}, {done.seconds:.1f} s",
+        *_totals(done.totals_before, done.totals_after, "after"),
+        *_notes(done.warnings),
+        f"output       {done.output}",
+    ]
+    click.echo("\n".join(lines))
+
+
+@click.command("estimate-targets")
+@click.argument("input")
+@click.option("--output", required=True, metavar="FILE", help="The class,total file to write.")
+@click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+@click.option("--labelled", metavar="TABLE", help="Rows with labels, scored by the same model.")
+@click.option("--label", metavar="COL", help="The true class, in the labelled table.")
+@click.option("--method", type=click.Choice(get_args(fitting.PriorMethod)), help="[default: em]")
+@click.option("--model", metavar="FILE", help="A fitted em or bbse, in place of --labelled.")
+@_table_and_cluster
+def estimate_targets(**arguments: Any) -> None:
+    """Estimate the class totals of INPUT, for `distcal run --targets`.
+
+    Both methods assume that INPUT differs from the labelled rows only in its class shares.
+    """
+    with watching() as progress:
+        found = estimating.estimate_targets(**arguments, progress=progress)
+    lines = [
+        f"estimated: {found.rows:,} rows, {found.method}",
+        *_totals(found.totals_before, found.totals, "estimate"),
+        *_notes(found.warnings),
+        f"targets      {shown(arguments['output'])}",
+    ]
+    click.echo("\n".join(lines))
+
+
+def _totals(before: dict[str, float], after: dict[str, float], heading: str) -> list[str]:
+    most_moved = sorted(before, key=lambda c: -abs(after[c] - before[c]))[:_MOST_CLASSES]
+    places = max(0, 4 - math.floor(math.log10(sum(before.values()))))
+    rows = [["class", "scores", heading]] + [
+        [c, f"{before[c]:,.{places}f}", f"{after[c]:,.{places}f}"]
+        for c in before
+        if c in most_moved
+    ]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+    hidden = len(before) - len(most_moved)
+    return ["", *lines, *[f"and {hidden:,} classes that moved less"] * bool(hidden), ""]
+
+
+COMMANDS: list[click.Command] = [fit, apply, estimate_targets]

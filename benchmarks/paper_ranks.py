@@ -1,0 +1,88 @@
+"""The first paper: rank-preserving calibration against its five baselines, under label shift.
+
+Each repeat halves a table. One half, with its labels, fits the baselines. The other is thinned,
+each class at its own rate, and is the population. Only rank-preserving calibration is told its
+true totals, so one more line gives it EM's estimate instead.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import distcal
+from benchmarks.paper_common import interval, print_table, scores_and_labels, tuned_dirichlet
+from distcal import calibrators
+from distcal.kernels.arrays import Integers, Matrix, Vector
+from distcal.metrics import Measures, measure
+
+TABLES = "cifar10_vgg16", "nhanes_health", "crash_injury_forest"
+_MOST_ROWS = 10_000
+_LEAST_RATE = 0.2
+_FIGURES = {
+    "ece": "ECE",
+    "classwise_ece": "Classwise ECE",
+    "brier": "Brier",
+    "pairs_kept": "Pairs kept",
+    "top_overlap": "Top 10% Jaccard",
+    "max_share_error": "Share error",
+    "spread_kept": "Spread kept",
+}
+
+
+def run(folder: Path, shifts: int) -> None:
+    for name in TABLES:
+        P, y = scores_and_labels(pd.read_parquet(folder / f"{name}.parquet"), "p_")
+        found: dict[str, list[Measures]] = defaultdict(list)
+        mishaps: Counter[str] = Counter()
+        for seed in range(shifts):
+            source, population = _shifted(y, np.random.default_rng(seed))
+            p, labels = P[population], y[population]
+            totals = np.bincount(labels, minlength=P.shape[1]).astype(np.float64)
+            for method, make in _methods(P[source], y[source], p, totals, mishaps).items():
+                try:
+                    found[method].append(measure(make(), labels, reference=p, totals=totals))
+                except calibrators.FitError:
+                    mishaps[f"{method}: no fit"] += 1
+        row_error = max(m.max_row_error for measures in found.values() for m in measures)
+        print(f"{name}: {shifts} shifts; rows miss 1 by at most {row_error:.0e}; {dict(mishaps)}")
+        print_table(
+            ["Method", *_FIGURES.values()],
+            (
+                [method, *(interval([getattr(m, f) for m in measures], 3) for f in _FIGURES)]
+                for method, measures in found.items()
+            ),
+        )
+
+
+def _shifted(y: Integers, random: np.random.Generator) -> tuple[Integers, Integers]:
+    source, rest = np.array_split(random.permutation(len(y))[:_MOST_ROWS], 2)
+    rates = random.permutation(np.geomspace(_LEAST_RATE, 1, y.max() + 1))
+    return source, rest[random.random(len(rest)) < rates[y[rest]]]
+
+
+def _methods(
+    X: Matrix, y: Integers, p: Matrix, totals: Vector, mishaps: Counter[str]
+) -> dict[str, Callable[[], Matrix]]:
+    def projected(totals: Vector, given: str) -> Matrix:
+        result = distcal.calibrate(p, totals, gap=0.01)
+        if not result.converged:
+            mishaps[f"{given} totals: {result.status}"] += 1
+        q: Matrix = result.q
+        return q
+
+    def em() -> calibrators.EMCorrection:
+        return calibrators.EMCorrection().fit(X, y).adapt(p)
+
+    return {
+        "Uncalibrated": lambda: p,
+        "Rank-preserving, true totals": lambda: projected(totals, "true"),
+        "Rank-preserving, EM's totals": lambda: projected(em().shares_, "EM's"),
+        "EM": lambda: em().predict_proba(p),
+        "BBSE": lambda: calibrators.BBSECorrection().fit(X, y).adapt(p).predict_proba(p),
+        "Temperature": lambda: calibrators.TemperatureScaling().fit(X, y).predict_proba(p),
+        "Dirichlet": lambda: tuned_dirichlet(X, y, len(y) * 2 // 3).fit(X, y).predict_proba(p),
+        "NA isotonic": lambda: calibrators.NormalisationAwareIsotonic().fit(X, y).predict_proba(p),
+    }

@@ -1,0 +1,64 @@
+"""What a calibrator reads from a table: scores or logits, features, and which rows are held out."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from distcal.engines.partitions import Partitions
+from distcal.errors import InputError
+from distcal.kernels.arrays import Matrix
+from distcal.options import Options
+from distcal.tables.check import Checked
+from distcal.tables.columns import require_numeric
+from distcal.tables.faults import Cause, Faults
+from distcal.tables.scan import as_matrix
+from distcal.tables.stratum_index import _encoded
+
+_BAD_FEATURE = Cause(
+    "a feature that is missing, infinite or not a number", "Fill those cells, or remove the rows."
+)
+
+
+def calibrator_kind(options: Options) -> str:
+    """Percentages and unnormalised scores reach a calibrator as probabilities."""
+    return "logits" if options.input_kind == "logits" else "probabilities"
+
+
+def read_scores(checked: Checked, options: Options) -> Partitions[Matrix]:
+    if options.input_kind == "logits":
+        return checked.raw.view(attrgetter("values"))
+    return checked.scores.view(attrgetter("p"))
+
+
+def read_features(
+    checked: Checked, names: Sequence[str], used: Partitions[NDArray[np.bool_]] | None = None
+) -> Partitions[Matrix]:
+    """Features × rows, after a pass that refuses bad cells in the `used` rows, or in any."""
+    table = checked.table
+    if missing := [name for name in names if name not in table.schema.names]:
+        raise InputError(
+            f"The model needs the feature {missing[0]!r}, but {table.name} has no such column."
+        )
+    require_numeric(table.name, table.schema, names)
+    features = checked.read(names).view(as_matrix, tuple(names))
+    if not table.cheap_to_reread:
+        features = features.kept()
+    features.sum(_faults, tuple(names), used, table.first_rows).get().refuse(table.name)
+    return features
+
+
+def has_value(table: pa.Table, column: str, value: str) -> NDArray[np.bool_]:
+    texts, places = _encoded(table[column])
+    found: NDArray[np.bool_] = np.array([text == value for text in texts], np.bool_)[places]
+    return found
+
+
+def _faults(
+    features: Matrix, names: Sequence[str], used: NDArray[np.bool_] | None, first_row: int
+) -> Faults:
+    bad = ~np.isfinite(features) & (True if used is None else used)
+    rows = np.logical_or.reduce(bad)
+    return Faults.where(rows, _BAD_FEATURE, first_row, lambda row: names[int(bad[:, row].argmax())])
