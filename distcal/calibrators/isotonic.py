@@ -1,14 +1,18 @@
 """Rising maps of p, with no other assumption: one for each class, or one that all share."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+from scipy import sparse
 from sklearn.isotonic import IsotonicRegression
 
-from distcal.calibrators import optimise
+from distcal.calibrators import newton, optimise
 from distcal.calibrators.base import Calibrator
 from distcal.calibrators.rows import Labelled, Rows, normalised, softmax
-from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.arrays import Integers, Matrix, Vector
+
+_DAMPING = 1e-13  # more than the rounding in a Hessian
 
 
 class OneVsRestIsotonic(Calibrator):
@@ -58,20 +62,28 @@ class NormalisationAwareIsotonic(Calibrator):
         knots, values = _rising_for_all(rows)
         rises = np.flatnonzero(np.diff(values) > 1e-12)  # and not by rounding alone
         self.edges_ = knots[rises] + np.diff(knots)[rises] / 2
-        steps = np.searchsorted(self.edges_, rows.p)
-
-        def objective(jumps: Vector) -> tuple[float, Vector]:
-            loss, gradient = optimise.log_loss(np.cumsum(jumps)[steps], rows)
-            by_step = np.bincount(steps.ravel(), gradient.ravel(), len(jumps))
-            return loss, np.cumsum(by_step[::-1], dtype=np.float64)[::-1]
-
-        heights = np.log(np.maximum(values[np.append(0, rises + 1)], 1e-6))
-        start = np.diff(heights, prepend=heights[0])
-        self.log_values_ = np.cumsum(optimise.minimise(objective, start, floor=0.0))
+        measure = partial(_likelihood, rows, np.searchsorted(self.edges_, rows.p))
+        start = np.diff(np.log(np.maximum(values[np.append(0, rises + 1)], 1e-6)))
+        self.log_values_ = np.append(0, np.cumsum(newton.minimise(measure, start, measure(start))))
 
     def _map(self, rows: Rows) -> Matrix:
         # A step that no true class fell in has no lowest likely height, so it too needs the floor.
         return normalised(softmax(self.log_values_[np.searchsorted(self.edges_, rows.p)]))
+
+
+def _likelihood(rows: Labelled, steps: Integers, jumps: Vector) -> newton.Measured:
+    """The mean NLL, in the jumps of log g from each step to the next."""
+    count, logits = len(jumps) + 1, np.append(0, np.cumsum(jumps))[steps]
+    loss, by_cell = optimise.log_loss(logits, rows)
+    gradient = np.bincount(steps.ravel(), by_cell.ravel(), count)
+    places = np.tile(np.arange(len(rows)), len(steps)), steps.ravel()
+    root = (softmax(logits) * np.sqrt(rows.share)).ravel()
+    masses = sparse.csr_array((root, places), shape=(len(rows), count))
+    overlaps = (masses.T @ masses).toarray()
+    np.fill_diagonal(overlaps, 0)
+    hessian = np.diag(overlaps.sum(axis=1)) - overlaps
+    raises = np.tri(count, count - 1, -1)  # A jump raises every step after it.
+    return loss, gradient @ raises, raises.T @ hessian @ raises + _DAMPING * np.eye(count - 1)
 
 
 def _rising(p: Vector, outcome: Vector, weight: Vector) -> tuple[Vector, Vector]:

@@ -12,10 +12,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.linalg import cholesky, solve_triangular
-from scipy.optimize import nnls
 from sklearn.utils.validation import check_is_fitted
 
+from distcal.calibrators import newton
 from distcal.calibrators.base import Calibrator
 from distcal.calibrators.optimise import FitError
 from distcal.calibrators.rows import Labelled, Rows, named, row_weights
@@ -27,8 +26,6 @@ Mean = Callable[..., Any]
 
 _LEAST_SINGULAR_VALUE = 0.01  # BBSE would magnify sampling error over a hundredfold
 _NOTABLE_ERROR = 0.1
-_MOST_PASSES = 200
-_TOLERANCE = 1e-10
 
 
 class PriorCorrection(Calibrator):
@@ -98,26 +95,19 @@ class EMCorrection(PriorCorrection):
         """Minimises Σx − mean log(x · p / source) over x ≥ 0, where Σx comes out as 1."""
         source = self.source_shares_
 
-        def measure(x: Vector) -> tuple[float, Vector, Matrix]:
+        def measure(x: Vector) -> newton.Measured:
             sums = mean(_likelihood_sums, x / source)
             hessian = sums[2:] / np.outer(source, source)
             return x.sum() - sums[0, 0], 1 - sums[1] / source, hessian
 
-        x: Vector = source / source.sum()
-        loss, gradient, hessian = measure(x)
-        _require_identified(hessian)
-        goal, length = _newton_goal(x, gradient, hessian), 1.0
-        for _ in range(_MOST_PASSES):
-            if np.abs(np.minimum(gradient, x)).max() <= _TOLERANCE:
-                return x
-            trial = (1 - length) * x + length * goal
-            measured = measure(trial)
-            if measured[0] <= loss + 0.01 * gradient @ (trial - x) + 1e-13 * (1 + abs(loss)):
-                x, (loss, gradient, hessian) = trial, measured
-                goal, length = _newton_goal(x, gradient, hessian), 1.0
-            else:
-                length /= 2
-        raise FitError(f"EM did not converge in {_MOST_PASSES} passes. Try bbse.")
+        start: Vector = source / source.sum()
+        measured = measure(start)
+        if newton.is_singular(measured[2]):
+            raise FitError(
+                "The scores vary too little between rows to tell the classes' shares apart. Give "
+                "the whole population, scored by a model that distinguishes the classes."
+            )
+        return newton.minimise(measure, start, measured)
 
 
 class BBSECorrection(PriorCorrection):
@@ -165,28 +155,3 @@ def _likelihood_sums(p: Matrix, weight: Vector, ratios: Vector) -> Matrix:
     sums[0], sums[1] = (weight * np.log(density)).sum(), weighted.sum(axis=1)
     sums[2:] = np.einsum("ji,ki->jk", weighted, scaled)
     return sums
-
-
-def _correlations(hessian: Matrix) -> tuple[NDArray[np.bool_], Vector, Matrix]:
-    """The classes that have any probability, their scales, and their Hessian in those units."""
-    live = np.diag(hessian) > 1e-24
-    scale = np.sqrt(np.diag(hessian)[live])
-    return live, scale, hessian[np.ix_(live, live)] / np.outer(scale, scale)
-
-
-def _require_identified(hessian: Matrix) -> None:
-    if np.linalg.eigvalsh(_correlations(hessian)[2])[0] < 1e-10:
-        raise FitError(
-            "The scores vary too little between rows to tell the classes' shares apart. Give the "
-            "whole population, scored by a model that distinguishes the classes."
-        )
-
-
-def _newton_goal(x: Vector, gradient: Vector, hessian: Matrix) -> Vector:
-    """The minimum of the quadratic model over x ≥ 0."""
-    live, scale, unit = _correlations(hessian)
-    root = cholesky(unit + 1e-12 * np.eye(len(unit)))
-    wanted = root @ (x[live] * scale) - solve_triangular(root, gradient[live] / scale, trans="T")
-    goal = np.zeros(len(x))
-    goal[live] = nnls(root, wanted)[0] / scale
-    return goal
