@@ -43,7 +43,7 @@ def refused(outcome, message):
 
 
 def test_the_command_offers_every_method():
-    assert get_args(fitting.Method) == tuple(METHODS)
+    assert get_args(fitting.CalibratorName) == tuple(METHODS)
 
 
 def test_starting_the_command_does_not_import_scikit_learn():
@@ -203,10 +203,40 @@ def test_estimates_from_a_model_or_from_labels_agree(cli):
         estimate_targets("test.parquet", model=fit("train.parquet", "label", "ets"))
 
 
-def test_class_names_are_no_formulas(cli):
+def test_class_names_are_no_formulas_and_still_reach_run(cli):
     names = {"a": "=1+1", "b": '-b, "é"', "c": "'@c"}
     table = TRAIN.frame().rename(columns={f"p_{old}": f"p_{new}" for old, new in names.items()})
     table.assign(label=table.label.map(names)).to_parquet("test.parquet")
     assert cli(f"{ESTIMATE} --labelled test.parquet --label label").status == 0
     with Path("t.csv").open(encoding="utf-8", newline="") as file:
         assert [line[0] for line in csv.reader(file)][1:] == [f"'{n}" for n in names.values()]
+    assert cli("run test.parquet --targets t.csv --output out.parquet").status == 0
+    totals = pd.read_parquet("out.parquet")[[f"q_{name}" for name in names.values()]].sum()
+    assert_allclose(totals, pd.read_csv("t.csv").total)
+
+
+@pytest.mark.parametrize("method", ["gc-ts", "em"])
+def test_skipped_rows_teach_nothing_and_get_empty_results(cli, method):
+    for name in "train.parquet", "test.parquet":
+        table = pd.read_parquet(name)
+        table.loc[[0, 50], "p_b"] = np.nan
+        table.to_parquet(name)
+    more = " --features-prefix f_ --parameter partitions=2" * (method in GROUPED)
+    refused(cli(APPLY), "no model file")
+    refused(cli(f"{FIT} {method}{more}"), "2 rows with a score that is missing")
+    assert "Skipped 2 of 300" in cli(f"{FIT} {method}{more} --on-bad-row skip").out
+    assert apply("test.parquet", "m.json", "out.parquet", on_bad_row="skip").skipped_rows == 2
+    train, test = (s.take(np.delete(np.arange(len(s.y)), [0, 50])) for s in (TRAIN, TEST))
+    out = pd.read_parquet("out.parquet")[Q]
+    assert out.loc[[0, 50]].isna().all(axis=None)
+    assert_allclose(out.drop([0, 50]), predicted(fitted(method, train), test), atol=1e-9)
+
+
+def test_models_and_targets_may_be_at_urls(tmp_path):
+    folder = f"memory://{tmp_path.name}"
+    fitted_here = fit("train.parquet", "label", "em", f"{folder}/m.json")
+    assert Model.read(f"{folder}/m.json").checksum == fitted_here.checksum
+    found = estimate_targets("test.parquet", f"{folder}/t.csv", model=f"{folder}/m.json")
+    assert_allclose(pd.read_csv(f"{folder}/t.csv").total, list(found.totals.values()))
+    with pytest.raises(InputError, match="--overwrite"):
+        fitted_here.write(f"{folder}/m.json")

@@ -38,6 +38,7 @@ class Applied:
     model_checksum: str
     engine: str
     rows: int
+    skipped_rows: int
     totals_before: dict[str, float]
     totals_after: dict[str, float]
     seconds: float
@@ -92,6 +93,7 @@ def apply(
             model_checksum=request.model.checksum,
             engine=q.runner.name,
             rows=checked.scan.rows,
+            skipped_rows=checked.skipped_rows,
             totals_before=dict(zip(columns.classes, before, strict=True)),
             totals_after=dict(zip(columns.classes, after, strict=True)),
             seconds=time.perf_counter() - began,

@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 from distributed.system import MEMORY_LIMIT
+from numpy.typing import NDArray
 
 from distcal.api.opening import Request
 from distcal.engines.partitions import Partitions
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 
 PriorMethod = Literal["em", "bbse"]
 GroupMethod = Literal["gc-ts", "gc-ets"]
-Method = Literal[
+CalibratorName = Literal[
     "temperature",
     "ets",
     GroupMethod,
@@ -52,7 +54,7 @@ _BYTES_PER_SCORE, _BYTES_PER_FEATURE, _BYTES_PER_ROW = 140, 40, 150
 def fit(
     input: PathName,
     label: str,
-    method: Method,
+    method: CalibratorName,
     model: PathName | None = None,
     *,
     parameters: Mapping[str, Any] | None = None,
@@ -91,7 +93,7 @@ def fit(
         wanted: dict[str, Partitions[Any]] = {
             "X": model_inputs.read_scores(checked, settings),
             "y": labels,
-            "sample_weight": checked.scores.view(_weight),
+            "sample_weight": checked.scores.view(attrgetter("weight")),
         }
         if features:
             wanted["features"] = model_inputs.read_features(checked, features, used)
@@ -173,12 +175,9 @@ def _require_room(table: Table, label: str, rows: int, classes: int, features: i
         )
 
 
-def _weight(scores: Scores) -> Any:
-    return scores.weight
-
-
-def _teaches(labels: Integers, scores: Scores) -> Any:
-    return (labels != MISSING) & (scores.weight > 0)
+def _teaches(labels: Integers, scores: Scores) -> NDArray[np.bool_]:
+    used: NDArray[np.bool_] = (labels != MISSING) & (scores.weight > 0)
+    return used
 
 
 def _gathered(used: Partitions[Any], arrays: list[Partitions[Any]]) -> list[Any]:

@@ -41,9 +41,9 @@ def _number_or_text(text: str) -> int | float | str:
 @click.option(
     "--method",
     required=True,
-    type=click.Choice(get_args(fitting.Method)),
+    type=click.Choice(get_args(fitting.CalibratorName)),
     metavar="NAME",
-    help=f"One of {', '.join(get_args(fitting.Method))}.",
+    help=f"One of {', '.join(get_args(fitting.CalibratorName))}.",
 )
 @click.option("--model", required=True, metavar="FILE", help="The JSON file to write.")
 @click.option("--overwrite", is_flag=True, help="Replace an existing model.")

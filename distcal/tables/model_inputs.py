@@ -13,7 +13,7 @@ from distcal.kernels.arrays import Matrix
 from distcal.options import Options
 from distcal.tables.check import Checked
 from distcal.tables.columns import require_numeric
-from distcal.tables.faults import Cause, Faults
+from distcal.tables.faults import Cause, Faults, RowNumbers
 from distcal.tables.scan import as_matrix
 from distcal.tables.stratum_index import _encoded
 
@@ -46,7 +46,7 @@ def read_features(
     features = checked.read(names).view(as_matrix, tuple(names))
     if not table.cheap_to_reread:
         features = features.kept()
-    features.sum(_faults, tuple(names), used, table.first_rows).get().refuse(table.name)
+    features.sum(_faults, tuple(names), used, table.row_numbers).get().refuse(table.name)
     return features
 
 
@@ -57,8 +57,8 @@ def has_value(table: pa.Table, column: str, value: str) -> NDArray[np.bool_]:
 
 
 def _faults(
-    features: Matrix, names: Sequence[str], used: NDArray[np.bool_] | None, first_row: int
+    features: Matrix, names: Sequence[str], used: NDArray[np.bool_] | None, numbers: RowNumbers
 ) -> Faults:
     bad = ~np.isfinite(features) & (True if used is None else used)
     rows = np.logical_or.reduce(bad)
-    return Faults.where(rows, _BAD_FEATURE, first_row, lambda row: names[int(bad[:, row].argmax())])
+    return Faults.where(rows, _BAD_FEATURE, numbers, lambda row: names[int(bad[:, row].argmax())])
