@@ -290,6 +290,19 @@ def test_stata_and_spss(survey, monkeypatch, tmp_path, kind):
         assert distcal.verify(f"{name}.parquet", given, weight="w", by="region").holds
 
 
+def test_labels_that_are_also_codes_are_refused(survey):
+    pyreadstat.write_sav(survey, "in", variable_value_labels={"region": {1: "2", 2: "1"}})
+    with pytest.raises(InputError, match="codes in in or their labels"):
+        distcal.run("in", {1: TOTALS, 2: TOTALS}, "out", by="region")
+
+
+@pytest.mark.parametrize(("version", "name"), [(114, "Jos\u0439"), (118, "José")])
+def test_an_encoding_applies_only_to_a_stata_file_that_has_none(survey, version, name):
+    survey.drop(columns="day").assign(id="José").to_stata("in.dta", version=version)
+    distcal.run("in.dta", TOTALS, "out.parquet", encoding="cp1251")
+    assert set(pd.read_parquet("out.parquet")["id"]) == {name}
+
+
 @pytest.mark.parametrize("output", ["out.csv", "out.parquet"])
 def test_a_code_for_missing_is_no_weight(survey, output):
     survey.loc[3, "w"] = 999

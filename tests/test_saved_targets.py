@@ -129,6 +129,12 @@ def test_a_doubtful_number_that_nothing_settles(weight, rescale):
         distcal.calibrate(table, targets, "w", rescale_targets=rescale)
 
 
+def test_results_are_named_after_the_scores_whatever_the_targets_case():
+    table = samples.frame(samples.softmax(8, 2))
+    result = distcal.calibrate(table, saved("P_A,P_B\n4,4\n"))
+    assert list(result.q) == ["q_a", "q_b"]
+
+
 def by_stratum(ours, theirs):
     table = samples.frame(samples.softmax(12, 2)).assign(State=ours * (12 // len(ours)))
     totals = {name: {"a": 0.4 + k / 10, "b": 0.6 - k / 10} for k, name in enumerate(theirs)}

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.tables.names import Names, find_column, without_prefix
+from distcal.tables.names import Names, find_column, folded, without_prefix
 from distcal.tables.names import listed as listed
 from distcal.tables.targets import Targets
 from distcal.tables.text import is_text, safe_cell
@@ -45,13 +45,9 @@ def match_columns(table: str, names: Sequence[str], targets: Targets, options: O
         chosen = chosen_columns(table, offered, prefix, options.columns)
         offered = [name for name in offered if name in chosen]
 
-    present = set(names)
-    result_of = {label: options.output_prefix + label for label in targets.classes}
-    # In a CSV file that distcal wrote, a name that looks like a formula has an apostrophe.
-    result_of |= {c: safe_cell(name) for c, name in result_of.items() if safe_cell(name) in present}
-    results = set(result_of.values())
     # A result is never taken for a score that is there, or `verify` would compare it to itself.
-    others, every = Names(table, (n for n in offered if n not in results)), Names(table, offered)
+    written = {options.output_prefix + label for label in targets.classes}
+    others, every = Names(table, (n for n in offered if n not in written)), Names(table, offered)
     class_of: dict[str, str] = {}
     for label in targets.classes:
         column = _column_for(label, others, prefix) or _column_for(label, every, prefix)
@@ -67,18 +63,18 @@ def match_columns(table: str, names: Sequence[str], targets: Targets, options: O
                 f"{targets.name} has totals for both {class_of[column]!r} and {label!r}, but "
                 f"{table} has only the column {column!r} for them. Keep one, or add a column."
             )
+    scores, present = [name for name in offered if name in class_of], set(names)
+    results = [_result_for(name, class_of[name], present, options) for name in scores]
+    accounted_for = {*scores, *results}
     for name in offered:
         bare = without_prefix(name, prefix) if prefix else None
         looks_like_scores = options.columns is not None or bare is not None
-        if looks_like_scores and name not in class_of and name not in results:
+        if looks_like_scores and name not in accounted_for:
             raise InputError(
                 f"{targets.name} has no total for class {bare or name!r} (column {name!r}). Add "
                 "that row, or leave the column out with --columns."
             )
-
-    scores = [name for name in offered if name in class_of]
-    classes = [class_of[name] for name in scores]
-    return Columns(classes, scores, [result_of[label] for label in classes], weight, by)
+    return Columns([class_of[name] for name in scores], scores, results, weight, by)
 
 
 def chosen_columns(
@@ -122,6 +118,15 @@ def is_numeric(kind: pa.DataType) -> bool:
         return is_numeric(kind.value_type)
     tests = (pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal, pa.types.is_boolean)
     return any(test(kind) for test in tests)
+
+
+def _result_for(score: str, label: str, present: set[str], options: Options) -> str:
+    """Beside p_yes stands q_yes, even if the targets say YES."""
+    prefix, rest = options.input_prefix, score.removeprefix(options.input_prefix).strip()
+    as_in_table = prefix and score.startswith(prefix) and folded(rest) == folded(label)
+    name = options.output_prefix + (rest if as_in_table else label)
+    # In a CSV file that distcal wrote, a name that looks like a formula has an apostrophe.
+    return safe_cell(name) if safe_cell(name) in present else name
 
 
 def _column_for(label: str, names: Names, prefix: str) -> str | None:

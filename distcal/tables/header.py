@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.tables.names import folded, is_total, without_prefix
-from distcal.tables.numerals import Mark, first_mark, is_numeral, mark_shown
+from distcal.tables.names import folded, is_plain_total, without_prefix
+from distcal.tables.numerals import Mark, first_mark, is_numeral
 
 Row = Sequence[str]
 Recognise = Callable[[Row], bool]
@@ -38,7 +38,7 @@ def find_header(rows: Sequence[Row], recognise: Recognise) -> int:
 
 def score_header(options: Options) -> Recognise:
     def recognise(row: Row) -> bool:
-        return len(_score_columns(row, options)) > 1 and not any(map(mark_shown, row))
+        return len(_score_columns(row, options)) > 1 and not any(map(is_numeral, row))
 
     return recognise
 
@@ -77,10 +77,10 @@ def title_note(name: str, above: Sequence[Row]) -> list[str]:
 def refuse_total_row(name: str, last: Row, earlier: Sequence[Row]) -> None:
     """Sums of logits, or means of probabilities, would pass for one more case."""
     k = next((k for k, cell in enumerate(last) if cell.strip()), 0)
-    if not last or len(last[k]) > 12 or not is_total(last[k]):
+    if not last or not is_plain_total(last[k]):
         return
     others = [row[k] for row in earlier if k < len(row) and row != last]
-    if any(map(is_numeral, last)) and not any(map(is_total, others)):
+    if any(map(is_numeral, last)) and not any(map(is_plain_total, others)):
         raise InputError(
             f"The last row of {name} begins with {last[k]!r}, so it looks like a sum and not a "
             "case. Delete it, or if it is a case, rename it."

@@ -36,6 +36,11 @@ def is_total(cell: str) -> bool:
     return _TOTAL.search(folded(cell)) is not None
 
 
+def is_plain_total(cell: str) -> bool:
+    """Whether it says nothing else, as "Total loss" does."""
+    return folded(cell).removesuffix(":") in ("total", "totals", "grand_total", "sum")
+
+
 class Names:
     """A table's column names, to look up in."""
 

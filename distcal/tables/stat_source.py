@@ -3,6 +3,7 @@
 Values stay as they are stored. Their labels, and the codes that mean "missing", go along as tags.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import IO, Any, Literal
 
@@ -37,7 +38,10 @@ class StatSource:
     from_text = False
 
     def __init__(self, path: Location, name: str, program: Program, encoding: str | None) -> None:
-        self.name, self._path, self._program, self._encoding = name, path, program, encoding
+        self.name, self._path, self._program = name, path, program
+        with path.open("rb") as file:  # Only older Stata files leave their encoding unsaid.
+            says = program == "SPSS" or re.search(rb"<release>1(1[89]|[2-9]\d)", file.read(40))
+        self._encoding = None if says else encoding
         self._described = described = self._read(metadataonly=True)[1]
         self.schema = pa.schema([self._field(column) for column in described.column_names])
         self._copy = Spooled(".parquet", self._convert)
@@ -114,6 +118,5 @@ class StatSource:
 
     def _unreadable(self, reason: str) -> InputError:
         return InputError(
-            f"{self.name} is not a readable {self._program} file ({reason}). Save it again, or if "
-            "its text is the trouble, give --encoding."
+            f"{self.name} is not a readable {self._program} file ({reason}). Save it again."
         )

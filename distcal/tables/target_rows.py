@@ -74,6 +74,7 @@ class _Grid:
     def __init__(self, name: str, names: Row, options: Options) -> None:
         self._name, self._options = name, options
         self._spellings: dict[str, str] = {}
+        self._read_as: dict[str, str] = {}
         self._fields = len(names)
         self._names = [self._plain(cell) for cell in names[: extent(names)]]
         self.places: dict[str, list[int]] = defaultdict(list)
@@ -148,8 +149,11 @@ class _Grid:
         return not name or (is_words and not any(map(table.find, spellings)))
 
     def _plain(self, cell: str) -> str:
-        text = plain_cell(cell.strip()).strip()
-        return self._spellings.setdefault(as_seen(text), text)
+        """Names that look the same become the first of them."""
+        if cell not in self._read_as:
+            text = plain_cell(cell.strip()).strip()
+            self._read_as[cell] = self._spellings.setdefault(as_seen(text), text)
+        return self._read_as[cell]
 
     def _key(self, cells: Row) -> Key:
         return tuple(self._plain(cells[k]) for k in self._by)

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from distcal.errors import InputError
-from distcal.tables.names import Names, folded, is_total
+from distcal.tables.names import Names, is_plain_total, is_total
 from distcal.tables.target_rows import Entry
 from distcal.tables.targets import Key
-
-_PLAINLY_TOTAL = ("total", "totals", "grand_total")
 
 
 class Figure(NamedTuple):
@@ -27,6 +25,7 @@ def without_sums(
     table = Names("The table", columns or ())
     labels = {f.entry.label for f in figures}
     sums = {c for c in labels if is_total(c) and not (prefix and table.find(prefix + c))}
+    sums = {c for c in sums if is_plain_total(c) or not table.find(c)}
     if not sums or len(labels - sums) < 2:
         return figures
     parts: dict[Key, list[float]] = defaultdict(list)
@@ -65,7 +64,7 @@ def _without_sums_of_strata(figures: list[Figure]) -> list[Figure]:
                 grouped[fixed][tuple(cell[k] for k in fixed)].append(totals)
         parts = grouped[fixed][tuple(key[k] for k in fixed)]
         # Shares do not add up across strata, and a sum may have been left to a formula.
-        if any(folded(value) in _PLAINLY_TOTAL for value in key) and not _are_counts(strata[key]):
+        if any(map(is_plain_total, key)) and not _are_counts(strata[key]):
             margins.add(key)
         if all(_adds_up(v, [part.get(c, 0) for part in parts]) for c, v in strata[key].items()):
             margins.add(key)
