@@ -18,6 +18,8 @@ from pandas.testing import assert_frame_equal
 
 import distcal
 from distcal import InputError, Options
+from distcal.api.job_request import JobRequest
+from distcal.progress import ignore
 from distcal.storage import locate, written_whole
 from distcal.tables import caps, csv_source, stat_source, text_file
 from distcal.tables.files import open_table
@@ -135,6 +137,30 @@ def test_a_csv_output_reads_back(clean, way):
     assert all(mark in cell for cell in cells.to_numpy().flat)
     found = cells.map(lambda cell: float(cell.replace(mark, ".")))
     assert_frame_equal(found, clean[names], check_exact=True)
+
+
+def test_the_demo_table_is_one_input_however_it_is_saved():
+    demo = Path(distcal.__file__).parent / "demo"
+    table = pd.read_csv(demo / "anes96.csv").round(12)  # A workbook keeps 15 digits.
+    table.to_parquet("t.parquet")
+    table.to_csv("t.tsv.gz", sep="\t", decimal=",", encoding="utf-16", index=False)
+    table.rename(columns=str.upper).to_csv("t.csv", sep=";", lineterminator="\r\n")
+    table.to_excel("t.xlsx", startrow=2, startcol=1, index=False)
+    table.to_stata("t.dta")
+    pyreadstat.write_sav(table, "t.sav")
+    found = []
+    for path in Path().iterdir():
+        with JobRequest.with_targets(path, demo / "anes96.targets.csv", {}).job(ignore) as (job, _):
+            found.append(job.prepared.scan.fingerprint)
+    assert found == [found[0]] * 6
+
+
+@pytest.mark.parametrize(
+    "name", ["👩\u200d🔬 ✅", "Ã©", "\x1b[31mé", "long name\0", "encoding=cp1251 é"]
+)
+def test_utf8_is_never_taken_for_something_else(name):
+    run(f"{name},p_a,p_b\n{name},0.9,0.1\nx,0.4,0.6\n", totals={"a": 1, "b": 1}, weight=None)
+    assert pd.read_parquet("out.parquet")[name][0] == name
 
 
 def test_the_output_keeps_the_inputs_names_and_none_of_its_tags():

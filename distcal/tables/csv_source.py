@@ -9,7 +9,6 @@ from itertools import islice
 from typing import IO
 
 import pyarrow as pa
-import pyarrow.csv
 
 from distcal.errors import InputError
 from distcal.options import Options

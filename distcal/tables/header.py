@@ -16,7 +16,7 @@ SAMPLED_ROWS = 1_000
 
 
 def filled(row: Row) -> int:
-    return sum(1 for cell in row if cell.strip())
+    return len([cell for cell in row if cell.strip()])
 
 
 def extent(row: Row) -> int:

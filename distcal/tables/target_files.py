@@ -15,7 +15,7 @@ from distcal.tables.formats import format_of
 from distcal.tables.header import SEARCHED_ROWS, given_mark, score_header
 from distcal.tables.names import folded, is_total, listed
 from distcal.tables.numerals import Mark, first_mark, is_doubtful, is_numeral, parse_numbers
-from distcal.tables.target_rows import Entry, read_entries, targets_header
+from distcal.tables.target_rows import Entry, read_entries, require_few_strata, targets_header
 from distcal.tables.targets import Doubt, Targets
 from distcal.tables.text_file import Record, TextFile
 from distcal.tables.total_rows import Figure, without_sums
@@ -85,12 +85,15 @@ def _from_text(
 ) -> Targets:
     file = TextFile(path, name, options, targets_header(options))
     with file.unzipped() as stream:
-        stream.seek(caps.TARGETS_BYTES)
+        lines = stream.read(caps.TARGETS_BYTES).count(b"\n")
         if stream.read(1):
             raise InputError(
                 f"{name} is over the limit of {caps.TARGETS_BYTES // 10**6} MB for targets. Check "
                 "that it is not the table, or give a column to each class."
             )
+    if lines > caps.STRATA:
+        with file.text() as text:
+            require_few_strata(name, file.records(text), options)
     with file.text() as text:
         targets = from_records(name, file.records(text), options, columns, file.separator)
     return replace(targets, notes=[*file.notes, *targets.notes])

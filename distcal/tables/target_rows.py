@@ -47,14 +47,8 @@ def read_entries(
     name: str, records: Iterable[Record], options: Options, columns: Sequence[str]
 ) -> Entries:
     """`columns` are the table's."""
-    records = iter(records)
-    head = list(islice(records, header.SEARCHED_ROWS))
-    if not head:
-        raise InputError(f"{name} has no header. {_remedy(options)}")
-    rows = [record.cells for record in head]
-    at = header.find_header(rows, targets_header(options))
-    grid = _Grid(name, rows[at], options)
-    body = grid.body(chain(head[at + 1 :], records))
+    grid, rows, at, rest = _headed(name, records, options)
+    body = grid.body(rest)
     found = (
         grid.long(body)
         if "class" in grid.places
@@ -70,6 +64,29 @@ def read_entries(
     return Entries(entries, header.title_note(name, rows[:at]) + grid.notes)
 
 
+def require_few_strata(name: str, records: Iterable[Record], options: Options) -> None:
+    """Far quicker than finding that out while reading the totals."""
+    grid, _, _, rest = _headed(name, records, options)
+    strata, last = set(), max(grid.by, default=0)
+    for _, cells in rest if grid.by else ():
+        if len(cells) > last:
+            strata.add("\0".join([cells[k] for k in grid.by]))
+            caps.require_few_strata(name, len(strata))
+
+
+def _headed(
+    name: str, records: Iterable[Record], options: Options
+) -> tuple["_Grid", list[list[str]], int, Iterator[Record]]:
+    """The grid, the first rows, the header's place among them, and all that is below it."""
+    records = iter(records)
+    head = list(islice(records, header.SEARCHED_ROWS))
+    if not head:
+        raise InputError(f"{name} has no header. {_remedy(options)}")
+    rows = [record.cells for record in head]
+    at = header.find_header(rows, targets_header(options))
+    return _Grid(name, rows[at], options), rows, at, chain(head[at + 1 :], records)
+
+
 class _Grid:
     def __init__(self, name: str, names: Row, options: Options) -> None:
         self._name, self._options = name, options
@@ -80,7 +97,7 @@ class _Grid:
         self.places: dict[str, list[int]] = defaultdict(list)
         for k, cell in enumerate(self._names):
             self.places[folded(cell)].append(k)
-        self._by = [self._place(column) for column in options.by or ()]
+        self.by = [self._place(column) for column in options.by or ()]
         self.notes: list[str] = []
 
     def body(self, records: Iterable[Record]) -> Iterator[Record]:
@@ -94,7 +111,7 @@ class _Grid:
 
     def long(self, body: Iterable[Record]) -> Iterator[Entry]:
         label, total = self._place("class"), self._place("total")
-        others = [k for k in range(len(self._names)) if k not in (label, total, *self._by)]
+        others = [k for k in range(len(self._names)) if k not in (label, total, *self.by)]
         seen: dict[tuple[Key, str], Record] = {}
         for record in body:
             line, cells = record
@@ -115,8 +132,8 @@ class _Grid:
             yield entry
 
     def wide(self, body: Iterable[Record], sample: Sequence[Row], table: Names) -> Iterator[Entry]:
-        caps.require_few_classes(self._name, len(self._names) - len(self._by))
-        rest = [k for k in range(len(self._names)) if k not in self._by]
+        caps.require_few_classes(self._name, len(self._names) - len(self.by))
+        rest = [k for k in range(len(self._names)) if k not in self.by]
         rows = [row for row in sample if filled(row) > 1]
         titles = [k for k in rest if self._is_title(k, rows, table)]
         labels = {k: self._names[k] for k in rest if k not in titles}
@@ -156,7 +173,7 @@ class _Grid:
         return self._read_as[cell]
 
     def _key(self, cells: Row) -> Key:
-        return tuple(self._plain(cells[k]) for k in self._by)
+        return tuple(self._plain(cells[k]) for k in self.by)
 
     def _place(self, wanted: str) -> int:
         places = self.places.get(folded(wanted), [])

@@ -112,14 +112,15 @@ class TextFile:
         hint = _EXCEL_HINT.match(self.head[0]) if self.head else None
         best = {}
         named = (given or "") + (hint[1] if hint and hint[1] in _SEPARATORS else "")
-        for self.separator in dict.fromkeys(named + _SEPARATORS):
+        for separator in dict.fromkeys(named + _SEPARATORS):
+            self.separator = separator
             rows = [r.cells for r in islice(self.records(self.head[:300]), SEARCHED_ROWS)]
             rows = rows[find_header(rows, recognise) :] if rows else [[""]]
             header = rows[0]
             alike = sum(len(row) == len(header) for row in rows) if len(header) > 1 else 0
             padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-            preferred = self.separator in named and alike > 1
-            best[self.separator, padded] = recognise(header), preferred, alike, len(header)
+            preferred = separator in named and alike > 1
+            best[separator, padded] = recognise(header), preferred, alike, len(header)
         self.separator, self.is_padded = max(best, key=best.__getitem__)
 
 
