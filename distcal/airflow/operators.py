@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import posixpath
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from distcal.airflow.child import Child, Ending, arguments
 from distcal.cli.job_file import Settings
 from distcal.errors import InputError, ResourceError
 from distcal.job import read_job
-from distcal.storage import Location, PathName, discard, locate, locate_if_given, shown
+from distcal.storage import PathName, discard, locate, locate_if_given, shown
 from distcal.tables.destination import Destination
 
 _WORTH_A_RETRY = {ResourceError.exit_status, 128 + signal.SIGINT, 128 + signal.SIGTERM}
@@ -42,7 +43,7 @@ class _DistcalOperator(BaseOperator):
         self.targets_path = targets_path
         self.output_path = output_path
         self.config = config
-        self.options = dict(options or {})
+        self.options = {} if options is None else options
         self.python = python
 
     def render_template_fields(self, context: Context, jinja_env: Any = None) -> None:
@@ -102,8 +103,9 @@ class CalibrateOperator(_DistcalOperator):
         return {name: value for name, value in summary.items() if name != "strata"}
 
     def _resume(self, job: Settings) -> Ending:
-        folder = _checkpoint_of(job)
-        job, inherited = {**job, "checkpoint": folder}, folder.exists()
+        job = {**job, "checkpoint": _checkpoint_of(job)}
+        folder = locate(job["checkpoint"])
+        inherited = folder.exists()
         ending = self._run("run", job)
         refused = ending.status == InputError.exit_status and folder.name in ending.complaint
         if inherited and refused:
@@ -127,11 +129,14 @@ class VerifyOperator(_DistcalOperator):
             _require_success(self._run("verify", job))
 
 
-def _checkpoint_of(job: Settings) -> Location:
-    """A folder for this output alone, which the operator may therefore delete."""
-    output = locate(job["output"])
-    digest = hashlib.sha256(os.fsencode(shown(output))).hexdigest()[:16]
-    return (locate_if_given(job.get("checkpoint")) or output.parent) / f".distcal-{digest}"
+def _checkpoint_of(job: Settings) -> str:
+    """A folder for this output alone, which the operator may therefore delete.
+
+    It is built as text, since a `Location` would not give its URL's password to the command.
+    """
+    digest = hashlib.sha256(os.fsencode(shown(locate(job["output"])))).hexdigest()[:16]
+    parent = job.get("checkpoint") or posixpath.dirname(str(job["output"]).rstrip("/"))
+    return posixpath.join(parent, f".distcal-{digest}")
 
 
 def _require_success(ending: Ending) -> None:
