@@ -92,13 +92,23 @@ def test_a_flag_beats_a_command_s_table_which_beats_the_top_level(parsed):
     ("setting", "flag", "dropped"),
     [
         ('workers = 2\nmemory_limit = "1GB"', "--scheduler x", ["workers", "memory_limit"]),
-        ('scheduler = "x"', "--workers 2", ["scheduler"]),
+        ('scheduler = "x"\ntls_cert = "c"', "--workers 2", ["scheduler", "tls_cert"]),
+        ('scheduler = "x"', "--scheduler-file s.json", ["scheduler"]),
+        ("slack = 0.1", "--bands 5", ["slack"]),
         ('workers = 2\n[run]\nscheduler = "x"', "", ["workers"]),
     ],
 )
 def test_a_choice_displaces_its_rivals(parsed, setting, flag, dropped):
     arguments = parsed(JOB + setting, f"run {flag}")
     assert [arguments[name] for name in dropped] == [None] * len(dropped)
+
+
+def test_no_other_command_takes_the_output_of_run(parsed):
+    text = JOB + 'overwrite = true\nmethod = "rake"\nmodel = "m.json"\nlabel = "y"\n'
+    with pytest.raises(click.MissingParameter, match=r"set output in job.toml, under \[apply\]"):
+        parsed(text, "apply")
+    arguments = parsed(text + '[fit]\nmethod = "bbq"\nparameters = {bins = 20}', "fit")
+    assert (arguments["overwrite"], arguments["parameters"]) == (False, {"bins": 20})
 
 
 def test_a_choice_keeps_its_companions(parsed):
