@@ -8,6 +8,7 @@ from distcal.api.opening import Request
 from distcal.progress import ignore
 from distcal.tables.check import check
 from distcal.tables.labels import MISSING, LabelIndex, read_labels, scored_columns
+from distcal.tables.tags import tagged
 
 
 def test_classes_come_from_the_prefix_or_the_columns_in_the_tables_order():
@@ -38,6 +39,7 @@ def test_columns_that_name_no_classes_are_refused(names, options, message):
     [
         (pa.array(["y", " x ", None]), ["x", "y"]),
         (pa.array(["y", "x", ""]).dictionary_encode(), ["x", "y"]),
+        (pa.array(["New York", "OHIO", "NaN"]), ["ohio", "new_york"]),
         (pa.array([1, 2, None]), ["2", "1"]),
         (pa.array([1.0, 2.0, float("nan")]), ["2", "1"]),
         (pa.array(["1.0", "2", None]), ["2.0", "1"]),
@@ -49,6 +51,18 @@ def test_columns_that_name_no_classes_are_refused(names, options, message):
 def test_labels_match_by_name_whatever_their_type(cells, classes):
     table = pa.table({"y": cells})
     assert LabelIndex("t", table.schema, "y", classes).numbers(table).tolist() == [1, 0, MISSING]
+
+
+def test_codes_match_by_their_value_labels_unless_that_is_in_doubt():
+    def numbers(classes, *labels):
+        field = tagged(pa.field("y", pa.float64()), value_labels=labels, missing=[[8, 9]])
+        table = pa.table([[1.0, 2.0, 9.0]], schema=pa.schema([field]))
+        return LabelIndex("t", table.schema, "Y", classes).numbers(table).tolist()
+
+    assert numbers(["no", "yes"], (1.0, "Yes"), (2.0, "No"), (9.0, "Refused")) == [1, 0, MISSING]
+    assert numbers(["1", "2"], (1.0, "Yes"), (2.0, "No")) == [0, 1, MISSING]
+    with pytest.raises(InputError, match="name different classes"):
+        numbers(["1", "2"], (1, "2"), (2, "1"))
 
 
 def test_an_unknown_label_is_refused_by_name_and_row(table, tmp_path):
