@@ -1,0 +1,1 @@
+"""Results as people read them: figures in words, and pages that stand alone."""

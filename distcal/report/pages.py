@@ -1,0 +1,73 @@
+"""Each command's report, as one page of HTML with no script and nothing to fetch."""
+
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+from distcal.progress import Progress
+from distcal.report import charts, verdicts, wording
+from distcal.report.comparison import MOST_STRATA, Comparison
+from distcal.report.verdicts import Record
+
+
+def run_page(table: str, summary: Record, comparison: Comparison, trace: Sequence[Progress]) -> str:
+    goals = {"gap": summary["gap_goal"], "row_error": summary["allowed_error"]}
+    return _render(
+        "run",
+        table=table,
+        record=summary,
+        notes=summary["warnings"] + comparison.caveats(),
+        c=comparison,
+        verdict=verdicts.run_verdict(summary, comparison),
+        guarantees=verdicts.run_guarantees(summary),
+        # Strata are solved side by side, so their events make no one curve.
+        convergence=[] if summary["strata"] else charts.convergence(trace, goals),
+        strata=heapq.nsmallest(MOST_STRATA, summary["strata"], key=_health),
+    )
+
+
+def evaluation_page(table: str, found: Record, comparison: Comparison, strata: list[str]) -> str:
+    # As in a run, a result may be as far from exact as the scores' own storage leaves them.
+    allowed = found["options"]["tol"] + 2 * next(iter(comparison.sets.values())).max_row_error
+    return _render(
+        "evaluate",
+        table=table,
+        record=found,
+        notes=found["warnings"],
+        c=comparison,
+        verdict=verdicts.evaluation_verdict(comparison, allowed),
+        allowed=allowed,
+        strata=strata,
+    )
+
+
+def tradeoff_page(table: str, found: Record) -> str:
+    choices = found["choices"]
+    plots = [charts.frontier(choices, "spread_kept", "Spread kept", ".0%")]
+    if found["input_brier"] is None:
+        plots.append(charts.frontier(choices, "distance", "Distance moved: less is better", ".4g"))
+    else:
+        plots.append(charts.frontier(choices, "brier", "Brier score: less is better", ".4g"))
+    verdict = verdicts.tradeoff_verdict(choices)
+    notes = found["warnings"]
+    return _render("tradeoff", table=table, record=found, notes=notes, verdict=verdict, plots=plots)
+
+
+def _health(stratum: Record) -> tuple[bool, float]:
+    return stratum["status"] == "converged", stratum["spread_kept"]
+
+
+def _render(page: str, **values: Any) -> str:
+    import jinja2  # Only a job that writes a report pays for the import.
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("distcal.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    forms = wording.percent, wording.score, wording.error, wording.total, wording.name
+    environment.filters |= {form.__name__: form for form in forms} | {"whole": "{:,}".format}
+    environment.globals |= {"charts": charts, "wording": wording, "zip": zip}
+    return environment.get_template(f"{page}.html").render(**values)

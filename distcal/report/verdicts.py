@@ -1,0 +1,192 @@
+"""What a page says first, in plain words, from measurements alone."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from distcal.metrics import Measures
+from distcal.report.comparison import Comparison
+from distcal.report.wording import error, name, percent, score
+
+Record = Mapping[str, Any]
+Tone = Literal["good", "bad", "plain"]
+
+_LITTLE_SPREAD = 0.7
+
+
+class Verdict(NamedTuple):
+    tone: Tone
+    headline: str
+    sentences: list[str]
+
+
+class Guarantee(NamedTuple):
+    subject: str
+    promised: str
+    measured: str
+    holds: bool | None
+    """None if nothing was promised."""
+
+
+def run_guarantees(summary: Record) -> list[Guarantee]:
+    allowed, rows, shares = (summary[f"{k}_error"] for k in ("allowed", "max_row", "max_share"))
+    within, where = f"within {error(allowed)}", " in every stratum" * bool(summary["strata"])
+    return [
+        Guarantee(
+            "Totals",
+            f"Each class's share is its target{where}, {within}.",
+            f"Off by at most {error(shares)}.",
+            shares <= allowed,
+        ),
+        Guarantee(
+            "Rows",
+            f"Each row sums to 1, {within}.",
+            f"Off by at most {error(rows)}.",
+            rows <= allowed,
+        ),
+        _order(summary),
+        _least_change(summary, max(rows, shares) <= allowed),
+    ]
+
+
+def run_verdict(summary: Record, comparison: Comparison) -> Verdict:
+    before, after = comparison.sets.values()
+    spread, sentences = summary["spread_kept"], []
+    if summary["status"] == "flattened":
+        tone: Tone = "bad"
+        headline = "The result is too flat to use: it barely tells one row from another."
+    elif summary["status"] != "converged":
+        tone, headline = "bad", "The run stopped before it could meet its guarantees."
+    else:
+        tone, headline = "good", f"The totals are met, {_order_in_brief(summary)}."
+    kept = f"The result keeps {percent(spread)} of the scores' spread"
+    sentences.append(f"{kept}, and rows moved by {score(after.distance)} (root mean square).")
+    if summary["order_promise"] != "strict" and after.pairs_kept is not None:
+        about = "About " * (comparison.sample_rows is not None)
+        sentences.append(f"{about}{percent(1 - after.pairs_kept)} of pairs of rows changed places.")
+    elif spread < _LITTLE_SPREAD:
+        sentences.append("That is the price of strict order; distcal tradeoff shows the others.")
+    if before.brier is not None and after.brier is not None:
+        sentences.append(f"Against the labels, its Brier score is {_versus(after, before)}.")
+    if summary["output"] is None and tone == "bad":
+        sentences.append("No table was written. This page shows the one that the run had reached.")
+    return Verdict(tone, headline, sentences)
+
+
+def evaluation_verdict(comparison: Comparison, allowed: float) -> Verdict:
+    sets = [(name(own), measures) for own, measures in comparison.sets.items()]
+    (first, reference), others = sets[0], [own for own, _ in sets[1:]]
+    if not others:
+        headline = f"The scores {first}, with no other columns to compare."
+    elif reference.brier is None:
+        headline = f"How {_and(others)} differ{'s' * (not others[1:])} from {first}."
+    else:
+        lowest = score(min(measures.brier or 0.0 for _, measures in sets))
+        best = [own for own, measures in sets if score(measures.brier) == lowest]
+        headline = f"{_and(best)} fit{'s' * (not best[1:])} the labels best, by Brier score."
+    facts = [(own, _facts(measures, reference, allowed)) for own, measures in sets]
+    return Verdict("plain", headline, [f"{own} {_and(found)}." for own, found in facts if found])
+
+
+def tradeoff_verdict(choices: list[Record]) -> Verdict:
+    done = [choice for choice in choices if choice["status"] != "iteration_limit"]
+    strict = next((choice for choice in done if choice["order"] == "strict"), None)
+    sentences, headline = [], "Strict order did not converge, so its price is not known."
+    if strict is not None:
+        spread = strict["spread_kept"]
+        price = "costs much" if spread < _LITTLE_SPREAD else "costs little"
+        headline = f"Strict order {price} here: it keeps {percent(spread)} of the scores' spread."
+    sentences += [
+        f"With {choice['setting']:,} band{'s' * (choice['setting'] > 1)}, "
+        f"{percent(choice['spread_kept'])} of the spread and {percent(choice['pairs_kept'])} of "
+        "the pairs are kept."
+        for choice in done
+        if choice["order"] == "bands"
+    ][:3]
+    sentences += [
+        f"Raking, which promises no order, keeps {percent(choice['spread_kept'])} of the spread "
+        f"and {percent(choice['pairs_kept'])} of the pairs."
+        for choice in done
+        if choice["order"] == "rake"
+    ]
+    return Verdict("plain", headline, sentences)
+
+
+def _and(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def _versus(measures: Measures, reference: Measures) -> str:
+    new, old = score(measures.brier), score(reference.brier)
+    if new == old:
+        return f"{new}, as before"
+    return f"{new}, {'better' if float(new) < float(old) else 'worse'} than the scores' {old}"
+
+
+def _facts(measures: Measures, reference: Measures, allowed: float) -> list[str]:
+    facts = []
+    if (miss := measures.max_share_error) is not None:
+        points = f"misses a target by {100 * miss:.2g} points"
+        facts.append("meets the targets" if miss <= allowed else points)
+    if measures.spread_kept is not None:
+        facts.append(f"keeps {percent(measures.spread_kept)} of the spread")
+    if (kept := measures.pairs_kept) is not None:
+        seen = " in the sample" * bool(measures.margins)
+        facts.append(
+            f"reverses {'no pair' if kept == 1 else f'{percent(1 - kept)} of pairs'}{seen}"
+        )
+    if measures.brier is not None:
+        own = score(measures.brier) if measures is reference else _versus(measures, reference)
+        facts.append(f"has a Brier score of {own}")
+    return facts
+
+
+def _order_in_brief(summary: Record) -> str:
+    options, where = summary["options"], " of its stratum" * bool(summary["strata"])
+    match summary["order_promise"]:
+        case "strict":
+            return f"and no row overtook another{where}"
+        case "bands":
+            return f"and no row overtook one{where} in a higher band, of {options['bands']:,}"
+        case "slack":
+            return f"and the order is kept to a slack of {options['slack']:g} a step"
+    how = "by raking" if options["method"] == "rake" else "with a penalty on reversals"
+    return f"{how}, which promises no order"
+
+
+def _order(summary: Record) -> Guarantee:
+    options, promise, count = (summary[k] for k in ("options", "order_promise", "order_violations"))
+    where = "Within a class and stratum" if summary["strata"] else "Within a class"
+    found = f"{count:,} value{'s' * (count != 1)}"
+    reversal = f" The largest reversal is {error(summary['largest_reversal'])}."
+    if promise == "strict":
+        promised = f"{where}, no row overtakes one that scored higher."
+        return Guarantee("Order", promised, f"{found} out of order.", count == 0)
+    if promise == "none":
+        how = "Raking ignores it." if options["method"] == "rake" else "Reversals only cost more."
+        return Guarantee("Order", f"Nothing. {how}", f"{found} out of order.{reversal}", None)
+    promised = (
+        f"{where}, no row overtakes one in a higher band, of {options['bands']:,}. Order within a "
+        "band is free."
+        if promise == "bands"
+        else f"{where}, a value falls by at most {options['slack']:g} from one score to the next. "
+        "Such falls add up."
+    )
+    return Guarantee("Order", promised, f"{found} against that.{reversal}", count == 0)
+
+
+def _least_change(summary: Record, feasible: bool) -> Guarantee:
+    subject, gap, goal = "Least change", summary["gap"], summary["gap_goal"]
+    if gap is None:
+        promised = "Nothing. Raking multiplies each class by a factor, and is not least squares."
+        return Guarantee(subject, promised, "No bound is computed.", None)
+    promised = f"The cost is within a gap of {goal:g} of the least that keeps the promises above."
+    if not feasible:
+        return Guarantee(subject, promised, "Not certified, since the sums are not met.", False)
+    measured = f"A gap of {error(gap)}."
+    if gap == 0:
+        measured = "A gap of 0: the best table, to rounding."
+    elif gap < 0.5 and summary["options"]["penalty"] is None:  # whose cost is not only distance
+        further = 100 * (1 / math.sqrt(1 - gap) - 1)
+        measured = f"A gap of {error(gap)}: it moved at most {further:.2g}% further than needed."
+    return Guarantee(subject, promised, measured, gap <= goal)

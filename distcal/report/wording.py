@@ -1,0 +1,106 @@
+"""What each figure is called and how it is written, on screen and on a page alike."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from distcal.metrics import Measures
+
+ABSENT = "-"
+_LONGEST_NAME = 60
+
+
+def percent(share: float | None) -> str:
+    """Only all is 100%, and only none is 0%."""
+    if share is None:
+        return ABSENT
+    if 1e-12 < share < 0.0005:
+        return "<0.1%"
+    return ">99.9%" if 0.9995 <= share < 1 - 1e-12 else f"{share:.1%}"
+
+
+def score(value: float | None) -> str:
+    return ABSENT if value is None else f"{value:.4f}"
+
+
+def error(value: float | None) -> str:
+    if value is None:
+        return ABSENT
+    if value >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.3g}" if value == 0 or value >= 0.001 else f"{value:.1e}"
+
+
+def total(value: float, whole: float) -> str:
+    """To five digits of the `whole` that it is a part of."""
+    return f"{value:,.{max(0, 4 - math.floor(math.log10(whole)))}f}"
+
+
+def name(text: object, longest: int = _LONGEST_NAME) -> str:
+    """A name from a user's file: short, and with control characters spelt out."""
+    text, half = str(text), longest // 2
+    text = text if len(text) <= longest else f"{text[:half]}…{text[1 - half :]}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def estimate(
+    measures: Measures, field: str, form: Callable[[Any], str], j: int | None = None
+) -> str:
+    """A figure, or class j's, with its margin if it came from a sample."""
+    value, margin = getattr(measures, field), measures.margins.get(field)
+    if j is not None:
+        value, margin = value[j], margin and margin[j]
+    if value is None or field not in measures.margins:
+        return form(value)
+    shown = "?" if margin is None else f"{margin:.2%}" if form is percent else form(margin)
+    return f"{form(value)} ± {shown}"
+
+
+def choice(order: str, setting: float | None) -> str:
+    """A row of the trade-off, as `distcal run` is asked for it."""
+    if setting is None:
+        return "--method rake" if order == "rake" else "strict order"
+    return f"--{order} {setting:g}"
+
+
+class Figure(NamedTuple):
+    field: str
+    title: str
+    form: Callable[[Any], str]
+    meaning: str
+    best: Callable[..., Any] | None = None
+
+    def of(self, measures: Measures) -> str:
+        return estimate(measures, self.field, self.form)
+
+    def is_best(self, measures: Measures, among: Iterable[Measures]) -> bool:
+        """As written, and only if another is worse."""
+        values = [value for m in among if (value := getattr(m, self.field)) is not None]
+        if self.best is None or len(set(map(self.form, values))) < 2:
+            return False
+        return self.form(getattr(measures, self.field)) == self.form(self.best(values))
+
+
+FIGURES = [
+    Figure("brier", "Brier score", score, "Mean squared distance from the true class.", min),
+    Figure("nll", "log loss", score, "Mean of −log(the true class's probability).", min),
+    Figure("accuracy", "accuracy", percent, "How often the likeliest class is true.", max),
+    Figure("auc", "AUC", score, "How well each class is ranked against the rest, averaged.", max),
+    Figure("ece", "ECE", score, "Mean gap between confidence and accuracy, over bins.", min),
+    Figure("mce", "MCE", score, "The largest such gap. A thin bin can set it.", min),
+    Figure("classwise_ece", "classwise ECE", score, "The mean gap for each class, averaged.", min),
+    Figure("pce", "PCE", score, "Mean gap between confidence and accuracy, over groups.", min),
+    Figure("classwise_pce", "classwise PCE", score, "That gap for each class, averaged.", min),
+    Figure("distance", "distance moved", score, "Root mean square of a row's move."),
+    Figure("spread_kept", "spread kept", percent, "Standard deviation, as a share of the input's."),
+    Figure("pairs_kept", "pairs kept", percent, "Of the pairs with an order, those not reversed."),
+    Figure("pairs_tied", "pairs now tied", percent, "Those that became equal. They count as kept."),
+    Figure("top_overlap", "top overlap", percent, "Jaccard overlap of each class's top rows."),
+    Figure("max_total_error", "total error", error, "The most by which a total misses its target."),
+    Figure("max_share_error", "share error", error, "The same for a class's share."),
+    Figure("max_row_error", "row error", error, "The most by which a row's sum misses 1."),
+]
+
+
+def measured(sets: dict[str, Measures]) -> list[Figure]:
+    return [f for f in FIGURES if any(getattr(m, f.field) is not None for m in sets.values())]
