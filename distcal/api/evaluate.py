@@ -1,0 +1,226 @@
+"""`evaluate`: sets of probabilities measured against each other, labels and targets."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from distcal.api.compared import Compared
+from distcal.api.evaluation import Evaluation
+from distcal.api.opening import Request, _Spool
+from distcal.api.side_file import side_file
+from distcal.api.tallying import partition_by, ranking_rate, rows_of
+from distcal.api.totals import as_targets
+from distcal.errors import InputError
+from distcal.metrics.measures import BINS, TOP, require_bins, require_top, require_whole
+from distcal.metrics.rows import Rows
+from distcal.metrics.tally import Tally, Wanted
+from distcal.progress import Observer, Progress, ignore
+from distcal.report.comparison import Comparison
+from distcal.report.pages import evaluation_page
+from distcal.storage import Location, PathName, locate, shown, storage_errors
+from distcal.tables import reach
+from distcal.tables.beside import beside
+from distcal.tables.check import Checked, check
+from distcal.tables.columns import Columns, match_columns
+from distcal.tables.faults import Faults, RowNumbers
+from distcal.tables.files import open_table
+from distcal.tables.labels import LabelIndex, require_categories, scored_columns
+from distcal.tables.names import find_column
+from distcal.tables.prepare import prepare
+from distcal.tables.scan import Raw
+from distcal.tables.source import ArrowPiece, Piece, Source, Table
+from distcal.tables.tags import tag
+from distcal.tables.targets import Targets
+from distcal.version import __version__
+
+_RANKED_ROWS = 250_000
+_RANKED_CELLS = 4_000_000
+_USED = {"columns", "weight", "by", "input_kind", "on_bad_row", "rescale_targets", "tol", "seed"}
+
+
+def evaluate(
+    input: PathName,
+    others: PathName | Sequence[PathName] = (),
+    *,
+    compare: str | Sequence[str] | None = None,
+    label: str | None = None,
+    targets: Any = None,
+    group: str | Sequence[str | Sequence[str]] = (),
+    bins: int = BINS,
+    top: float = TOP,
+    ranks: bool = True,
+    sample_rows: int | None = None,
+    output: PathName | None = None,
+    report: PathName | None = None,
+    overwrite: bool = False,
+    progress: Observer = ignore,
+    **options: Any,
+) -> Evaluation:
+    """Measure a table's scores, and each set of columns that is compared with them.
+
+    Args:
+        input: The table that has the scores, and any weights, labels, strata and groups.
+        others: Tables with the same rows in the same order, and more columns to compare.
+        compare: The prefixes of those columns, in any of the tables. By default, `output_prefix`.
+        label: The column of true classes. An empty cell leaves its row out of what needs one.
+        targets: As `run` takes them.
+        group: Partitions for the partitioned calibration error, each a column or a list of them.
+        bins: Of equal width, for ECE and MCE.
+        top: The share of the weight whose overlap is measured, in each class.
+        ranks: Whether to measure AUC, pairs kept and overlap.
+        sample_rows: Above so many rows, those three come from a sample, with margins.
+        output: A JSON file for the result.
+        report: An HTML file for a page that shows it.
+        **options: Those of `run` that say how to read a table, and where to work.
+    """
+    later = _as_list(others)
+    read = [input, *later, targets]
+    record = side_file(output, "--output", ".json", overwrite, read)
+    page = side_file(report, "--report", ".html", overwrite, read)
+    bins, top = require_bins(bins), require_top(top)
+    if sample_rows is not None:
+        sample_rows = require_whole("--sample-rows", sample_rows, 1000)
+    request = Request.of(input, options)
+    settings = request.options
+    totals = (
+        None
+        if targets is None
+        else as_targets(targets, settings, columns=request.source.schema.names)
+    )
+    sources = [request.source, *(open_table(path, settings) for path in later)]
+    columns, labels, groups = _columns(request, totals, label, _as_list(group))
+    prefixes = None if compare is None else _as_list(compare)
+    compared = Compared.find(sources, columns, settings, prefixes)
+    classes = len(columns.classes)
+    most_rows = sample_rows or min(_RANKED_ROWS, _RANKED_CELLS // classes)
+
+    width = classes * (1 + len(compared.columns) // classes // 2)  # A run holds p and q anyway.
+    with storage_errors(), request.opened(width, progress) as (table, scratch):
+        progress(Progress("reading and checking"))
+        for path, source, names in zip(later, sources[1:], compared.borrowed, strict=True):
+            table = beside(table, source, _pieces(path, source, request, table, scratch), names)
+        prepared = None if totals is None else prepare(table, columns, totals, settings)
+        checked = prepared or check(table, columns, settings)
+        wanted = Wanted(
+            strata=len(checked.scan.stratum_weights),
+            bins=bins,
+            top=top,
+            rate=ranking_rate(checked, most_rows) if ranks else None,
+            seed=settings.seed,
+            changes=page is not None,
+        )
+        progress(Progress("measuring"))
+        tally = _Reading(compared, labels, groups, wanted).tally(checked)
+
+    comparison = Comparison.of(
+        columns.classes,
+        [settings.input_prefix or "scores", *compared.sets],
+        tally,
+        wanted,
+        None if prepared is None else prepared.shares,
+    )
+    assumed = [note for source in sources[1:] for note in tag(source.schema, "notes", [])]
+    own = {"label": label, "group": groups, "bins": bins, "top": top, "ranks": ranks}
+    found = Evaluation(
+        rows=tally.rows,
+        labelled_rows=tally.labelled_rows,
+        skipped_rows=checked.skipped_rows,
+        sample_rows=comparison.sample_rows,
+        classes=columns.classes,
+        targets=comparison.targets,
+        sets=comparison.sets,
+        options={name: value for name, value in asdict(settings).items() if name in _USED} | own,
+        warnings=[*checked.notes, *assumed, *comparison.caveats()],
+        version=__version__,
+    )
+    if page is not None:
+        strata = [totals.describe(s) for s in range(wanted.strata)] if totals and totals.by else []
+        page.write(evaluation_page(shown(input), asdict(found), comparison, strata).encode())
+    if record is not None:
+        record.write(found.to_json().encode())
+    return found
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _pieces(
+    path: PathName, source: Source, request: Request, first: Table, scratch: Location
+) -> Sequence[Piece]:
+    """Of a later table. Workers that were joined must reach it, as they do the first."""
+    joined = request.cluster.is_joined
+    spool = _Spool(None if joined and request.scratch is None else scratch, source.name)
+    pieces = source.split(first.limits.partition_rows, spool)
+    if joined and not spool.is_used and not all(isinstance(p, ArrowPiece) for p in pieces):
+        reach.require_same_table(first.pieces.runner, locate(path))
+    return pieces
+
+
+def _columns(
+    request: Request, targets: Targets | None, label: str | None, group: list[Any]
+) -> tuple[Columns, LabelIndex | None, list[list[str]]]:
+    name, schema, options = request.source.name, request.source.schema, request.options
+    if group and label is None:
+        raise InputError("--group is for the partitioned calibration error, so add --label.")
+    if options.by and targets is None:
+        raise InputError(
+            "--by names the strata of --targets, so add those. For the calibration error within "
+            "groups, use --group."
+        )
+    groups = [[require_categories(name, schema, c, "--group") for c in _as_list(g)] for g in group]
+    others = [] if label is None else [require_categories(name, schema, label, "--label")]
+    others += [column for names in groups for column in names if column not in others]
+    if targets is None:
+        columns = scored_columns(name, schema.names, options, others)
+    else:
+        strata = [find_column(name, schema.names, column, "--by") for column in targets.by]
+        unlabelled = [n for n in schema.names if n not in others or n in strata]
+        columns = match_columns(name, unlabelled, targets, options)
+    labels = None if label is None else LabelIndex(name, schema, label, columns.classes)
+    return columns, labels, groups
+
+
+@dataclass(frozen=True)
+class _Found:
+    faults: Faults
+    tally: Tally | None  # unless there are faults
+
+    def __add__(self, other: "_Found") -> "_Found":
+        both = self.tally + other.tally if self.tally and other.tally else None
+        return _Found(self.faults + other.faults, both)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One pass both checks the other columns and measures."""
+
+    compared: Compared
+    labels: LabelIndex | None
+    groups: list[list[str]]
+    wanted: Wanted
+
+    def tally(self, checked: Checked) -> Tally:
+        names = [*self.compared.columns, *(name for group in self.groups for name in group)]
+        names += [self.labels.column] if self.labels else []
+        cells = checked.read(list(dict.fromkeys(names))) if names else checked.inputs
+        labels = cells.view(self.labels.numbers) if self.labels else None
+        rows = rows_of(checked, cells.view(self.compared.values), labels)
+        table = checked.table
+        found = rows.sum(self._piece, cells, checked.raw, table.first_rows, table.row_numbers).get()
+        found.faults.refuse(table.name)
+        assert found.tally is not None
+        return found.tally
+
+    def _piece(
+        self, rows: Rows, cells: pa.Table, raw: Raw, first_row: int, numbers: RowNumbers
+    ) -> _Found:
+        faults = self.compared.faults(cells, rows.sets[1:], raw, numbers)
+        if self.labels is not None and rows.labels is not None:
+            faults += self.labels.faults(cells, rows.labels, numbers)
+        if faults.found:
+            return _Found(faults, None)
+        partitions = [partition_by(cells, names) for names in self.groups]
+        return _Found(faults, Tally.of(rows, first_row, self.wanted, partitions))

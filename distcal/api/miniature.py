@@ -1,0 +1,121 @@
+"""A problem small enough to solve many times: the whole table, or a sample that stands for it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from distcal.api.tallying import rows_of
+from distcal.engines.partitions import Partitions
+from distcal.errors import InputError
+from distcal.kernels.arrays import Integers, Matrix, Positions, Vector
+from distcal.metrics.rows import Rows
+from distcal.metrics.sample import Sample, luck
+from distcal.metrics.spread import Spread
+from distcal.tables.prepare import Prepared
+from distcal.tables.scan import Raw
+
+# The fewer rows a stratum has, the less its order costs. So strata are dropped before they thin.
+_ROWS_PER_STRATUM = 2_000
+
+
+@dataclass(frozen=True)
+class Miniature:
+    rows: Rows
+    """Its one set is the scores as probabilities, and its strata are numbered afresh."""
+    given: Matrix
+    """The scores as the user gave them, which decide the order."""
+    shares: Matrix  # strata × classes
+    is_sample: bool
+
+    @classmethod
+    def of(
+        cls, prepared: Prepared, labels: Partitions[Integers] | None, most_rows: int, seed: int
+    ) -> "Miniature":
+        scan, count = prepared.scan, len(prepared.shares)
+        is_sample = scan.rows > most_rows
+        rates, factors = np.full(count, np.inf), np.ones(count)
+        if is_sample:
+            rates, factors = _design(scan.stratum_rows, scan.stratum_weights, most_rows, seed)
+        rates[scan.stratum_weights == 0] = 0  # Such a stratum counts toward no measure.
+        chunks = rows_of(prepared, prepared.raw.view(_given), labels)
+        drawn = chunks.sum(_draw, prepared.table.first_rows, rates, seed).get()
+        rows = drawn.sample.rows()
+        (p, given), strata = rows.sets, _strata(rows)
+        weight = rows.weight * factors[strata]
+        own = Spread.of(p, weight, strata, count)
+        if not own.weight.any():
+            raise InputError("The sample drew no row. Raise --sample-rows.")
+        shares = _moved(prepared.shares, drawn.spread, own) if is_sample else prepared.shares
+        present, renumbered = np.unique(strata, return_inverse=True)
+        numbers = None if rows.strata is None else renumbered.astype(np.uint32)
+        rows = Rows((p,), rows.keys, weight, rows.labels, numbers)
+        return cls(rows, given, shares[present], is_sample)
+
+    @property
+    def shift(self) -> float:
+        """How far a typical row's class has to move: the root mean square of share − mean."""
+        rows = self.rows
+        spread = Spread.of(rows.sets[0], rows.weight, rows.strata, len(self.shares))
+        squares = ((spread.mean - self.shares.T) ** 2).mean(axis=0)
+        return float(np.sqrt(np.average(squares, weights=spread.weight)))
+
+    def arguments(self, classes: list[str]) -> tuple[pa.Table, dict[int, dict[str, float]]]:
+        """A table and its totals, for `calibrate` with weight="weight" and by="stratum"."""
+        scores = {f"p_{label}": column for label, column in zip(classes, self.given, strict=True)}
+        table = pa.table(scores | {"weight": self.rows.weight, "stratum": _strata(self.rows)})
+        return table, {
+            s: dict(zip(classes, shares, strict=True))
+            for s, shares in enumerate(self.shares.tolist())
+        }
+
+
+@dataclass(frozen=True)
+class _Drawn:
+    sample: Sample
+    spread: Spread  # of the whole table
+
+    def __add__(self, other: "_Drawn") -> "_Drawn":
+        return _Drawn(self.sample + other.sample, self.spread + other.spread)
+
+
+def _design(rows: Integers, weights: Vector, most_rows: int, seed: int) -> tuple[Vector, Vector]:
+    """Each stratum's rate for a unit of weight, and the strata that it stands for.
+
+    Strata are chosen by priority sampling (Duffield, Lund and Thorup), which is unbiased for sums.
+    """
+    priority = weights / (1 - luck(-1 - np.arange(len(rows)), seed)[0])
+    order = np.argsort(-priority, kind="stable")[: np.count_nonzero(weights)]
+    needs = np.minimum(rows[order], _ROWS_PER_STRATUM)
+    count = max(1, np.count_nonzero(needs.cumsum() <= most_rows))
+    chosen, threshold = order[:count], priority[order[count:]].max(initial=0)
+    standing = np.maximum(weights[chosen], threshold)
+    spare = most_rows - needs[:count].sum()
+    quota = needs[:count] + spare * standing / standing.sum()
+    rates, factors = np.zeros(len(rows)), np.ones(len(rows))
+    rates[chosen] = np.where(quota >= rows[chosen], np.inf, quota / weights[chosen])
+    factors[chosen] = standing / weights[chosen]
+    return rates, factors
+
+
+def _moved(shares: Matrix, whole: Spread, sample: Spread) -> Matrix:
+    """Shares that ask each class of the sample to grow or shrink as it must in the whole table."""
+    known = (whole.mean > 0) & (sample.mean > 0)
+    moved = shares * np.divide(sample.mean, whole.mean, out=np.ones(known.shape), where=known).T
+    sums = moved.sum(axis=1, keepdims=True)
+    return moved / np.where(sums > 0, sums, 1.0)
+
+
+def _given(raw: Raw) -> tuple[Matrix, ...]:
+    return (raw.values,)
+
+
+def _strata(rows: Rows) -> Positions:
+    return np.zeros(len(rows.weight), np.uint32) if rows.strata is None else rows.strata
+
+
+def _draw(rows: Rows, first_row: int, rates: Vector, seed: int) -> _Drawn:
+    rate = rates[_strata(rows)]
+    chance = np.multiply(rate, rows.weight, out=np.ones(len(rate)), where=rate < np.inf)
+    spread = Spread.of(rows.sets[0], rows.weight, rows.strata, len(rates))
+    return _Drawn(Sample.draw(rows, first_row, chance, seed), spread)

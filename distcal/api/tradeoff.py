@@ -1,0 +1,228 @@
+"""`tradeoff`: what strict order costs, and what each relaxation of it gives back."""
+
+import csv
+import io
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from distcal.api.job_request import JobRequest
+from distcal.api.memory import calibrate
+from distcal.api.miniature import Miniature
+from distcal.api.side_file import side_file
+from distcal.api.summary import Status
+from distcal.errors import CalibrationWarning, InputError
+from distcal.metrics.measures import TOP, require_top, require_whole
+from distcal.metrics.tally import Tally, Wanted
+from distcal.options import Options
+from distcal.progress import Observer, Progress, ignore
+from distcal.report import wording
+from distcal.report.pages import tradeoff_page
+from distcal.storage import PathName, shown, storage_errors
+from distcal.tables.labels import read_labels, require_categories
+from distcal.version import __version__
+
+GAP = 0.01
+TOL = 1e-4  # Meeting the sums more exactly takes most of the sweeps, and no table is kept.
+_BANDS = (100, 20, 5)
+_SOLVED_CELLS = 100_000
+_SLACKS = (0.001, 0.01, 0.1)  # times the classes' typical shift
+_PENALTIES = (30, 3, 0.3)  # likewise
+
+Order = Literal["strict", "bands", "slack", "penalty", "rake"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """One row of the table. The measures are those of `evaluate`."""
+
+    order: Order
+    setting: float | None
+    status: Status
+    spread_kept: float | None
+    distance: float | None
+    pairs_kept: float | None
+    pairs_tied: float | None
+    top_overlap: float | None
+    largest_reversal: float | None
+    brier: float | None
+    gap: float | None
+    transfers: bool
+    """False if, found on a sample, the setting may act otherwise on the whole table."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tradeoff:
+    choices: list[Choice]
+    input_brier: float | None
+    rows: int
+    skipped_rows: int
+    sample_rows: int | None
+    options: dict[str, Any]
+    warnings: list[str]
+    version: str
+
+    def to_csv(self) -> str:
+        """No cell holds text from the user's files."""
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow([*(field.name for field in fields(Choice)), "sample_rows"])
+        writer.writerows([*asdict(choice).values(), self.sample_rows] for choice in self.choices)
+        return text.getvalue()
+
+
+def tradeoff(
+    input: PathName,
+    targets: Any,
+    *,
+    label: str | None = None,
+    try_bands: Sequence[int] | None = None,
+    try_slack: Sequence[float] | None = None,
+    try_penalty: Sequence[float] | None = None,
+    top: float = TOP,
+    sample_rows: int | None = None,
+    output: PathName | None = None,
+    report: PathName | None = None,
+    overwrite: bool = False,
+    progress: Observer = ignore,
+    **options: Any,
+) -> Tradeoff:
+    """Solve in strict order, under several settings of each relaxation, and by raking.
+
+    Args:
+        input, targets: As `run` takes them.
+        label: The column of true classes, for the Brier score.
+        try_bands, try_slack, try_penalty: The settings to try. An empty list tries none.
+        top: The share of the weight whose overlap is measured, in each class.
+        sample_rows: Above so many rows, a sample is solved. By default, 100,000 cells' worth.
+        output: A CSV file for the table.
+        report: An HTML file for a page that shows it.
+        **options: Those of `run`, but for the relaxations and `method`. By default `gap` is 0.01
+            and `tol` is 1e-4.
+    """
+    read = [input, targets]
+    record = side_file(output, "--output", ".csv", overwrite, read)
+    page = side_file(report, "--report", ".html", overwrite, read)
+    request = JobRequest.with_targets(input, targets, {"tol": TOL} | options)
+    settings = replace(request.options, gap=request.options.gap or GAP)
+    classes, top = request.columns.classes, require_top(top)
+    tried = _settings(settings, {"bands": try_bands, "slack": try_slack, "penalty": try_penalty})
+    most_rows = max(_SOLVED_CELLS // len(classes), 1000)
+    if sample_rows is not None:
+        most_rows = require_whole("--sample-rows", sample_rows, 100)
+    if label is not None:
+        label = require_categories(request.source.name, request.source.schema, label, "--label")
+
+    with storage_errors(), request.job(progress) as (job, _):
+        prepared = job.prepared
+        labels = None if label is None else read_labels(prepared, label, classes)
+        small = Miniature.of(prepared, labels, most_rows, settings.seed)
+    wanted = Wanted(strata=len(small.shares), top=top)
+    trials = _trials(tried, small.shift)
+    choices = []
+    for done, (order, setting) in enumerate(trials):
+        progress(Progress(f"trying {wording.choice(order, setting)}", done=(done, len(trials))))
+        choices.append(_try(order, setting, small, classes, settings, wanted))
+
+    unranked = replace(wanted, rate=None)
+    found = Tradeoff(
+        choices=choices,
+        input_brier=Tally.of(small.rows, 0, unranked).measures(unranked)[0].brier,
+        rows=prepared.scan.rows,
+        skipped_rows=prepared.skipped_rows,
+        sample_rows=len(small.rows.weight) if small.is_sample else None,
+        options=asdict(settings) | {"label": label, "top": top},
+        warnings=prepared.notes + _caveats(choices, small, len(prepared.shares), settings),
+        version=__version__,
+    )
+    if page is not None:
+        page.write(tradeoff_page(shown(input), asdict(found)).encode())
+    if record is not None:
+        record.write(found.to_csv().encode())
+    return found
+
+
+def _settings(options: Options, given: dict[Order, Any]) -> dict[Order, list[float]]:
+    """Those that were chosen, each checked as `run` would check it."""
+    if options.method != "project" or any(getattr(options, name) is not None for name in given):
+        raise InputError("tradeoff tries each order itself. Use try_bands, try_slack, try_penalty.")
+    return {
+        order: [
+            getattr(Options.from_keywords({order: value}), order)
+            for value in dict.fromkeys(np.atleast_1d(np.array(values, object)))
+        ]
+        for order, values in given.items()
+        if values is not None
+    }
+
+
+def _trials(chosen: dict[Order, list[float]], shift: float) -> list[tuple[Order, float | None]]:
+    """Slack and penalty act on one step of a column, so their scale is that of the move."""
+    shift = max(shift, 1e-4)
+    usual: dict[Order, Sequence[float]] = {
+        "bands": _BANDS,
+        "slack": [float(f"{factor * shift:.0e}") for factor in _SLACKS],
+        "penalty": [float(f"{factor * shift:.0e}") for factor in _PENALTIES],
+    }
+    relaxed = [(order, value) for order, values in (usual | chosen).items() for value in values]
+    return [("strict", None), *relaxed, ("rake", None)]
+
+
+def _try(
+    order: Order,
+    setting: float | None,
+    small: Miniature,
+    classes: list[str],
+    options: Options,
+    wanted: Wanted,
+) -> Choice:
+    keywords = {name: getattr(options, name) for name in ("input_kind", "tol", "max_iter", "seed")}
+    keywords |= {"min_spread": options.min_spread, "weight": "weight", "rescale_targets": True}
+    if order == "rake":
+        keywords["method"] = "rake"
+    else:
+        keywords |= {"gap": options.gap, "ties": options.ties}
+        keywords |= {} if setting is None else {order: setting}
+    table, totals = small.arguments(classes)
+    with warnings.catch_warnings(action="ignore", category=CalibrationWarning):  # It has a status.
+        if small.rows.strata is None:
+            result = calibrate(table, totals[0], **keywords)
+        else:
+            result = calibrate(table, totals, by="stratum", **keywords)
+    q = np.array([result.q[f"q_{label}"].to_numpy() for label in classes])
+    rows = small.rows._replace(sets=(*small.rows.sets, q))
+    measures = Tally.of(rows, 0, wanted).measures(wanted)[1]
+    return Choice(
+        order=order,
+        setting=setting,
+        status=result.status,
+        largest_reversal=result.largest_reversal,
+        gap=result.gap,
+        transfers=not (small.is_sample and order in ("slack", "penalty")),
+        **{f.name: getattr(measures, f.name) for f in fields(Choice) if hasattr(measures, f.name)},
+    )
+
+
+def _caveats(choices: list[Choice], small: Miniature, strata: int, options: Options) -> list[str]:
+    notes = []
+    if small.is_sample:
+        some = f" from {len(small.shares):,} of {strata:,} strata" * (len(small.shares) < strata)
+        notes.append(
+            f"Solved on a sample of {len(small.rows.weight):,} rows{some}, with the totals moved "
+            "to match. More rows leave an order less room, so the whole table may keep somewhat "
+            "less spread. Another --seed shows the sampling error."
+        )
+    if not all(choice.transfers for choice in choices):
+        notes.append(
+            "* Slack and penalty act between neighbouring scores, so the same setting may give "
+            "another result on the whole table. Bands mean the same at any size."
+        )
+    if any(choice.status == "iteration_limit" for choice in choices):
+        notes.append(
+            "A choice that stopped at the iteration limit may miss the totals or the gap of "
+            f"{options.gap:g}, so its figures are rough. Raise --max-iter."
+        )
+    return notes

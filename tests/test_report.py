@@ -1,0 +1,172 @@
+"""The pages: what they say, that they stay small, and how they behave in a real browser."""
+
+import html
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from distcal import InputError, Progress
+from distcal.api.evaluate import evaluate
+from distcal.api.job_request import JobRequest
+from distcal.api.reporting import Reporter
+from distcal.api.tradeoff import tradeoff
+from distcal.engines.store import Store
+from distcal.progress import ignore
+from distcal.report import wording
+from tests import samples
+from tests.browser import chromium, visit
+from tests.test_tradeoff import write
+
+AWKWARD = [
+    "<script>alert(1)</script>",
+    '"><img src=x.png>',
+    "{{ 7*7 }} &amp; é",
+    "</svg>" + "W" * 300,
+]
+
+
+def run_page(table, targets, label=None, **options):
+    reporter = Reporter(ignore, label)
+    with JobRequest.with_targets(table, targets, options).job(reporter) as (job, _):
+        reporter.check(job)
+        return reporter.page(job, *job.solve(Store()))
+
+
+def words(page, section):
+    markup = re.search(f'<section id="{section}">(.*?)</section>', page, re.S)[1]
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", markup)).split())
+
+
+@pytest.mark.parametrize(
+    ("options", "verdict", "promise", "states"),
+    [
+        ({}, "The totals are met, and no row overtook another.", "no row overtakes", "HHHH"),
+        ({"bands": 5}, "in a higher band", "Order within a band is free", "HHHH"),
+        ({"slack": 0.01}, "slack of 0.01", "Such falls add up", "HHHH"),
+        ({"penalty": 0.1}, "promises no order", "Reversals only cost more", "HH-H"),
+        ({"method": "rake"}, "by raking, which promises no order", "No bound", "HH--"),
+        ({"solver": "admm", "max_iter": 3}, "stopped before", "gap of", "HHHX"),
+        ({"solver": "dykstra", "max_iter": 3}, "No table was written", "Not certified", "XXHX"),
+        ({"min_spread": 0.9}, "too flat to use", "no row overtakes", "HHHH"),
+    ],
+)
+def test_a_runs_page_says_what_was_and_was_not_promised(
+    tmp_path, options, verdict, promise, states
+):
+    write(tmp_path, 100)
+    page = run_page(tmp_path / "t.parquet", tmp_path / "targets.csv", **options)
+    assert verdict in words(page, "verdict")
+    assert promise in words(page, "guarantees")
+    found = re.findall("Holds|Not met|Not promised", words(page, "guarantees"))
+    assert "".join({"Holds": "H", "Not met": "X", "Not promised": "-"}[s] for s in found) == states
+    assert 'id="reliability"' not in page
+
+
+def test_a_page_made_on_workers_shows_what_one_made_here_does(tmp_path, client):
+    write(tmp_path, 400)
+    given = (tmp_path / "t.parquet", samples.write_targets(tmp_path / "targets.csv"), "y")
+    here = run_page(*given, gap=0.9)
+    there = run_page(*given, gap=0.9, client=client, partition_rows=150)
+    for section in "totals", "spread", "reliability":
+        assert words(here, section) == words(there, section)
+
+
+def test_a_bad_label_is_refused_before_the_solve(tmp_path):
+    write(tmp_path, 50)
+    request = JobRequest.with_targets(tmp_path / "t.parquet", tmp_path / "targets.csv", {})
+    with request.job(ignore) as (job, _), pytest.raises(InputError, match="row 1: s is 0"):
+        Reporter(ignore, "s").check(job)
+
+
+def test_the_trace_is_thinned_evenly_and_every_event_is_passed_on():
+    seen = []
+    reporter = Reporter(seen.append)
+    for sweeps in [*range(1, 50), *range(1, 20_001)]:
+        reporter(Progress("solving", sweeps, 1 / sweeps))
+    kept = [step.sweeps for step in reporter._trace]
+    assert (len(seen), kept[0], kept[-1]) == (20_049, 1, 20_000)
+    assert len(kept) < 210
+    assert 0 < np.diff(kept).min() <= np.diff(kept).max() < 500
+
+
+def test_a_page_is_bounded_in_rows_classes_and_strata(tmp_path):
+    def size(rows, classes, strata):
+        names = [f"c{j}" for j in range(classes)]
+        frame = pd.DataFrame(samples.softmax(rows, classes, scale=4), columns=names)
+        index = np.arange(rows)
+        frame.assign(y=np.array(names)[index % classes], s=index % strata).to_parquet(path)
+        totals = {s: dict.fromkeys(names, 1 / classes) for s in range(strata)}
+        return len(run_page(path, totals, "y", by="s", gap=1).encode())
+
+    path = tmp_path / "t.parquet"
+    small, large = size(4_000, 13, 11), size(20_000, 40, 50)
+    assert large < 1.15 * small
+    assert large < 200_000
+
+
+def test_a_sampled_or_empty_evaluation_has_a_page(cli, tmp_path):
+    frame, _, _ = write(tmp_path, 1_500)
+    evaluate("t.parquet", report="alone.html")
+    assert "no other columns" in words(Path("alone.html").read_text("utf-8"), "verdict")
+    frame.assign(**{f"q_{c}": frame[f"p_{c}"] for c in samples.CLASSES}).to_parquet("t.parquet")
+    evaluate("t.parquet", label="y", sample_rows=1_000, report="sample.html")
+    page = Path("sample.html").read_text("utf-8")
+    assert "reverses no pair in the sample" in words(page, "verdict")
+    assert "±" in words(page, "spread")
+
+
+def test_nearly_all_is_not_written_as_all():
+    shares = [0, 1e-7, 0.5, 0.99999, 1]
+    assert list(map(wording.percent, shares)) == ["0.0%", "<0.1%", "50.0%", ">99.9%", "100.0%"]
+
+
+@pytest.fixture(scope="module")
+def pages(tmp_path_factory):
+    """One of each, with markup for names."""
+    folder = tmp_path_factory.mktemp("pages")
+    p, index, table = samples.softmax(120), np.arange(120), folder / "<b>t&.parquet"
+    names = np.array(AWKWARD)
+    frame = pd.DataFrame(p, columns=[f"p_{name}" for name in AWKWARD])
+    frame = frame.assign(y=names[p.argmax(axis=1)], **{"<i>s": names[index % 2]})
+    frame.to_parquet(table)
+    totals = dict(zip(AWKWARD, samples.SHARES, strict=True))
+    by = {"targets": dict.fromkeys(AWKWARD[:2], totals), "by": "<i>s", "label": "y"}
+    (folder / "run.html").write_text(run_page(table, totals, "y", solver="admm"), "utf-8")
+    (folder / "strata.html").write_text(run_page(table, **by), "utf-8")
+    tradeoff(
+        table, totals, label="y", try_slack=[], try_penalty=[], report=folder / "tradeoff.html"
+    )
+    frame.assign(**{f"<u>{name}": 0.25 for name in AWKWARD}).to_parquet(table)
+    evaluate(table, **by, compare="<u>", report=folder / "evaluate.html")
+    return folder
+
+
+def test_pages_open_offline_in_chromium_and_names_stay_text(pages):
+    shared = "totals maps spread"
+    sections = {
+        "run": f"verdict guarantees {shared} convergence reliability measures",
+        "strata": f"verdict guarantees {shared} convergence strata reliability measures",
+        "evaluate": f"verdict guarantees measures {shared} strata reliability",
+        "tradeoff": "verdict guarantees choices frontier",
+    }
+    (pages / "noisy.html").write_text("<img src='absent.png'>")
+    with chromium() as browser:
+        assert visit(browser, pages / "noisy.html").trouble  # so the watch below can fail
+        for name, expected in sections.items():
+            seen = visit(browser, pages / f"{name}.html")
+            page, text = seen.page, seen.page.inner_text("body")
+            found = page.eval_on_selector_all("section", "all => all.map(one => one.id)")
+            assert found == expected.split()
+            assert page.locator("script, img, u, a, [src], bdi *").count() == 0
+            assert "<b>t&.parquet" in text
+            assert name == "tradeoff" or all(awkward[:25] in text for awkward in AWKWARD)
+            assert not re.search(r"\b(nan|inf|None)\b", page.inner_html("main"))
+            assert page.locator("figure svg").first.bounding_box()["height"] > 150
+            assert name != "run" or page.locator("#convergence .line").count() == 2
+            for width in 1000, 400:
+                page.set_viewport_size({"width": width, "height": 800})
+                assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert seen.trouble == []

@@ -1,0 +1,120 @@
+"""`tradeoff`: each row is what `run` would give, and a sample stands for its table."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import distcal
+from distcal.api.job_request import JobRequest
+from distcal.api.miniature import Miniature
+from distcal.api.tradeoff import tradeoff
+from distcal.metrics import measure
+from distcal.progress import ignore
+from tests import samples
+from tests.test_metrics import labelled
+
+HARD = np.array([0.08, 0.22, 0.3, 0.4])
+NO_LOCAL = {"try_slack": [], "try_penalty": []}
+
+
+def write(folder, rows, strata=1, make=samples.softmax):
+    p, _, y, w = labelled(rows, make)
+    frame = samples.frame(p).assign(y=np.array(samples.CLASSES)[y], w=w, s=np.arange(rows) % strata)
+    frame.to_parquet(folder / "t.parquet")
+    samples.write_targets(folder / "targets.csv", HARD)
+    by_stratum = {
+        s: dict(zip(samples.CLASSES, np.roll(HARD, s), strict=True)) for s in range(strata)
+    }
+    return frame, y, by_stratum
+
+
+def test_each_row_is_the_result_of_its_setting(cli, tmp_path):
+    frame, y, _ = write(tmp_path, 80, make=samples.votes)
+    outcome = cli(
+        "tradeoff t.parquet --targets targets.csv --weight w --label y --ties equal --gap 1e-7 "
+        "--tol 1e-9 --try-bands 4 --try-slack 0.02 --try-penalty 0.3 --output rows.csv"
+    )
+    rows = pd.read_csv("rows.csv")
+    assert rows.order.tolist() == ["strict", "bands", "slack", "penalty", "rake"]
+    solved = {"ties": "equal", "gap": 1e-7}
+    settings = [solved | more for more in ({}, {"bands": 4}, {"slack": 0.02}, {"penalty": 0.3})]
+    p = frame.filter(like="p_").to_numpy()
+    for row, setting in zip(rows.itertuples(), [*settings, {"method": "rake"}], strict=True):
+        result = distcal.calibrate(p, HARD, frame.w.to_numpy(), **setting)
+        expected = measure(result.q, y, frame.w, reference=p)
+        assert row.status == result.status == "converged"
+        assert row.spread_kept == pytest.approx(result.spread_kept)
+        for name in "distance", "pairs_kept", "top_overlap", "brier":
+            assert getattr(row, name) == pytest.approx(getattr(expected, name), abs=1e-3), name
+        assert f"{row.spread_kept:.1%}" in outcome.out
+    assert rows.pairs_kept[0] == 1 > rows.pairs_kept[4]
+    assert rows.transfers.all()
+    assert rows.sample_rows.isna().all()
+
+
+def test_the_usual_settings_differ_from_each_other_and_from_strict_order(tmp_path):
+    write(tmp_path, 600)
+    strict, *relaxed, _ = tradeoff(tmp_path / "t.parquet", tmp_path / "targets.csv").choices
+    assert strict.brier is None
+    for order in "bands", "slack", "penalty":
+        spreads = [strict.spread_kept, *(c.spread_kept for c in relaxed if c.order == order)]
+        assert len(spreads) == 4
+        assert np.diff(spreads).min() > 0.001, order
+        assert spreads[-1] > strict.spread_kept + 0.2, order
+
+
+def test_a_sample_says_so_and_comes_near_the_whole_table(tmp_path):
+    write(tmp_path, 6_000)
+    given = (tmp_path / "t.parquet", tmp_path / "targets.csv")
+    tried = {"weight": "w", "try_bands": [5], "try_penalty": [], "gap": 0.05}
+    whole = tradeoff(*given, **tried, try_slack=[])
+    sampled = tradeoff(*given, **tried, try_slack=[0.1], sample_rows=1_500)
+    assert whole.sample_rows is None
+    assert 1_200 < sampled.sample_rows < 1_700
+    assert f"a sample of {sampled.sample_rows:,} rows" in sampled.warnings[0]
+    assert [c.order for c in sampled.choices if not c.transfers] == ["slack"]
+    for a, b in zip(whole.choices, [c for c in sampled.choices if c.transfers], strict=True):
+        assert (b.spread_kept, b.pairs_kept) == pytest.approx(
+            (a.spread_kept, a.pairs_kept), abs=0.04
+        )
+
+
+def miniature(path, totals, **options):
+    request = JobRequest.with_targets(path, totals, {"by": "s", "weight": "w"} | options)
+    with request.job(ignore) as (job, _):
+        return Miniature.of(job.prepared, None, 1_000, 0)
+
+
+def test_small_strata_are_sampled_whole_whatever_the_partitioning(tmp_path, client):
+    frame, _, totals = write(tmp_path, 6_000, strata=60)
+    small = miniature(tmp_path / "t.parquet", totals)
+    assert np.bincount(small.rows.strata).tolist() == [100] * 10
+    assert small.rows.weight.sum() == pytest.approx(frame.w.sum(), rel=0.5)
+    assert np.sort(small.shares) == pytest.approx(np.tile(HARD, (10, 1)))
+    cut = miniature(tmp_path / "t.parquet", totals, client=client, partition_rows=700)
+    assert np.array_equal(cut.given, small.given)
+
+
+def test_totals_that_the_table_meets_are_moved_to_those_that_its_sample_meets(tmp_path):
+    frame, _, _ = write(tmp_path, 6_000)
+    own = np.average(frame.filter(like="p_"), axis=0, weights=frame.w)
+    small = miniature(tmp_path / "t.parquet", {0: dict(zip(samples.CLASSES, own, strict=True))})
+    assert small.shift < 1e-12 < np.abs(small.shares - own).max()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--try-bands 0", "--bands must be"),
+        ("--try-bands 2.5", "not a valid integer"),
+        ("--try-slack -1", "--slack must be"),
+        ("--label z", "no column 'z' for --label"),
+        ("--output targets.csv --overwrite", "would change"),
+        ("--output rows.xlsx", "ends in .csv"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_solve(table, cli, flags, message):
+    outcome = cli(f"tradeoff in.csv --targets targets.csv {flags}")
+    assert outcome.status == 2
+    assert message in outcome.err
+    assert "trying" not in outcome.err
