@@ -16,7 +16,7 @@ from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.bands import Banding, Bands
 from distcal.kernels.disorder import Disorder
 from distcal.kernels.order import Order
-from distcal.kernels.slack import Slant
+from distcal.kernels.slack import exact_step
 from distcal.progress import Observer
 from distcal.solvers.engine import Chunked, Projection, Scores, Use
 
@@ -59,6 +59,9 @@ class BaseEngine(ABC):
         return lambda values: between(within(values))
 
     @abstractmethod
+    def falling_as(self, values: Chunked[Matrix], mass: Chunked[Vector]) -> Projection: ...
+
+    @abstractmethod
     def disorder(self, values: Chunked[Matrix]) -> Disorder: ...
 
     @abstractmethod
@@ -68,8 +71,8 @@ class BaseEngine(ABC):
     def _along_columns(self, mass: Chunked[Vector], use: Use) -> Projection:
         """The projection that needs the columns sorted."""
 
-    def _slant(self, use: Use) -> Slant:
-        return Slant.of(self._slack, self._rows, use is not Use.SIGNED, use is Use.BOUND)
+    def _step(self, use: Use) -> float:
+        return exact_step(self._slack, self._rows, outer=use is Use.BOUND)
 
     @cached_property
     def _rows(self) -> int:

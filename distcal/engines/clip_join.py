@@ -12,7 +12,7 @@ from distcal.engines.sort import SEGMENTS, Layout, SortedColumns
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.cuts import Sketch, find_cuts, sketch
 from distcal.kernels.isotonic import Blocks, fit_chain, fit_ties
-from distcal.kernels.slack import Slant, unslant
+from distcal.kernels.slack import fit_raised, lower
 from distcal.solvers.engine import Chunked
 
 _ALONE = -1
@@ -55,22 +55,27 @@ class ClipJoin:
         return self._columns.to_rows(fits, cuts)
 
 
-class SlantedJoin(ClipJoin):
-    """Order with slack."""
+class RaisedJoin(ClipJoin):
+    """Order in which values may fall. `rises` are by segment, and run on from one to the next."""
 
     def __init__(
-        self, columns: SortedColumns, mass: Chunked[Vector], shelf: Shelf, slant: Slant
+        self,
+        columns: SortedColumns,
+        mass: Chunked[Vector],
+        shelf: Shelf,
+        rises: Partitions[list[Vector]],
+        floored: bool,
     ) -> None:
         super().__init__(columns, mass, shelf)
-        self._slant, self._first_ranks = slant, columns.layouts.like(columns.first_ranks)
+        self._rises, self._floored = shelf.keep(rises, self), floored
 
     def _fit(self, values: Partitions[Vector]) -> Partitions[SegmentFits]:
         layouts = self._columns.layouts
-        return layouts.map(_fit_slanted, values, self._masses, self._slant, self._first_ranks)
+        return layouts.map(_fit_raised, values, self._masses, self._rises, self._floored)
 
     def _finish(self, fits: Partitions[Vector], cuts: Vector) -> Chunked[Matrix]:
-        own = self._slant, self._first_ranks, fits.like(cuts)
-        return self._columns.to_rows(self._columns.layouts.view(_unslanted, fits, *own))
+        columns = self._columns
+        return columns.to_rows(columns.layouts.view(_lowered, fits, self._rises, fits.like(cuts)))
 
 
 class TieJoin(ClipJoin):
@@ -101,24 +106,18 @@ def _fit_ties(layout: Layout, values: Vector, masses: list[Vector]) -> SegmentFi
     return SegmentFits(fit, blocks)
 
 
-def _fit_slanted(
-    layout: Layout, values: Vector, masses: list[Vector], slant: Slant, first_ranks: Integers
+def _fit_raised(
+    layout: Layout, values: Vector, masses: list[Vector], rises: list[Vector], floored: bool
 ) -> SegmentFits:
     fit = np.empty_like(values)
-    blocks = [
-        slant.fit(values, chain, mass, slant.rise(chain, first), fit)
-        for chain, mass, first in zip(layout.chains, masses, first_ranks.ravel(), strict=True)
-    ]
-    return SegmentFits(fit, blocks)
+    segments = zip(layout.chains, masses, rises, strict=True)
+    return SegmentFits(fit, [fit_raised(values, *segment, floored, fit) for segment in segments])
 
 
-def _unslanted(
-    layout: Layout, fit: Vector, slant: Slant, first_ranks: Integers, cuts: Vector
-) -> Vector:
+def _lowered(layout: Layout, fit: Vector, rises: list[Vector], cuts: Vector) -> Vector:
     out = np.empty_like(fit)
-    segments = zip(layout.chains, first_ranks.ravel(), cuts.reshape(-1, 2), strict=True)
-    for chain, first, own_cuts in segments:
-        unslant(fit, chain, slant.rise(chain, first), own_cuts, out)
+    for segment in zip(layout.chains, rises, cuts.reshape(-1, 2), strict=True):
+        lower(fit, *segment, out)
     return out
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from distcal.engines.base import BaseEngine
-from distcal.engines.clip_join import ClipJoin, SlantedJoin, TieJoin
+from distcal.engines.clip_join import ClipJoin, RaisedJoin, TieJoin
 from distcal.engines.hinge_join import HingeJoin
 from distcal.engines.partitions import Partitions
 from distcal.engines.runner import Ref
@@ -18,6 +18,7 @@ from distcal.engines.whole import run_alone
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.disorder import Before, Disorder, Ends, ends_of, measure
 from distcal.kernels.order import Order
+from distcal.kernels.slack import running_fall
 from distcal.options import Ties
 from distcal.progress import Observer
 from distcal.solvers.engine import Chunked, Projection, Scores, Use
@@ -35,7 +36,20 @@ class PartitionedEngine(BaseEngine):
     def alone(self, function: Callable[..., T], observe: Observer, *args: Any) -> Ref[T]:
         return run_alone(self.scores.runner, function, observe, *args)
 
+    def falling_as(self, values: Chunked[Matrix], mass: Chunked[Vector]) -> Projection:
+        columns = self._columns
+        falls = columns.layouts.map(_running_falls, *self._in_context(values))
+        totals = np.reshape(falls.collect(_last_of_each), columns.levels.shape)
+        starts = np.empty_like(totals)
+        for j in range(totals.shape[1]):
+            starts[:, j] = np.append(0.0, totals[:, j].cumsum()[:-1]).reshape(starts[:, j].shape)
+        return RaisedJoin(columns, mass, self._shelf, falls.view(_from, falls.like(starts)), True)
+
     def disorder(self, values: Chunked[Matrix]) -> Disorder:
+        return self._columns.layouts.sum(_disorder, *self._in_context(values), self._slack).get()
+
+    def _in_context(self, values: Chunked[Matrix]) -> tuple[Partitions[Vector], Partitions[Vector]]:
+        """Each sorted partition's values, and what lies before each of its segments."""
         columns = self._columns
         arranged, levels = columns.to_columns(values).kept(), columns.score_levels
         ends = np.array(columns.layouts.collect(_ends, arranged)).reshape(*levels.shape, -1)
@@ -44,7 +58,7 @@ class PartitionedEngine(BaseEngine):
             own = [Ends(*segment) for segment in np.concatenate(ends[:, j])]
             found = _before(own, levels[:, j].ravel(), self.order.ties)
             before[:, j] = np.reshape(found, before[:, j].shape)
-        return columns.layouts.sum(_disorder, arranged, self._slack, arranged.like(before)).get()
+        return arranged, arranged.like(map(np.concatenate, before))
 
     def _along_columns(self, mass: Chunked[Vector], use: Use) -> Projection:
         if self.order.penalty is not None:
@@ -52,12 +66,32 @@ class PartitionedEngine(BaseEngine):
         if self._slack == math.inf:
             return TieJoin(self._columns, mass, self._shelf)
         if self._slack:
-            return SlantedJoin(self._columns, mass, self._shelf, self._slant(use))
+            layouts = self._columns.layouts
+            rises = layouts.view(_rises, layouts.like(self._columns.first_ranks), self._step(use))
+            return RaisedJoin(self._columns, mass, self._shelf, rises, use is not Use.SIGNED)
         return ClipJoin(self._columns, mass, self._shelf)
 
     @cached_property
     def _columns(self) -> SortedColumns:
         return SortedColumns(self.scores, self.order.ties, self._seed, self._shelf)
+
+
+def _rises(layout: Layout, first_ranks: Integers, step: float) -> list[Vector]:
+    pairs = zip(layout.chains, first_ranks.ravel(), strict=True)
+    return [step * (first + chain.ranks()) for chain, first in pairs]
+
+
+def _running_falls(layout: Layout, values: Vector, before: Vector) -> list[Vector]:
+    pairs = zip(layout.chains, before, strict=True)
+    return [running_fall(values, chain, Before(*own).last) for chain, own in pairs]
+
+
+def _last_of_each(falls: list[Vector]) -> list[float]:
+    return [own[-1] if len(own) else 0.0 for own in falls]
+
+
+def _from(falls: list[Vector], starts: Vector) -> list[Vector]:
+    return list(map(np.add, falls, starts.ravel()))
 
 
 def _ends(layout: Layout, values: Vector) -> list[Ends]:
@@ -82,6 +116,6 @@ def _before(segments: list[Ends], levels: Integers, ties: Ties) -> list[Before]:
     return [found[place] for place in places]
 
 
-def _disorder(layout: Layout, values: Vector, slack: float, before: Vector) -> Disorder:
-    pairs = zip(layout.chains, np.concatenate(before), strict=True)
+def _disorder(layout: Layout, values: Vector, before: Vector, slack: float) -> Disorder:
+    pairs = zip(layout.chains, before, strict=True)
     return sum((measure(values, chain, slack, Before(*own)) for chain, own in pairs), Disorder())

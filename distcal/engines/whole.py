@@ -16,13 +16,12 @@ from distcal.kernels.disorder import Disorder, measure
 from distcal.kernels.hinge import pull_taut
 from distcal.kernels.isotonic import fit_chain, fit_ties
 from distcal.kernels.order import Chain, Order, chain_of
-from distcal.kernels.slack import Slant, unslant
+from distcal.kernels.slack import fit_raised, lower, running_fall
 from distcal.options import Ties
 from distcal.progress import Observer
 from distcal.solvers.engine import Chunked, Projection, Scores, Use
 
 T = TypeVar("T")
-_Fit = Callable[[Vector, Chain, Vector, Vector], object]
 
 
 class WholeEngine(BaseEngine):
@@ -31,6 +30,10 @@ class WholeEngine(BaseEngine):
             raise ValueError(f"WholeEngine takes one chunk, not {len(scores)}")
         super().__init__(scores, order)
 
+    def falling_as(self, values: Chunked[Matrix], mass: Chunked[Vector]) -> Projection:
+        rises = values.map(_running_falls, self._chains)
+        return self._projection(mass, partial(_fit_falling, True), rises)
+
     def disorder(self, values: Chunked[Matrix]) -> Disorder:
         return values.sum(_disorder, self._chains, self._slack).get()
 
@@ -38,15 +41,18 @@ class WholeEngine(BaseEngine):
         return run_alone(self.scores.runner, function, observe, *args)
 
     def _along_columns(self, mass: Chunked[Vector], use: Use) -> Projection:
-        fit: _Fit = fit_chain
         if self.order.penalty is not None:
-            fit = partial(_fit_hinged, self.order.penalty)
-        elif self._slack == math.inf:
-            fit = fit_ties
-        elif self._slack:
-            fit = partial(_fit_slanted, self._slant(use))
+            return self._projection(mass, partial(_fit_hinged, self.order.penalty))
+        if not 0 < self._slack < math.inf:
+            return self._projection(mass, fit_ties if self._slack else fit_chain)
+        rises = self._chains.map(_rises, self._step(use))
+        return self._projection(mass, partial(_fit_falling, use is not Use.SIGNED), rises)
+
+    def _projection(
+        self, mass: Chunked[Vector], fit: Callable[..., object], *more: Chunked[list[Vector]]
+    ) -> Projection:
         masses = mass.map(_ranked, self._chains)
-        return lambda values: values.map(_fit, fit, self._chains, masses)
+        return lambda values: values.map(_fit, fit, self._chains, masses, *more)
 
     @cached_property
     def _chains(self) -> Chunked[list[Chain]]:
@@ -78,21 +84,30 @@ def _ranked(mass: Vector, chains: list[Chain]) -> list[Vector]:
     return [mass.take(chain.order) for chain in chains]
 
 
-def _fit(values: Matrix, fit: _Fit, chains: list[Chain], masses: list[Vector]) -> Matrix:
+def _rises(chains: list[Chain], step: float) -> list[Vector]:
+    return [step * chain.ranks() for chain in chains]
+
+
+def _running_falls(values: Matrix, chains: list[Chain]) -> list[Vector]:
+    return list(map(running_fall, values, chains))
+
+
+def _fit(values: Matrix, fit: Callable[..., object], *by_class: list[Any]) -> Matrix:
     out = np.empty_like(values)
 
     def fit_classes(classes: slice) -> None:
         for j in range(classes.start, classes.stop):
-            fit(values[j], chains[j], masses[j], out[j])
+            fit(values[j], *(items[j] for items in by_class), out[j])
 
     threads.spread(fit_classes, len(out), out.size)
     return out
 
 
-def _fit_slanted(slant: Slant, values: Vector, chain: Chain, mass: Vector, out: Vector) -> None:
-    rise = slant.rise(chain)
-    slant.fit(values, chain, mass, rise, out)
-    unslant(out, chain, rise, None, out)
+def _fit_falling(
+    floored: bool, values: Vector, chain: Chain, mass: Vector, rise: Vector, out: Vector
+) -> None:
+    fit_raised(values, chain, mass, rise, floored, out)
+    lower(out, chain, rise, None, out)
 
 
 def _fit_hinged(penalty: float, values: Vector, chain: Chain, mass: Vector, out: Vector) -> None:

@@ -58,13 +58,6 @@ def _running_sums(totals: Vector, mass: Vector) -> Matrix:
 
 
 @compiled
-def _slope(sums: Matrix, start: int, stop: int, pull: float) -> float:
-    total = (sums[stop, 0] - sums[start, 0]) + (sums[stop, 1] - sums[start, 1])
-    mass = (sums[stop, 2] - sums[start, 2]) + (sums[stop, 3] - sums[start, 3])
-    return float((total + pull) / mass)
-
-
-@compiled
 def _pull_taut(
     sums: Matrix, penalty: float, first_dual: float, last_dual: float
 ) -> tuple[Integers, Vector, Vector]:
@@ -72,6 +65,12 @@ def _pull_taut(
 
     Where one side's path would cross the other's, the other's first bends become certain.
     """
+
+    def slope_of(start: int, stop: int, pull: float) -> float:
+        total = (sums[stop, 0] - sums[start, 0]) + (sums[stop, 1] - sums[start, 1])
+        mass = (sums[stop, 2] - sums[start, 2]) + (sums[stop, 3] - sums[start, 3])
+        return float((total + pull) / mass)
+
     n = len(sums) - 1
     ends, values, duals = np.empty(n, np.int64), np.empty(n), np.empty(n)
     bends, slopes = np.empty((2, n), np.int64), np.empty((2, n))
@@ -83,12 +82,12 @@ def _pull_taut(
             dual = last_dual if k == n else own_dual
             top, slope = back[side], 0.0
             while top > front[side]:
-                slope = _slope(sums, bends[side, top - 1], k, own_dual - dual)
+                slope = slope_of(bends[side, top - 1], k, own_dual - dual)
                 if sign * slope > sign * slopes[side, top - 1]:
                     break
                 top -= 1
             if top == front[side]:
-                slope = _slope(sums, apex, k, apex_dual - dual)
+                slope = slope_of(apex, k, apex_dual - dual)
                 while front[other] < back[other] and bends[other, front[other]] < k:
                     if sign * slope >= sign * slopes[other, front[other]]:
                         break
@@ -97,7 +96,7 @@ def _pull_taut(
                     values[count] = slopes[other, front[other]]
                     count += 1
                     front[other] += 1
-                    slope = _slope(sums, apex, k, apex_dual - dual)
+                    slope = slope_of(apex, k, apex_dual - dual)
             bends[side, top], slopes[side, top], back[side] = k, slope, top + 1
     for b in range(front[_TOP], back[_TOP]):
         ends[count], values[count] = bends[_TOP, b], slopes[_TOP, b]

@@ -85,6 +85,11 @@ class Admm:
         self._observe(Progress("solving with admm", best.sweeps, best.gap, residuals.row_error))
         return Standing(residuals.cost, residuals.row_error, bound, correction, infeasibility)
 
+    def next_x(self) -> Chunked[Matrix]:
+        problem = self.best.problem
+        m = penalties(problem, self.u, self.schedule.rho)
+        return run_sweeps(problem, problem.rows.view(attrgetter("p")), self.state, m, 1)[1]
+
     def rebalance(self, standing: Standing) -> None:
         """Raise the penalties while x is infeasible, and lower them while u fails to prove it."""
         suboptimality = max(standing.cost + standing.correction - standing.bound.value, 0.0)
@@ -115,7 +120,8 @@ def solve(best: Incumbent, observe: Observer) -> Admm:
             # At the limit the gap may be far from its goal, and a budget tied to that would crawl.
             reached = 0.0 if close else best.gap_at(standing.likely_cost + standing.infeasibility)
             budget = max(best.goal.gap, reached) * standing.cost / 8
-            make_feasible(best, admm.state.view(attrgetter("z")), budget, "admm", observe)
+            x = None if best.problem.engine.order.penalty is None else admm.next_x()
+            make_feasible(best, admm.state.view(attrgetter("z")), x, budget, "admm", observe)
             admm.schedule.aim /= 3
         else:
             admm.rebalance(standing)

@@ -110,6 +110,9 @@ class Engine(Protocol):
         Under a penalty, it is the prox.
         """
 
+    def falling_as(self, values: Chunked[Matrix], mass: Chunked[Vector]) -> Projection:
+        """Onto the non-negative tables that fall nowhere by more than these values do."""
+
     def disorder(self, values: Chunked[Matrix]) -> Disorder:
         """Measured along the sorted columns. With bands, it counts only what ties break."""
 

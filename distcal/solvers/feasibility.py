@@ -20,14 +20,23 @@ _PROGRESS = 0.3  # ...this part of what it was
 
 
 def make_feasible(
-    best: Incumbent, z: Chunked[Matrix], budget: float, source: str, observe: Observer
+    best: Incumbent,
+    z: Chunked[Matrix],
+    x: Chunked[Matrix] | None,
+    budget: float,
+    source: str,
+    observe: Observer,
 ) -> None:
     """Offer `best` a feasible table near z, which meets the sums and totals but not the order.
 
     Sweeps converge fast only where the constraints leave room. So z first steps toward an interior
     table, as far as `budget` in cost allows, and twice as far each time that progress stalls.
+
+    Under a penalty, `x` must be a column step's result near z. Its falls are kept as limits, since
+    the least disturbance of its level stretches would be charged for.
     """
     problem = best.problem
+    falls = None if problem.engine.order.penalty is None else x
     interior = problem.rows.view(_interior, problem.affine)
     slope, rise = problem.rows.sum(_cost_of_stepping, z, interior).get()
     price = max(abs(slope), rise)
@@ -37,14 +46,15 @@ def make_feasible(
         errors: list[float] = []
         while not _stalled(errors):
             m = penalties(problem, state.view(attrgetter("u")), _PENALTY)
-            state, x = run_sweeps(problem, state.view(attrgetter("z")), state, m, _SWEEPS)
+            state, x = run_sweeps(problem, state.view(attrgetter("z")), state, m, _SWEEPS, falls)
             best.feasibility_sweeps += _SWEEPS
             errors.append(problem.error(problem.residuals(x)))
             observe(Progress("making feasible", best.sweeps, best.gap, errors[-1]))
             if errors[-1] <= best.goal.working_tol:
                 best.offer_table(x, source)
                 return
-            state = from_parts(best.journal.anchor(as_parts(state)))
+            parts = best.journal.anchor(as_parts(state) | ({} if falls is None else {"x": falls}))
+            state, falls = from_parts(parts), parts.get("x")
         if step == 1.0:
             return
         z, step = state.view(attrgetter("z")), min(1.0, 2 * step)

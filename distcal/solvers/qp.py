@@ -52,7 +52,7 @@ def _attempt(best: Incumbent, posed: Order, regularisation: float, observe: Obse
     if problem.error(problem.residuals(table)) <= best.goal.working_tol:
         best.offer_table(table, "qp")
     elif not best.certified:
-        make_feasible(best, raw, best.goal.gap * best.bound.value / 8, "qp", observe)
+        make_feasible(best, raw, table, best.goal.gap * best.bound.value / 8, "qp", observe)
 
 
 def _solve_whole(

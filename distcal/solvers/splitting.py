@@ -54,11 +54,20 @@ def penalties(problem: Problem, u: Chunked[Vector], rho: float) -> Chunked[Vecto
 
 
 def run_sweeps(
-    problem: Problem, near: Chunked[Matrix], state: Chunked[Iterate], m: Chunked[Vector], count: int
+    problem: Problem,
+    near: Chunked[Matrix],
+    state: Chunked[Iterate],
+    m: Chunked[Vector],
+    count: int,
+    falls: Chunked[Matrix] | None = None,
 ) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
-    """The state after `count` sweeps under the penalties m, and the last x."""
-    rows = problem.rows
-    isotonic = problem.engine.isotonic(rows.view(_metric, m), Use.SWEEP)
+    """The state after `count` sweeps under the penalties m, and the last x.
+
+    Given `falls`, x may fall only as that table does, in place of the problem's order.
+    """
+    rows, engine = problem.rows, problem.engine
+    mass = rows.view(_metric, m)
+    isotonic = engine.isotonic(mass, Use.SWEEP) if falls is None else engine.falling_as(falls, mass)
     mobility = rows.sum(_mobility, m)
 
     def sweep(state: Chunked[Iterate]) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
