@@ -60,3 +60,24 @@ def test_by_stratum(shared, tmp_path, name):
     source = shared / "data" / f"{name}.parquet"
     summary = run_and_check(shared, name, source, tmp_path / "out", by="stratum")
     assert len(summary.strata) == pd.read_parquet(source)["stratum"].nunique()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "least_spread"),
+    [
+        ("crash_injury", {"bands": 100}, 0.45),
+        ("crash_injury", {"bands": 10}, 0.85),
+        ("crash_injury_forest", {"bands": 100, "by": "stratum"}, 0.28),
+        ("gss_party", {"slack": 1e-3}, 0.9),
+        ("nhanes_health", {"slack": 1e-4}, 0.85),
+        ("nhanes_health", {"penalty": 0.1}, 0.95),
+    ],
+)
+def test_relaxed_order(shared, tmp_path, name, options, least_spread):
+    source = shared / "data" / f"{name}.parquet"
+    targets = source.with_suffix(f".targets{'_by_stratum' * ('by' in options)}.csv")
+    options["weight"] = "weight" if "weight" in pd.read_parquet(source) else None
+    summary = distcal.run(source, targets, tmp_path / "out", **options)
+    assert summary.converged
+    assert summary.spread_kept >= least_spread
+    assert distcal.verify(tmp_path / "out", targets, **options).holds

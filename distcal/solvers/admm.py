@@ -60,6 +60,30 @@ class Admm:
         """The classes' multipliers, which every chunk holds."""
         return self.state.view(attrgetter("c"))
 
+    def start_from(self, z: Chunked[Matrix], u: Chunked[Vector], c: Vector, rho: float) -> None:
+        """In place of the best table and no multipliers. z should nearly meet sums and totals."""
+        self.state, self.u, self.schedule.rho = z.map(_iterate, u, c), u, rho
+
+    def solve(self) -> None:
+        """Improve `best` until it is certified or out of sweeps. Its table is always feasible."""
+        best = self.best
+        while not best.certified and best.sweeps_left:
+            standing = self.run_epoch()
+            if best.certified:
+                return
+            close = self.is_within(self.schedule.aim, standing)
+            if close or not best.sweeps_left:
+                # At the limit the gap may be far from its goal, and a budget tied to that crawls.
+                reached = 0 if close else best.gap_at(standing.likely_cost + standing.infeasibility)
+                budget = max(best.goal.gap, reached) * standing.cost / 8
+                x = None if best.problem.engine.order.penalty is None else self.next_x()
+                z = self.state.view(attrgetter("z"))
+                make_feasible(best, z, x, budget, "admm", self._observe)
+                self.schedule.aim /= 3
+            else:
+                self.rebalance(standing)
+            self.save()
+
     def run_epoch(self) -> Standing:
         """Sweep under fixed penalties, then offer the bound."""
         best, problem, start = self.best, self.best.problem, self.schedule.epoch_start
@@ -108,25 +132,8 @@ class Admm:
         self.state, self.u = from_parts(parts), parts["u_smooth"]
 
 
-def solve(best: Incumbent, observe: Observer) -> Admm:
-    """Improve `best` until it is certified or out of sweeps. Its table is feasible throughout."""
-    admm = Admm(best, observe)
-    while not best.certified and best.sweeps_left:
-        standing = admm.run_epoch()
-        if best.certified:
-            break
-        close = admm.is_within(admm.schedule.aim, standing)
-        if close or not best.sweeps_left:
-            # At the limit the gap may be far from its goal, and a budget tied to that would crawl.
-            reached = 0.0 if close else best.gap_at(standing.likely_cost + standing.infeasibility)
-            budget = max(best.goal.gap, reached) * standing.cost / 8
-            x = None if best.problem.engine.order.penalty is None else admm.next_x()
-            make_feasible(best, admm.state.view(attrgetter("z")), x, budget, "admm", observe)
-            admm.schedule.aim /= 3
-        else:
-            admm.rebalance(standing)
-        admm.save()
-    return admm
+def _iterate(z: Matrix, u: Vector, c: Vector) -> Iterate:
+    return start_at(z)._replace(u=u, c=c)
 
 
 def _smoothed(u: Vector, state: Iterate, sweeps: int) -> Vector:

@@ -6,7 +6,6 @@ rows with least room join the sample, until every row has room. The sample's mul
 correct the rows' own, and one column step on the whole table turns them into a true bound.
 """
 
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -15,58 +14,26 @@ import numpy as np
 from distcal.kernels import boxes
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.bands import Bands, Cuts
-from distcal.kernels.hashing import group_identical
 from distcal.kernels.order import Order
 from distcal.kernels.sums import weighted_sums
 from distcal.progress import Observer, Progress
-from distcal.solvers import admm
+from distcal.solvers.admm import Admm
 from distcal.solvers.affine import AffineMap
 from distcal.solvers.certificate import lower_bound
 from distcal.solvers.engine import OpenEngine, Scores
 from distcal.solvers.incumbent import Goal, Incumbent
 from distcal.solvers.problem import Rows
 from distcal.solvers.sampling import Sample, standing_problem
+from distcal.solvers.tight_rows import TightRows, row_ids
 from distcal.solvers.totals import Response, meet_totals
 
-_RANDOM_ROWS = 100_000
+_FIRST_ROWS = 100_000
+_GROWTH = 4
+_RHO_BACK = 3
 _TIGHT_PER_RANDOM = 0.2
 _ROUNDS = 8
 _GAP_SHARE = 0.4  # of the goal, for the sample's own solve; sampling error takes the rest
 _LARGEST_STEP, _TOTAL_PASSES = 0.05, 30
-
-
-@dataclass(frozen=True)
-class _Tight:
-    """The rows with least room, one for each combination of bands. Mergeable."""
-
-    scores: Scores
-    ids: Integers
-    margins: Vector
-    most: int
-
-    @classmethod
-    def of(cls, rows: Rows, bands: Bands, chunk: int, cuts: Cuts, most: int) -> "_Tight":
-        margins, wanted = boxes.margins(bands, cuts, rows.sums), 2 * most
-        while True:
-            few = np.arange(len(margins))
-            if wanted < len(margins):
-                few = np.sort(np.argpartition(margins, wanted)[:wanted])
-            scores = Scores(rows.p.take(few, 1), bands.take(few, 1).astype(float), rows.w[few])
-            found = cls(scores, _ids(chunk, few), margins[few], most)._thinned()
-            if len(found.ids) == most or wanted >= len(margins):
-                return found
-            wanted *= 8
-
-    def __add__(self, other: "_Tight") -> "_Tight":
-        scores = Scores.concatenate([self.scores, other.scores])
-        ids, margins = np.append(self.ids, other.ids), np.append(self.margins, other.margins)
-        return _Tight(scores, ids, margins, self.most)._thinned()
-
-    def _thinned(self) -> "_Tight":
-        order = np.argsort(self.margins, kind="stable")
-        firsts = group_identical(self.scores.keys.take(order, axis=1))[0]
-        kept = order[np.sort(firsts)[: self.most]]
-        return _Tight(self.scores.select(kept), self.ids[kept], self.margins[kept], self.most)
 
 
 class _Solved(NamedTuple):
@@ -75,35 +42,66 @@ class _Solved(NamedTuple):
     ids: Integers
     excess: Vector
     """Each sampled row's multiplier, less what the cuts alone explain: the price of its room."""
+    rho: float
+
+
+class _Brief(NamedTuple):
+    """What the task that solves a sample must know of the table."""
+
+    affine: AffineMap
+    bands: int
+    goal: Goal
 
 
 def solve(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> int:
-    """Offer `best` a table and a bound, if the rounds settle. Returns the sample's random rows."""
-    problem, engine, tol = best.problem, best.problem.engine, best.goal.working_tol
-    assert engine.banding is not None
-    count = engine.banding.count
-    random_rows = min(_RANDOM_ROWS, most_rows // 3, problem.row_count // 2)
-    observe(Progress(f"sampling {random_rows:,} rows"))
-    problem.keep_rows()
-    rows, bands, rate = problem.rows, engine.bands, random_rows / problem.total_weight
-    sample = rows.view(_banded, bands).sum(Sample.draw, rows.numbers(), rate, [seed]).get()
-    scores = sample.scores
-    cuts = boxes.cuts_between(problem.affine.apply(scores.p), scores.keys.astype(np.uint16), count)
-    goal = Goal(_GAP_SHARE * best.goal.gap, best.goal.tol / 2, best.goal.max_iter)
-    tight: list[_Tight] = []
-    solved = None
-    while True:
-        observe(Progress("finding the rows with least room"))
-        most = int(_TIGHT_PER_RANDOM * random_rows)
-        tight.append(rows.sum(_Tight.of, bands, rows.numbers(), cuts, most).get())
-        if solved is not None and tight[-1].margins[0] >= -tol:
-            _offer(best, solved, observe)
-            return random_rows
-        if len(tight) > _ROUNDS:
-            return random_rows
-        standing = _standing(sample, rate, tight)
-        solved = engine.alone(_solve, observe, *standing, problem.affine, goal, count).get()
-        cuts = solved.cuts
+    """Offer `best` tables and bounds from samples that grow. Returns the last's random rows."""
+    best.problem.keep_rows()
+    most_rows = min(most_rows, best.problem.row_count) // 2
+    rounds = _Rounds(best, seed, observe)
+    rows, gap = min(_FIRST_ROWS, most_rows), _GAP_SHARE * best.goal.gap
+    while (solved := rounds.settle(rows, gap)) is not None:
+        _offer(best, solved, observe)
+        if best.certified or best.gap * rows / most_rows > best.goal.gap or rows == most_rows:
+            break
+        rows, gap = min(_GROWTH * rows, most_rows), gap / 2
+    return rows
+
+
+class _Rounds:
+    """Solving a sample and finding the tightest rows, in turn. Each solve begins at the last."""
+
+    def __init__(self, best: Incumbent, seed: int, observe: Observer) -> None:
+        self._best, self._seed, self._observe = best, seed, observe
+        self._tight: list[TightRows] = []
+        self._solved: _Solved | None = None
+
+    def settle(self, random_rows: int, gap: float) -> _Solved | None:
+        """Cuts that leave every row room, or None if the rounds run out."""
+        problem, goal, observe = self._best.problem, self._best.goal, self._observe
+        assert problem.engine.banding is not None
+        rows, count = problem.rows, problem.engine.banding.count
+        observe(Progress(f"sampling {random_rows:,} rows"))
+        rate, seed = random_rows / problem.total_weight, [self._seed, random_rows]
+        banded = rows.view(_banded, problem.engine.bands)
+        sample = banded.sum(Sample.draw, rows.numbers(), rate, seed).get()
+        if self._solved is None:
+            start = problem.affine.apply(sample.scores.p)
+            self._room(boxes.cuts_between(start, _bands(sample.scores), count), random_rows)
+        brief = _Brief(problem.affine, count, Goal(gap, goal.tol / 2, goal.max_iter))
+        for _ in range(_ROUNDS):
+            task = *_standing(sample, rate, self._tight), brief, self._solved
+            self._solved = problem.engine.alone(_solve, observe, *task).get()
+            if self._room(self._solved.cuts, random_rows) >= -goal.working_tol:
+                return self._solved
+        return None
+
+    def _room(self, cuts: Cuts, random_rows: int) -> float:
+        """The least that any row has. The tightest join the sample."""
+        self._observe(Progress("finding the rows with least room"))
+        problem, most = self._best.problem, int(_TIGHT_PER_RANDOM * random_rows)
+        rows, bands = problem.rows, problem.engine.bands
+        self._tight.append(rows.sum(TightRows.of, bands, rows.numbers(), cuts, most).get())
+        return float(self._tight[-1].margins[0])
 
 
 def _offer(best: Incumbent, solved: _Solved, observe: Observer) -> None:
@@ -121,14 +119,15 @@ def _offer(best: Incumbent, solved: _Solved, observe: Observer) -> None:
     shifts = rows.map(_shifts, bands, cuts, c)
     best.offer_table(rows.view(attrgetter("p")).view(boxes.boxed, bands, cuts, c, shifts), "cuts")
     observe(Progress("bounding the whole table"))
-    best.offer_bound(lower_bound(problem, rows.map(_multipliers, shifts, rows.numbers(), solved)))
+    u = rows.map(_multipliers, shifts, rows.view(_own_ids, rows.numbers()), solved)
+    best.offer_bound(lower_bound(problem, u))
 
 
-def _standing(sample: Sample, rate: float, tight: list[_Tight]) -> tuple[Scores, Integers]:
+def _standing(sample: Sample, rate: float, tight: list[TightRows]) -> tuple[Scores, Integers]:
     """The sample with the tight rows, which stand for themselves alone."""
     drawn = sample.scores._replace(weight=sample.standing_weights(rate))
     scores = Scores.concatenate([*(found.scores for found in tight), drawn])
-    every = np.concatenate([*(found.ids for found in tight), _ids(sample.chunk, sample.row)])
+    every = np.concatenate([*(found.ids for found in tight), row_ids(sample.chunk, sample.row)])
     ids, firsts = np.unique(every, return_index=True)
     return scores.select(firsts), ids
 
@@ -138,22 +137,31 @@ def _solve(
     observe: Observer,
     standing: Scores,
     ids: Integers,
-    affine: AffineMap,
-    goal: Goal,
-    count: int,
+    brief: _Brief,
+    last: _Solved | None,
 ) -> _Solved:
-    problem = standing_problem(open_engine, standing, Order("free"), affine)
-    best = Incumbent(problem, goal)
-    solver = admm.solve(best, lambda at: observe(at._replace(stage="solving the sample")))
-    x, u, c = (part.sum(np.asarray).get() for part in (best.table, solver.u, solver.c))
-    bands = standing.keys.astype(np.uint16)
-    cuts = boxes.cuts_between(x, bands, count)
-    explained = standing.weight * problem.rows.sum(_shifts, bands, cuts, c).get()
-    return _Solved(cuts, c, ids, u * problem.weight_unit - explained)
+    problem = standing_problem(open_engine, standing, Order("free"), brief.affine)
+    rows, bands, unit = problem.rows, _bands(standing), problem.weight_unit
+    best = Incumbent(problem, brief.goal)
+    admm = Admm(best, lambda at: observe(at._replace(stage="solving the sample")))
+    if last is not None:
+        shifts = rows.map(_shifts, bands, last.cuts, last.c)
+        z = rows.view(attrgetter("p")).map(boxes.boxed, bands, last.cuts, last.c, shifts)
+        u = rows.map(_multipliers, shifts, ids, last._replace(excess=last.excess / unit))
+        admm.start_from(z, u, last.c, last.rho / _RHO_BACK)
+    admm.solve()
+    x, smoothed, c = (part.sum(np.asarray).get() for part in (best.table, admm.u, admm.c))
+    cuts = boxes.cuts_between(x, bands, brief.bands)
+    excess = unit * smoothed - standing.weight * rows.sum(_shifts, bands, cuts, c).get()
+    return _Solved(cuts, c, ids, excess, admm.schedule.rho)
 
 
-def _ids(chunk: int | Integers, row: Integers) -> Integers:
-    return (np.asarray(chunk, np.int64) << 32) + row
+def _bands(scores: Scores) -> Bands:
+    return scores.keys.astype(np.uint16)
+
+
+def _own_ids(rows: Rows, chunk: int) -> Integers:
+    return row_ids(chunk, np.arange(len(rows.w)))
 
 
 def _banded(rows: Rows, bands: Bands) -> Scores:
@@ -169,7 +177,9 @@ def _response(rows: Rows, bands: Bands, cuts: Cuts, c: Vector) -> Response:
     return Response(weighted_sums(x, rows.w), boxes.slopes_of_totals(x, bands, cuts, rows.w))
 
 
-def _multipliers(rows: Rows, shifts: Vector, chunk: int, solved: _Solved) -> Vector:
-    u, own = rows.w * shifts, solved.ids >> 32 == chunk
-    u[solved.ids[own] - _ids(chunk, np.zeros(1, np.int64))] += solved.excess[own]
+def _multipliers(rows: Rows, shifts: Vector, ids: Integers, solved: _Solved) -> Vector:
+    """`ids` rise, and are these rows'."""
+    u, at = rows.w * shifts, np.searchsorted(ids, solved.ids)
+    own = np.append(ids, -1)[at] == solved.ids
+    u[at[own]] += solved.excess[own]
     return u

@@ -8,7 +8,8 @@ from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.options import Options
 from distcal.progress import Observer, Progress
-from distcal.solvers import admm, cuts, dykstra, qp, rake, sample
+from distcal.solvers import cuts, dykstra, qp, rake, sample
+from distcal.solvers.admm import Admm
 from distcal.solvers.affine import AffineMap
 from distcal.solvers.certificate import Bound, bound_without_row_sums
 from distcal.solvers.engine import Chunked, Engine
@@ -125,7 +126,7 @@ def _iterate(best: Incumbent, method: str, options: Options, observe: Observer) 
     if method == "dykstra":
         dykstra.solve(best, options.momentum, observe)
     elif method == "admm":
-        admm.solve(best, observe)
+        Admm(best, observe).solve()
     elif best.gap > 0:
         qp.solve(best, observe)
 
