@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -64,6 +66,17 @@ def test_whole_partitions_may_be_bad(spoilt, scheduler, source, output):
     assert np.flatnonzero(found["q_a"].isna()).tolist() == BAD
     oracles.assert_guarantees(good[SCORES], found[RESULTS].drop(BAD).to_numpy(), shares, good["w"])
     assert distcal.verify(output, totals, **options).holds
+
+
+def test_in_memory(spoilt, client):
+    expected = distcal.calibrate(spoilt.drop(BAD), TOTALS, "w").q.reindex(spoilt.index).to_numpy()
+    array = distcal.calibrate(spoilt[SCORES].to_numpy(), SHARES, spoilt["w"], on_bad_row="skip")
+    assert_array_equal(array.q, expected)
+    assert_array_equal(distcal.calibrate(spoilt, TOTALS, **SKIP).table[RESULTS], expected)
+    assert distcal.calibrate(pa.table(spoilt), TOTALS, **SKIP).q["q_a"].null_count == len(BAD)
+    parts = dd.from_pandas(spoilt, npartitions=6)
+    found = distcal.calibrate(parts, TOTALS, client=client, **SKIP).q.compute(scheduler=client)
+    assert_array_equal(found, expected)
 
 
 def test_other_columns_stay_row_for_row(spoilt, client):

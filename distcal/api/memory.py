@@ -80,7 +80,7 @@ def calibrate(
     if is_array:
         settings = replace(settings, columns=container.names)
     labels = settings.columns and [c.removeprefix(settings.input_prefix) for c in settings.columns]
-    targets = as_targets(totals, settings, labels)
+    targets = as_targets(totals, settings, labels, container.names)
     columns = match_columns(NAME, container.names, targets, settings)
     require_results_absent(NAME, [] if is_array else container.names, columns)
     if weights is not None:
@@ -96,7 +96,7 @@ def calibrate(
     q, summary = job.solve(Store())
     if not summary.converged:
         warnings.warn(f"{summary.status}: {summary.warnings[-1]}", CalibrationWarning, stacklevel=2)
-    alone, joined = container.results(q, columns)
+    alone, joined = container.results(job.prepared.in_place(q, len(columns.results)), columns)
     return Result(**summary.to_dict(), q=alone, table=joined)
 
 

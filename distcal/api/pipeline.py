@@ -114,6 +114,7 @@ class Job:
             cost=unit * sum(found.cost for found in counted.values()),
             lower_bound=None if options.method == "rake" else unit * bound,
             **measured,
+            skipped_rows=prepared.skipped_rows,
             order_source=prepared.order_source,
             targets=self._by_class(targets.in_order_of(self.columns.classes)),
             totals_before=self._by_class(

@@ -14,7 +14,6 @@ from distcal.kernels.bands import Banding
 from distcal.kernels.disorder import Disorder
 from distcal.kernels.levels import Levels
 from distcal.kernels.order import Order
-from distcal.options import Options
 from distcal.solvers.affine import AffineMap
 from distcal.solvers.engine import Scores
 
@@ -61,13 +60,6 @@ def measure_order(
     if order.ties == "free":
         return found, check
     return found + _by_sorting(scores, values, Order(order.ties, slack=math.inf), seed), "sort"
-
-
-def count_violations(
-    scores: Partitions[Scores], values: Partitions[Matrix], options: Options, clues: Clues
-) -> tuple[int, OrderCheck]:
-    found, check = measure_order(scores, values, Order(options.ties), options.seed, clues)
-    return found.violations, check
 
 
 def _by_sorting(

@@ -6,10 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from distcal.engines.order_check import Clues, count_violations
+from distcal.engines.order_check import Clues, measure_order
 from distcal.engines.partitions import Partitions
 from distcal.kernels import normalise
 from distcal.kernels.arrays import Matrix
+from distcal.kernels.order import Order
 from distcal.options import Options
 from distcal.solvers.engine import Scores
 from distcal.tables.faults import Cause, Faults, RowNumbers
@@ -46,15 +47,16 @@ def to_probabilities(
         f"Rows miss their sum by up to {worst * whole:.2g}, as rounding explains. Each was moved "
         "to the nearest row that sums to 1"
     )
-    if options.ties == "free":
+    if options.tie_rule == "free":
         scores = raw.view(_repaired, whole, places, True)
         p = scores.view(attrgetter("p"))
         clues = scores.sum(Clues.of, p, None, len(scores)).get()
-        if count_violations(scores, p, options, clues)[0] == 0:
+        if measure_order(scores, p, Order("free"), options.seed, clues)[0].violations == 0:
             return Probabilities(scores, "input", notes=[f"{note}; the order kept is the input's."])
         reason = "that reverses some of the input's pairs"
     else:
-        reason = f"the input's order with --ties {options.ties} could flatten every class"
+        flag = f"--ties {options.ties}" if options.penalty is None else "--penalty"
+        reason = f"the input's order with {flag} could flatten every class"
     note += f". The order kept is that of the repaired rows, because {reason}."
     return Probabilities(raw.view(_repaired, whole, places, False), "repaired", notes=[note])
 
