@@ -7,12 +7,14 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 import pandas as pd
 import psutil
+from distributed import Client
 
 import distcal
 from benchmarks import sweep
@@ -27,7 +29,10 @@ main = click.Group(help=__doc__)
 @click.argument("sizes", nargs=-1, type=int)
 @click.option("--distinct", type=int)
 @click.option("--strata", type=int)
-def copies(sizes: tuple[int, ...], distinct: int | None, strata: int | None) -> None:
+@click.option("--bands", type=int)
+def copies(
+    sizes: tuple[int, ...], distinct: int | None, strata: int | None, bands: int | None
+) -> None:
     """Default options at each number of rows, in copies."""
     seconds = []
     for rows in sizes:
@@ -35,11 +40,21 @@ def copies(sizes: tuple[int, ...], distinct: int | None, strata: int | None) -> 
             table, targets = distcal.synth(folder / "in", rows, distinct=distinct, strata=strata)
             with two_workers() as client:
                 by = ["stratum"] if strata else None
-                seconds.append(time_run(table, targets, folder, client=client, by=by).seconds)
+                if bands:
+                    _warm_up_bands(folder, client)
+                summary = time_run(table, targets, folder, client=client, by=by, bands=bands)
+                seconds.append(summary.seconds)
                 memory = peak_memory(client)
                 copy = time_copy(table, folder, client)
         print(f"  {memory}; a copy takes {copy:.1f} s, so {seconds[-1] / copy:.2f} copies")
     print(f"last size over first: {seconds[-1] / seconds[0]:.1f} times the time")
+
+
+def _warm_up_bands(folder: Path, client: Client) -> None:
+    """So that their kernels are not compiled in the timed run."""
+    table, targets = distcal.synth(folder / "warm", 40_000)
+    settings: dict[str, Any] = {"bands": 10, "partition_rows": 20_000, "gap": 0.1}
+    distcal.run(table, targets, folder / "warm" / "out", client=client, **settings)
 
 
 class _Enough(Exception):

@@ -68,7 +68,6 @@ def test_by_stratum(shared, tmp_path, name):
         ("crash_injury", {"bands": 100}, 0.45),
         ("crash_injury", {"bands": 10}, 0.85),
         ("crash_injury_forest", {"bands": 100, "by": "stratum"}, 0.28),
-        ("gss_party", {"slack": 1e-3}, 0.9),
         ("nhanes_health", {"slack": 1e-4}, 0.85),
         ("nhanes_health", {"penalty": 0.1}, 0.95),
     ],

@@ -51,18 +51,16 @@ def lower_bound(problem: Problem, u: Chunked[Vector]) -> Bound:
     rows, isotonic = problem.rows, problem.isotonic(Use.BOUND)
     if problem.engine.order.slack:
         return _bound_with_slack(problem, u, isotonic)
-    fit = isotonic(rows.view(_tilted, u))
-    c = _best_shifts(rows, fit, problem.totals)
-    x = fit.view(_shifted_and_clipped, c)
-    return rows.sum(_dual_value, x, u, c, problem.shares).get() + Bound(
-        problem.penalty_cost(x), 0, 0
+    bound, x = _bound(
+        rows, u, isotonic(rows.view(_tilted, u)), problem.shares, problem.total_weight
     )
+    return bound + Bound(problem.penalty_cost(x), 0.0, 0.0)
 
 
 def bound_without_row_sums(problem: Problem) -> Bound:
     """The bound at u = 0. It needs no sort, since p is in order already."""
     rows, p = problem.rows, problem.rows.view(attrgetter("p"))
-    return _bound(rows, rows.view(zero_per_row), p, problem.shares, problem.total_weight)
+    return _bound(rows, rows.view(zero_per_row), p, problem.shares, problem.total_weight)[0]
 
 
 def bound_from_means(problem: Problem) -> Bound:
@@ -75,7 +73,7 @@ def bound_from_means(problem: Problem) -> Bound:
 def dual_bound(
     rows: Chunked[Rows], u: Chunked[Vector], isotonic: Projection, shares: Vector, weight: float
 ) -> Bound:
-    return _bound(rows, u, isotonic(rows.view(_tilted, u)), shares, weight)
+    return _bound(rows, u, isotonic(rows.view(_tilted, u)), shares, weight)[0]
 
 
 def relative_gap(cost: float, bound: float, total_weight: float) -> float:
@@ -99,9 +97,11 @@ def zero_per_row(rows: Rows) -> Vector:
 
 def _bound(
     rows: Chunked[Rows], u: Chunked[Vector], fit: Chunked[Matrix], shares: Vector, weight: float
-) -> Bound:
+) -> tuple[Bound, Chunked[Matrix]]:
+    """With its minimiser."""
     c = _best_shifts(rows, fit, shares * weight)
-    return rows.sum(_dual_value, fit.view(_shifted_and_clipped, c), u, c, shares).get()
+    x = fit.view(_shifted_and_clipped, c)
+    return rows.sum(_dual_value, x, u, c, shares).get(), x
 
 
 def _bound_with_slack(problem: Problem, u: Chunked[Vector], isotonic: Projection) -> Bound:
@@ -109,23 +109,18 @@ def _bound_with_slack(problem: Problem, u: Chunked[Vector], isotonic: Projection
     rows, weight = problem.rows, problem.total_weight
     tilted, w = rows.view(_tilted, u), rows.view(attrgetter("w"))
     c = (problem.totals - tilted.sum(weighted_sums, w).get()) / weight  # right but for the floor
-    slope, earlier, best = np.full(len(c), weight), None, Bound(-np.inf, 0.0, 0.0)
+    slope, best = np.full(len(c), weight), Bound(-np.inf, 0.0, 0.0)
+    step = last_excess = np.zeros_like(c)
     for _ in range(_NEWTON_STEPS):
         x = isotonic(tilted.view(np.add, c[:, None]))
-        bound, totals = rows.sum(_dual_value, x, u, c, problem.shares), x.sum(weighted_sums, w)
-        best, excess = (
-            max(best, bound.get(), key=attrgetter("value")),
-            totals.get() - problem.totals,
-        )
-        if earlier is not None:
-            secant = np.divide(
-                excess - earlier[1], c - earlier[0], out=slope, where=c != earlier[0]
-            )
-            slope = secant.clip(1e-9 * weight, weight)
-        step = (excess / slope).clip(-1.0, 1.0)
+        bound = rows.sum(_dual_value, x, u, c, problem.shares)
+        excess = x.sum(weighted_sums, w).get() - problem.totals
+        best = max(best, bound.get(), key=attrgetter("value"))
+        np.divide(last_excess - excess, step, out=slope, where=step != 0)
+        step = (excess / slope.clip(1e-9 * weight, weight)).clip(-1.0, 1.0)
         if dot(excess, step) <= _SECANT_GAIN * abs(best.value) + _EPSILON * weight:
             break
-        earlier, c = (c, excess), c - step
+        c, last_excess = c - step, excess
     return best
 
 

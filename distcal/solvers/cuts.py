@@ -27,12 +27,13 @@ from distcal.solvers.sampling import Sample, standing_problem
 from distcal.solvers.tight_rows import TightRows, row_ids
 from distcal.solvers.totals import Response, meet_totals
 
-_FIRST_ROWS = 100_000
-_GROWTH = 4
-_RHO_BACK = 3
-_TIGHT_PER_RANDOM = 0.2
+_FIRST_ROWS, _GROWTH = 50_000, 4
+_TIGHT_PER_RANDOM = 0.2  # rows that each round adds
 _ROUNDS = 8
-_GAP_SHARE = 0.4  # of the goal, for the sample's own solve; sampling error takes the rest
+_GAP_SHARE = 0.3  # of the goal, for the sample's own solve; sampling error takes the rest
+_ROUGH_GAP, _LEAST_GAP = 0.05, 3e-4
+_RHO_BACK = 3  # New rows need room to move, so a round's penalties begin below the last's.
+_ROOMY = 0.15  # of the median row's room
 _LARGEST_STEP, _TOTAL_PASSES = 0.05, 30
 
 
@@ -87,11 +88,14 @@ class _Rounds:
         if self._solved is None:
             start = problem.affine.apply(sample.scores.p)
             self._room(boxes.cuts_between(start, _bands(sample.scores), count), random_rows)
-        brief = _Brief(problem.affine, count, Goal(gap, goal.tol / 2, goal.max_iter))
+        brief = _Brief(
+            problem.affine, count, Goal(max(gap, _LEAST_GAP), goal.tol / 2, goal.max_iter)
+        )
         for _ in range(_ROUNDS):
             task = *_standing(sample, rate, self._tight), brief, self._solved
+            rough = self._solved is None
             self._solved = problem.engine.alone(_solve, observe, *task).get()
-            if self._room(self._solved.cuts, random_rows) >= -goal.working_tol:
+            if self._room(self._solved.cuts, random_rows) >= -goal.working_tol and not rough:
                 return self._solved
         return None
 
@@ -149,10 +153,16 @@ def _solve(
         z = rows.view(attrgetter("p")).map(boxes.boxed, bands, last.cuts, last.c, shifts)
         u = rows.map(_multipliers, shifts, ids, last._replace(excess=last.excess / unit))
         admm.start_from(z, u, last.c, last.rho / _RHO_BACK)
-    admm.solve()
-    x, smoothed, c = (part.sum(np.asarray).get() for part in (best.table, admm.u, admm.c))
+        admm.solve()
+    else:  # This round only has to show which rows are tight.
+        while best.sweeps_left and not admm.is_within(_ROUGH_GAP, epoch := admm.run_epoch()):
+            admm.rebalance(epoch)
+    table = admm.next_x() if last is None else best.table
+    x, smoothed, c = (part.sum(np.asarray).get() for part in (table, admm.u, admm.c))
     cuts = boxes.cuts_between(x, bands, brief.bands)
     excess = unit * smoothed - standing.weight * rows.sum(_shifts, bands, cuts, c).get()
+    room = rows.sum(_margins, bands, cuts).get()
+    excess[room > _ROOMY * np.median(room)] = 0.0  # There it is the solver's noise.
     return _Solved(cuts, c, ids, excess, admm.schedule.rho)
 
 
@@ -166,6 +176,10 @@ def _own_ids(rows: Rows, chunk: int) -> Integers:
 
 def _banded(rows: Rows, bands: Bands) -> Scores:
     return Scores(rows.p, bands.astype(np.float64), rows.w)
+
+
+def _margins(rows: Rows, bands: Bands, cuts: Cuts) -> Vector:
+    return boxes.margins(bands, cuts, rows.sums)
 
 
 def _shifts(rows: Rows, bands: Bands, cuts: Cuts, c: Vector) -> Vector:
