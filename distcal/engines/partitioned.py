@@ -41,7 +41,7 @@ class PartitionedEngine(BaseEngine):
         falls = columns.layouts.map(_running_falls, *self._in_context(values))
         totals = np.reshape(falls.collect(_last_of_each), columns.levels.shape)
         starts = np.empty_like(totals)
-        for j in range(totals.shape[1]):
+        for j in range(columns.levels.shape[1]):
             starts[:, j] = np.append(0.0, totals[:, j].cumsum()[:-1]).reshape(starts[:, j].shape)
         return RaisedJoin(columns, mass, self._shelf, falls.view(_from, falls.like(starts)), True)
 
