@@ -44,7 +44,7 @@ def words(page, section):
     ("options", "verdict", "promise", "states"),
     [
         ({}, "The totals are met, and no row overtook another.", "no row overtakes", "HHHH"),
-        ({"bands": 5}, "in a higher band", "Order within a band is free", "HHHH"),
+        ({"bands": 5}, "order between 5 bands", "Order within a band is free", "HHHH"),
         ({"slack": 0.01}, "slack of 0.01", "Such falls add up", "HHHH"),
         ({"penalty": 0.1}, "promises no order", "Reversals only cost more", "HH-H"),
         ({"method": "rake"}, "by raking, which promises no order", "No bound", "HH--"),

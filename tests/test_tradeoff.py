@@ -46,6 +46,8 @@ def test_each_row_is_the_result_of_its_setting(cli, tmp_path):
         assert row.spread_kept == pytest.approx(result.spread_kept)
         for name in "distance", "pairs_kept", "top_overlap", "brier":
             assert getattr(row, name) == pytest.approx(getattr(expected, name), abs=1e-3), name
+        falls = (result.q[:, None] - result.q)[p[:, None] < p]
+        assert row.largest_reversal == pytest.approx(max(falls.max(), 0), abs=1e-3)
         assert f"{row.spread_kept:.1%}" in outcome.out
     assert rows.pairs_kept[0] == 1 > rows.pairs_kept[4]
     assert rows.transfers.all()
@@ -61,6 +63,14 @@ def test_the_usual_settings_differ_from_each_other_and_from_strict_order(tmp_pat
         assert len(spreads) == 4
         assert np.diff(spreads).min() > 0.001, order
         assert spreads[-1] > strict.spread_kept + 0.2, order
+
+
+def test_strata_keep_their_own_totals_and_order(tmp_path):
+    frame, _, totals = write(tmp_path, 150, strata=3)
+    found = tradeoff(tmp_path / "t.parquet", totals, by="s", weight="w", try_bands=[], **NO_LOCAL)
+    result = distcal.calibrate(frame, totals, "w", by="s", gap=0.01, tol=1e-4)
+    assert found.choices[0].spread_kept == pytest.approx(result.spread_kept)
+    assert found.choices[0].pairs_kept == 1
 
 
 def test_a_sample_says_so_and_comes_near_the_whole_table(tmp_path):

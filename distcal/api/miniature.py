@@ -60,8 +60,9 @@ class Miniature:
         squares = ((spread.mean - self.shares.T) ** 2).mean(axis=0)
         return float(np.sqrt(np.average(squares, weights=spread.weight)))
 
-    def arguments(self, classes: list[str]) -> tuple[pa.Table, dict[int, dict[str, float]]]:
+    def arguments(self) -> tuple[pa.Table, dict[int, dict[str, float]]]:
         """A table and its totals, for `calibrate` with weight="weight" and by="stratum"."""
+        classes = [f"c{j}" for j in range(len(self.given))]
         scores = {f"p_{label}": column for label, column in zip(classes, self.given, strict=True)}
         table = pa.table(scores | {"weight": self.rows.weight, "stratum": _strata(self.rows)})
         return table, {

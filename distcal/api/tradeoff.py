@@ -16,6 +16,7 @@ from distcal.api.side_file import side_file
 from distcal.api.summary import Status
 from distcal.errors import CalibrationWarning, InputError
 from distcal.metrics.measures import TOP, require_top, require_whole
+from distcal.metrics.ranks import largest_reversal
 from distcal.metrics.tally import Tally, Wanted
 from distcal.options import Options
 from distcal.progress import Observer, Progress, ignore
@@ -47,7 +48,7 @@ class Choice:
     pairs_kept: float | None
     pairs_tied: float | None
     top_overlap: float | None
-    largest_reversal: float | None
+    largest_reversal: float
     brier: float | None
     gap: float | None
     transfers: bool
@@ -125,7 +126,7 @@ def tradeoff(
     choices = []
     for done, (order, setting) in enumerate(trials):
         progress(Progress(f"trying {wording.choice(order, setting)}", done=(done, len(trials))))
-        choices.append(_try(order, setting, small, classes, settings, wanted))
+        choices.append(_try(order, setting, small, settings, wanted))
 
     unranked = replace(wanted, rate=None)
     found = Tradeoff(
@@ -175,7 +176,6 @@ def _try(
     order: Order,
     setting: float | None,
     small: Miniature,
-    classes: list[str],
     options: Options,
     wanted: Wanted,
 ) -> Choice:
@@ -186,20 +186,20 @@ def _try(
     else:
         keywords |= {"gap": options.gap, "ties": options.ties}
         keywords |= {} if setting is None else {order: setting}
-    table, totals = small.arguments(classes)
+    table, totals = small.arguments()
     with warnings.catch_warnings(action="ignore", category=CalibrationWarning):  # It has a status.
         if small.rows.strata is None:
             result = calibrate(table, totals[0], **keywords)
         else:
             result = calibrate(table, totals, by="stratum", **keywords)
-    q = np.array([result.q[f"q_{label}"].to_numpy() for label in classes])
+    q = np.array([column.to_numpy() for column in result.q.columns])
     rows = small.rows._replace(sets=(*small.rows.sets, q))
     measures = Tally.of(rows, 0, wanted).measures(wanted)[1]
     return Choice(
         order=order,
         setting=setting,
         status=result.status,
-        largest_reversal=result.largest_reversal,
+        largest_reversal=largest_reversal(rows.keys, q, rows.strata),  # which bands do not report
         gap=result.gap,
         transfers=not (small.is_sample and order in ("slack", "penalty")),
         **{f.name: getattr(measures, f.name) for f in fields(Choice) if hasattr(measures, f.name)},
@@ -223,6 +223,7 @@ def _caveats(choices: list[Choice], small: Miniature, strata: int, options: Opti
     if any(choice.status == "iteration_limit" for choice in choices):
         notes.append(
             "A choice that stopped at the iteration limit may miss the totals or the gap of "
-            f"{options.gap:g}, so its figures are rough. Raise --max-iter."
+            f"{options.gap:g}, so its figures are rough. Raise --max-iter. Raking leaves a "
+            "probability of 0 at 0, which can put the totals out of its reach."
         )
     return notes

@@ -61,6 +61,7 @@ def _tried(name: str, kind: Any, metavar: str, default: str) -> flags.Decorator:
 @click.option("--targets", metavar="FILE", help="Measure the totals against these.")
 @flags.option("--by", "The strata of the targets.", metavar="COL,COL", callback=flags.names)
 @flags.option("--rescale-targets", "Use the totals as proportions.", is_flag=True)
+@flags.option("--tol", "The error in a sum that a report accepts.", metavar="E")
 @click.option("--bins", default=BINS, show_default=True, metavar="B", help="For ECE and MCE.")
 @_top
 @click.option(

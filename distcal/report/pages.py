@@ -12,6 +12,9 @@ from distcal.report.verdicts import Record
 
 def run_page(table: str, summary: Record, comparison: Comparison, trace: Sequence[Progress]) -> str:
     goals = {"gap": summary["gap_goal"], "row_error": summary["allowed_error"]}
+    result = Progress("result", summary["iterations"], summary["gap"], summary["max_row_error"])
+    # Strata are solved side by side, and a sample's sweeps are not the table's.
+    has_curve = trace and summary["iterations"] and not summary["strata"]
     return _render(
         "run",
         table=table,
@@ -20,8 +23,7 @@ def run_page(table: str, summary: Record, comparison: Comparison, trace: Sequenc
         c=comparison,
         verdict=verdicts.run_verdict(summary, comparison),
         guarantees=verdicts.run_guarantees(summary),
-        # Strata are solved side by side, so their events make no one curve.
-        convergence=[] if summary["strata"] else charts.convergence(trace, goals),
+        convergence=charts.convergence([*trace, result], goals) if has_curve else [],
         strata=heapq.nsmallest(MOST_STRATA, summary["strata"], key=_health),
     )
 

@@ -62,10 +62,8 @@ def run_verdict(summary: Record, comparison: Comparison) -> Verdict:
     kept = f"The result keeps {percent(spread)} of the scores' spread"
     sentences.append(f"{kept}, and rows moved by {score(after.distance)} (root mean square).")
     if summary["order_promise"] != "strict" and after.pairs_kept is not None:
-        about = "About " * (comparison.sample_rows is not None)
-        sentences.append(f"{about}{percent(1 - after.pairs_kept)} of pairs of rows changed places.")
-    elif spread < _LITTLE_SPREAD:
-        sentences.append("That is the price of strict order; distcal tradeoff shows the others.")
+        pairs = "a sample's" if comparison.sample_rows else "the"
+        sentences.append(f"Of {pairs} pairs of rows, {percent(1 - after.pairs_kept)} are reversed.")
     if before.brier is not None and after.brier is not None:
         sentences.append(f"Against the labels, its Brier score is {_versus(after, before)}.")
     if summary["output"] is None and tone == "bad":
@@ -94,22 +92,19 @@ def tradeoff_verdict(choices: list[Record]) -> Verdict:
     sentences, headline = [], "Strict order did not converge, so its price is not known."
     if strict is not None:
         spread = strict["spread_kept"]
-        price = "costs much" if spread < _LITTLE_SPREAD else "costs little"
+        price = "has a high price" if spread < _LITTLE_SPREAD else "costs little"
         headline = f"Strict order {price} here: it keeps {percent(spread)} of the scores' spread."
-    sentences += [
-        f"With {choice['setting']:,} band{'s' * (choice['setting'] > 1)}, "
-        f"{percent(choice['spread_kept'])} of the spread and {percent(choice['pairs_kept'])} of "
-        "the pairs are kept."
-        for choice in done
-        if choice["order"] == "bands"
-    ][:3]
-    sentences += [
-        f"Raking, which promises no order, keeps {percent(choice['spread_kept'])} of the spread "
-        f"and {percent(choice['pairs_kept'])} of the pairs."
-        for choice in done
-        if choice["order"] == "rake"
-    ]
+    bands = [choice for choice in done if choice["order"] == "bands"][:3]
+    sentences += [f"--bands {choice['setting']} keeps {_kept(choice)}." for choice in bands]
+    if done and done[-1]["order"] == "rake":
+        sentences.append(f"Raking, which promises no order, keeps {_kept(done[-1])}.")
     return Verdict("plain", headline, sentences)
+
+
+def _kept(choice: Record) -> str:
+    pairs = choice["pairs_kept"]
+    spread = f"{percent(choice['spread_kept'])} of the spread"
+    return spread if pairs is None else f"{spread} and {percent(pairs)} of the pairs"
 
 
 def _and(items: list[str]) -> str:
@@ -147,7 +142,7 @@ def _order_in_brief(summary: Record) -> str:
         case "strict":
             return f"and no row overtook another{where}"
         case "bands":
-            return f"and no row overtook one{where} in a higher band, of {options['bands']:,}"
+            return f"and the order between {options['bands']:,} bands of scores is kept"
         case "slack":
             return f"and the order is kept to a slack of {options['slack']:g} a step"
     how = "by raking" if options["method"] == "rake" else "with a penalty on reversals"
@@ -158,7 +153,8 @@ def _order(summary: Record) -> Guarantee:
     options, promise, count = (summary[k] for k in ("options", "order_promise", "order_violations"))
     where = "Within a class and stratum" if summary["strata"] else "Within a class"
     found = f"{count:,} value{'s' * (count != 1)}"
-    reversal = f" The largest reversal is {error(summary['largest_reversal'])}."
+    largest = summary["largest_reversal"]
+    reversal = "" if largest is None else f" The largest reversal is {error(largest)}."
     if promise == "strict":
         promised = f"{where}, no row overtakes one that scored higher."
         return Guarantee("Order", promised, f"{found} out of order.", count == 0)
@@ -166,8 +162,7 @@ def _order(summary: Record) -> Guarantee:
         how = "Raking ignores it." if options["method"] == "rake" else "Reversals only cost more."
         return Guarantee("Order", f"Nothing. {how}", f"{found} out of order.{reversal}", None)
     promised = (
-        f"{where}, no row overtakes one in a higher band, of {options['bands']:,}. Order within a "
-        "band is free."
+        f"{where}, no row overtakes one in a higher band. Order within a band is free."
         if promise == "bands"
         else f"{where}, a value falls by at most {options['slack']:g} from one score to the next. "
         "Such falls add up."
