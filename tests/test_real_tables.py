@@ -65,6 +65,7 @@ def test_by_stratum(shared, tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "options", "least_spread"),
     [
+        ("cifar10_vgg16", {"bands": 100}, 0.95),  # float32 noise is wider than its low bands
         ("crash_injury", {"bands": 100}, 0.45),
         ("crash_injury", {"bands": 10}, 0.85),
         ("crash_injury_forest", {"bands": 100, "by": "stratum"}, 0.28),

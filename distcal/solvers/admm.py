@@ -26,6 +26,7 @@ class _Schedule:
     aim: float  # the gap, by estimate, at which to try for a feasible table
     rho: float = 3.0
     epoch_start: int = 0
+    failures: int = 0  # tries that gave no certified table
 
 
 class Standing(NamedTuple):
@@ -78,7 +79,8 @@ class Admm:
                 budget = max(best.goal.gap, reached) * standing.cost / 8
                 x = None if best.problem.engine.order.penalty is None else self.next_x()
                 z = self.state.view(attrgetter("z"))
-                make_feasible(best, z, x, budget, "admm", self._observe)
+                make_feasible(best, z, x, budget, "admm", self._observe, self.schedule.failures)
+                self.schedule.failures += 1
                 self.schedule.aim /= 3
             else:
                 self.rebalance(standing)

@@ -26,16 +26,18 @@ def make_feasible(
     budget: float,
     source: str,
     observe: Observer,
+    failures: int = 0,
 ) -> None:
     """Offer `best` a feasible table near z, which meets the sums and totals but not the order.
 
     Sweeps converge fast only where the constraints leave room. So z first steps toward an interior
     table, as far as `budget` in cost allows, and twice as far each time that progress stalls.
+    That can cost too much, so after `failures` it waits longer first.
 
     Under a penalty, `x` must be a column step's result near z. Its falls are kept as limits, since
     the least disturbance of its level stretches would be charged for.
     """
-    problem = best.problem
+    problem, patience = best.problem, _PATIENCE * 3 ** min(failures, 2)
     falls = None if problem.engine.order.penalty is None else x
     interior = problem.rows.view(_interior, problem.affine)
     slope, rise = problem.rows.sum(_cost_of_stepping, z, interior).get()
@@ -44,7 +46,7 @@ def make_feasible(
     while True:
         state = z.view(_between, interior, step).map(start_at)
         errors: list[float] = []
-        while not _stalled(errors):
+        while not _stalled(errors, patience):
             m = penalties(problem, state.view(attrgetter("u")), _PENALTY)
             state, x = run_sweeps(problem, state.view(attrgetter("z")), state, m, _SWEEPS, falls)
             best.feasibility_sweeps += _SWEEPS
@@ -60,8 +62,8 @@ def make_feasible(
         z, step = state.view(attrgetter("z")), min(1.0, 2 * step)
 
 
-def _stalled(errors: list[float]) -> bool:
-    earlier, recent = errors[:-_PATIENCE], errors[-_PATIENCE:]
+def _stalled(errors: list[float], patience: int) -> bool:
+    earlier, recent = errors[:-patience], errors[-patience:]
     return bool(earlier) and not min(recent) <= _PROGRESS * min(earlier)
 
 
