@@ -18,7 +18,7 @@ from distcal import CalibrationWarning
 @click.option("--shifts", default=10, type=click.IntRange(min=2), help="For each table.")
 @click.option("--splits", default=20, type=click.IntRange(min=2), help="Into holdout and test.")
 def main(folder: Path, only: str | None, shifts: int, splits: int) -> None:
-    warnings.simplefilter("ignore", CalibrationWarning)  # Each experiment counts what it needs to.
+    warnings.simplefilter("ignore", CalibrationWarning)  # Failures are counted in the results.
     if only != "groups":
         paper_ranks.run(folder, shifts)
     if only != "ranks":

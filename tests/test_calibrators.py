@@ -106,6 +106,11 @@ def test_scores_that_know_nothing_are_refused(method):
             fitted(method, sample)
 
 
+def test_a_full_matrix_has_a_limit_on_classes():
+    with pytest.raises(FitError, match="up to 300 classes, not 301"):
+        calibrators.DirichletCalibration().fit(np.eye(301), np.arange(301))
+
+
 def test_a_fit_that_stops_short_raises_and_forgets_the_last_one(monkeypatch):
     calibrator = fitted("vector", TRAIN)
     monkeypatch.setattr(optimise, "_MOST_ITERATIONS", 1)

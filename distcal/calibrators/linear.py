@@ -11,6 +11,7 @@ from distcal.calibrators.base import Calibrator
 from distcal.calibrators.rows import Labelled, Rows, softmax
 from distcal.kernels.arrays import Matrix, Vector
 
+_MOST_CLASSES = 300  # `_whitening` holds several arrays of this many cubed.
 _ROUNDS = 10, 20, 40, 80  # iterations, after each of which the curvature is measured again
 
 
@@ -88,6 +89,11 @@ def _full_matrix(
     x: Matrix, rows: Labelled, off_diagonal_penalty: float, intercept_penalty: float
 ) -> tuple[Matrix, Vector]:
     count = len(x)
+    if count > _MOST_CLASSES:
+        raise optimise.FitError(
+            f"A full matrix is offered for up to {_MOST_CLASSES} classes, not {count:,}. Use "
+            "vector or temperature."
+        )
     optimise.standard_scale(x, rows.share)  # refuses what would overflow
     design = np.vstack([x, np.ones(len(rows))])
     penalty = np.column_stack(
