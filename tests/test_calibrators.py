@@ -1,5 +1,6 @@
 """What every calibrator owes: row weights, scikit-learn's conventions, and honest failure."""
 
+import doctest
 import pickle
 
 import numpy as np
@@ -130,6 +131,10 @@ def test_cloning_pickling_and_use_before_a_fit(method):
     assert vars(fresh) == fresh.get_params() == calibrator.get_params()
     with pytest.raises(NotFittedError):
         fresh.predict_proba(TEST.p)
+
+
+def test_the_example_in_the_docstring():
+    assert doctest.testmod(calibrators) == (0, 2)
 
 
 def test_a_grid_search_tunes_a_parameter():

@@ -151,9 +151,9 @@ def _group_columns(
         column, equals, value = holdout.partition("=")
         if not equals:
             raise InputError(f"--holdout must be COL=VALUE, such as split=test, not {holdout!r}.")
-        split = find_column(name, schema.names, column, "--holdout"), value.strip()
-        require_categories(name, schema, split[0], "--holdout")
-    taken = {label, request.options.weight, *split[:1]}
+        split = require_categories(name, schema, column, "--holdout"), value.strip()
+    weight = request.options.weight
+    taken = {label, weight and find_column(name, schema.names, weight, "--weight"), *split[:1]}
     features = tuple(n for n in schema.names if prefix and n.startswith(prefix) and n not in taken)
     if not features:
         raise InputError(
