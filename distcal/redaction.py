@@ -5,8 +5,9 @@ import re
 from urllib.parse import unquote
 
 _HIDDEN = "***"
-# A password may hold an unescaped / or @, so it runs to the last @. Digits and a / are a port.
-_PASSWORD = r"(://[^/:@\s]*:)(?!\d+/)({any}*)(?=@)"
+# A password may hold an unescaped / or @, so it runs to the last @. But digits and a / are a
+# port, and :: chains two URLs.
+_PASSWORD = r"(://[^/:@\s]*:)(?!\d+/|:\w+://)({any}*)(?=@)"
 _TOKEN_AS_USER = r"(https?://)([^/:@\s]+)(?=@)"
 _QUERY = r"(://[^?\s]{any}*?\?)({any}+)"
 _PATTERNS = (_PASSWORD, _TOKEN_AS_USER, _QUERY)
@@ -23,13 +24,20 @@ def redacted_url(url: str) -> str:
 
 def redacted(message: str, url: str = "") -> str:
     """A library's message, without the secrets of `url`, of other URLs or of the environment."""
-    found = [match[2] for pattern in _IN_URL if (match := pattern.search(url))]
-    found += [piece for secret in found for piece in re.split("[/@&=]", secret)]
-    found += [value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)]
-    for secret in sorted({*found, *map(unquote, found)}, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            message = message.replace(secret, _HIDDEN)
+    login, token, query = (_pieces(pattern, url) for pattern in _IN_URL)
+    values = {value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+    secrets = login | token | {text for text in query | values if len(text) >= _SHORTEST_SECRET}
+    for secret in sorted(secrets, key=len, reverse=True):
+        edge = r"\b" * (len(secret) < _SHORTEST_SECRET)
+        message = re.sub(edge + re.escape(secret) + edge, _HIDDEN, message, flags=re.I)
     return _hide(_IN_PROSE, message)
+
+
+def _pieces(pattern: re.Pattern[str], url: str) -> set[str]:
+    """A parser may cut a secret at any of a URL's separators, and quote what it cut off."""
+    secret = match[2] if (match := pattern.search(url)) else ""
+    pieces = {secret, *re.split("[/@&=?#]", secret)} - {""}
+    return pieces | set(map(unquote, pieces))
 
 
 def _hide(patterns: list[re.Pattern[str]], text: str) -> str:

@@ -22,7 +22,11 @@ def explained(url: str) -> Iterator[None]:
     except DistcalError:
         raise
     except Exception as error:
-        raise _explain(error, url) from None
+        explanation = _explain(error, url)
+        try:
+            raise explanation from None
+        finally:  # Dask would send the original along, and loses both if it cannot be pickled.
+            explanation.__context__ = None
 
 
 def _explain(error: Exception, url: str) -> Exception:

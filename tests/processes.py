@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from distributed import Client
+from distributed import Client, Security
 
 DISTCAL = [sys.executable, "-m", "distcal"]
 _DASK = [sys.executable, "-m", "dask"]
@@ -42,10 +42,17 @@ class DaskCluster:
     address: str
     scheduler: subprocess.Popen
     workers: list
+    file: Path
+    security: Security | None
 
 
 @contextmanager
-def dask_cluster(folder, workers=2):
+def dask_cluster(folder, workers=2, tls=None):
+    """`tls` is the authority's certificate, and the certificate and key that it signed."""
+    ca_file, cert, key = map(str, tls or [None] * 3)
+    flags = ["--protocol", "tls", "--tls-ca-file", ca_file, "--tls-cert", cert, "--tls-key", key]
+    common = [*_LOOPBACK, *flags] if tls else _LOOPBACK
+    security = tls and Security(tls_ca_file=ca_file, tls_client_cert=cert, tls_client_key=key)
     announcement = folder / "scheduler.json"
     with ExitStack() as stack:
         log = stack.enter_context((folder / "dask.log").open("w"))
@@ -55,14 +62,14 @@ def dask_cluster(folder, workers=2):
             settings = {"cwd": Path(__file__).parents[1], "stdout": log, "stderr": log}
             # A peer that was killed is given up on in 3 s, not 30.
             settings["env"] = {**os.environ, "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "3s"}
-            return stack.enter_context(started([*_DASK, *arguments, *_LOOPBACK], **settings))
+            return stack.enter_context(started([*_DASK, *arguments, *common], **settings))
 
         scheduler = start("scheduler", "--port", "0", "--scheduler-file", announcement)
         wait_until(lambda: announcement.exists() and announcement.read_text().endswith("}"))
         address = json.loads(announcement.read_text())["address"]
         each = ["--nthreads", "1", "--no-nanny", "--local-directory", folder]
-        processes = [start("worker", address, *each) for _ in range(workers)]
-        with Client(address, set_as_default=False) as client:
+        processes = [start("worker", address, "--name", f"w{k}", *each) for k in range(workers)]
+        with Client(address, security=security, set_as_default=False) as client:
             if workers:
                 client.wait_for_workers(workers, timeout=120)
-        yield DaskCluster(address, scheduler, processes)
+        yield DaskCluster(address, scheduler, processes, announcement, security)

@@ -45,8 +45,10 @@ def test_a_started_cluster_listens_on_loopback_only_and_ends():
     with Cluster(workers=1).runner(large=False) as runner:
         worker = psutil.Process(runner.call(os.getpid).get())
         sockets = [s for p in (me, worker) for s in p.net_connections() if s.status == "LISTEN"]
+        nanny = runner.client.run(lambda dask_worker: dask_worker.nanny).popitem()[1]
     assert worker not in {me, *others}
     assert {s.laddr.ip for s in sockets} == {"127.0.0.1"}
+    assert nanny in {f"tcp://127.0.0.1:{s.laddr.port}" for s in sockets}
     assert not worker.is_running()
 
 

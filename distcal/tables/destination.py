@@ -81,7 +81,8 @@ class Destination:
             self._place(staged, summary)
             if self._has_outer_summary:
                 self.write_summary(summary)
-            self._unfinished_mark.unlink(missing_ok=True)
+            if self.kind != "folder":
+                self._unfinished_mark.unlink()
         if self.kind == "folder" and _records_no_output(outer):
             outer.unlink()  # an earlier attempt's, and now untrue
 
