@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Vector
 from distcal.kernels.bands import Crossings, Cuts
-from distcal.kernels.isotonic import fit_above
+from distcal.kernels.floors import fit_above
 from distcal.kernels.order import Chain
 
 _INERTIA = 1e-40  # the mass that holds a cut in place when no value crosses it

@@ -46,30 +46,21 @@ def fit_chain(values: Vector, chain: Chain, ranked_mass: Vector, out: Vector) ->
     many fits. The fit is written to `out` at the chain's positions, and nowhere else.
     """
     ranked, means, masses, starts = _workspace.of(len(chain.order))
-    order, mass = _gather(values, chain, ranked_mass, ranked)
+    order, mass = gather(values, chain, ranked_mass, ranked)
     count = _fit(ranked, order, mass, out, means, masses, starts)
     return Blocks(means[:count].copy(), masses[:count].copy())
-
-
-def fit_above(
-    values: Vector, chain: Chain, ranked_mass: Vector, floors: Vector, out: Vector
-) -> Blocks:
-    """The same, with x at or above `floors`, which are in the chain's order and equal in a tie."""
-    ranked = np.empty(len(chain.order))
-    order, mass = _gather(values, chain, ranked_mass, ranked)
-    return Blocks(*_fit_above(ranked, order, mass, floors, out))
 
 
 def fit_ties(values: Vector, chain: Chain, ranked_mass: Vector, out: Vector) -> None:
     """The same under the tie rule alone, which must be `equal` or `stable`."""
     ranked, means, masses, starts = _workspace.of(len(chain.order))
-    _gather(values, chain, ranked_mass, ranked)
+    gather(values, chain, ranked_mass, ranked)
     out[chain.order] = ranked
     if chain.ties == "stable":
         _fit_groups(ranked, chain.order, ranked_mass, chain.tie_groups, out, means, masses, starts)
 
 
-def _gather(values: Vector, chain: Chain, mass: Vector, ranked: Vector) -> tuple[Positions, Vector]:
+def gather(values: Vector, chain: Chain, mass: Vector, ranked: Vector) -> tuple[Positions, Vector]:
     """Fill `ranked` so that a fit in plain sequence keeps the tie rule."""
     order = chain.order
     _take(values, order, ranked)
@@ -101,41 +92,6 @@ def _fit_groups(
     for g in range(len(tie_groups)):
         tie = slice(tie_groups[g, 0], tie_groups[g, 1])
         _fit(ranked[tie], order[tie], mass[tie], out, total, weight, starts)
-
-
-@compiled
-def _fit_above(
-    ranked: Vector, order: Positions, mass: Vector, floors: Vector, out: Vector
-) -> tuple[Vector, Vector, Vector]:
-    """A pooled block takes the highest floor of its members, so clipping PAV's fit will not do."""
-    n = len(ranked)
-    total, weight, floor, value = np.empty(n), np.empty(n), np.empty(n), np.empty(n)
-    starts = np.empty(n + 1, np.int64)
-    top = k = 0
-    while k < n:
-        start, previous = k, np.inf
-        block_total = block_weight = 0.0
-        block_floor = -np.inf
-        while k < n and max(ranked[k], floors[k]) <= previous:  # so equal values stay equal
-            previous = max(ranked[k], floors[k])
-            block_total += ranked[k] * mass[k]
-            block_weight += mass[k]
-            block_floor = max(block_floor, floors[k])
-            k += 1
-        k = max(k, start + 1)  # past a NaN
-        while top > 0 and value[top - 1] >= max(block_total / block_weight, block_floor):
-            top -= 1
-            block_total += total[top]
-            block_weight += weight[top]
-            block_floor, start = max(block_floor, floor[top]), starts[top]
-        total[top], weight[top], floor[top] = block_total, block_weight, block_floor
-        value[top], starts[top] = max(block_total / block_weight, block_floor), start
-        top += 1
-    starts[top] = n
-    for b in range(top):
-        for k in range(starts[b], starts[b + 1]):
-            out[order[k]] = value[b]
-    return total[:top] / weight[:top], weight[:top].copy(), floor[:top].copy()
 
 
 @compiled
