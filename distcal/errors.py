@@ -24,4 +24,4 @@ class CertificateError(DistcalError):
 
 
 class CalibrationWarning(UserWarning):
-    """`calibrate` is returning a table whose status is not `converged`."""
+    """A result stands with a caveat: a status other than `converged`, or a note on a fit."""

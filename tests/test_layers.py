@@ -7,8 +7,9 @@ import pytest
 
 import distcal
 
-LAYERS = ["kernels", "solvers", "engines", "tables", "api", "cli"]
-MACHINERY = {"click", "dask", "distributed", "os", "pandas", "pathlib", "pyarrow", "rich"}
+MATHEMATICS = ["kernels", "solvers", "metrics", "calibrators"]
+LAYERS = [*MATHEMATICS, "engines", "tables", "report", "api", "cli", "airflow"]
+MACHINERY = {"click", "dask", "distributed", "os", "pandas", "pathlib", "pyarrow", "rich", "upath"}
 
 
 def imports(layer):
@@ -27,6 +28,6 @@ def test_no_layer_imports_a_later_one(layer):
     assert not used & set(LAYERS[LAYERS.index(layer) + 1 :])
 
 
-@pytest.mark.parametrize("layer", ["kernels", "solvers"])
+@pytest.mark.parametrize("layer", MATHEMATICS)
 def test_mathematics_knows_nothing_of_dask_files_or_the_command_line(layer):
     assert not {name.split(".")[0] for name in imports(layer)} & MACHINERY

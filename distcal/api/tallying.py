@@ -14,7 +14,7 @@ from distcal.metrics.rows import Rows
 from distcal.solvers.engine import Scores
 from distcal.tables.check import Checked
 from distcal.tables.scan import Raw
-from distcal.tables.stratum_index import _encoded
+from distcal.tables.stratum_index import as_labels
 
 
 def rows_of(
@@ -33,7 +33,7 @@ def partition_by(cells: pa.Table, names: Sequence[str]) -> Partition:
     groups: list[Any] = [""]
     places = np.zeros(cells.num_rows, np.int64)
     for name in names:
-        labels, indices = _encoded(cells[name])
+        labels, indices = as_labels(cells[name])
         used, places = _renumbered(places * len(labels) + indices, len(groups) * len(labels))
         pairs = zip(*np.divmod(used, len(labels)), strict=True)
         groups = [groups[earlier] + repr(labels[own]) for earlier, own in pairs]

@@ -28,6 +28,8 @@ from distcal.engines.store import Store
     metavar="SECONDS",
     help="Between saves of a table that is solved as one task.",
 )
+@click.option("--report", metavar="FILE.html", help="Write a page that shows the result.")
+@click.option("--label", metavar="COL", help="The true class, for the report.")
 @flags.targets
 @flags.table
 @flags.order

@@ -1,13 +1,11 @@
 """The few lines with which a command ends."""
 
 import math
-import textwrap
 
 from distcal import Plan, Summary, Verification
+from distcal.cli import layout
 from distcal.engines.sizing import in_units
 from distcal.tables.reconcile import some
-
-_MOST_CLASSES = 12
 
 
 def describe_run(summary: Summary) -> str:
@@ -24,7 +22,7 @@ def describe_run(summary: Summary) -> str:
             *_guarantees(summary),
             f"gap          {_gap(summary)}",
             f"spread kept  {summary.spread_kept:.1%}",
-            *_notes(summary.warnings),
+            *layout.notes(summary.warnings),
             f"output       {summary.output or 'not written (--keep-unconverged would write it)'}",
         ]
     )
@@ -38,7 +36,7 @@ def describe_verification(found: Verification) -> str:
             *_guarantees(found),
             f"range        {found.out_of_range:,} values outside 0 to 1",
             f"spread kept  {found.spread_kept:.1%}",
-            *_notes(found.warnings),
+            *layout.notes(found.warnings),
         ]
     )
 
@@ -59,31 +57,19 @@ def describe_plan(plan: Plan) -> str:
             f"memory       about {in_units(plan.worker_bytes)}{limit} a worker, for its tasks",
             f"disk         about {in_units(plan.output_bytes)} for the output, "
             f"and {in_units(plan.scratch_bytes)} of scratch",
-            *_notes(plan.warnings),
+            *layout.notes(plan.warnings),
         ]
     )
 
 
 def _totals(summary: Summary) -> list[str]:
     before, after = summary.totals_before, summary.totals_after
-    weight = sum(before.values())
     wanted = dict.fromkeys(before, 0.0)  # in the table's weights, whatever the targets' units
     for part in summary.strata or [summary.to_dict()]:
         unit = sum(part["totals_before"].values()) / (sum(part["targets"].values()) or 1.0)
         for c, total in part["targets"].items():
             wanted[c] += total * unit
-    most_moved = sorted(before, key=lambda c: -abs(after[c] - before[c]))[:_MOST_CLASSES]
-    places = max(0, 5 - math.floor(math.log10(weight)) - 1)
-    rows = [["class", "before", "after", "target"]] + [
-        [c, *(f"{v:,.{places}f}" for v in (before[c], after[c], wanted[c]))]
-        for c in before
-        if c in most_moved
-    ]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
-    if hidden := len(before) - len(most_moved):
-        lines.append(f"and {hidden:,} classes that moved less, listed in the summary")
-    return lines
+    return layout.totals({"before": before, "after": after, "target": wanted})
 
 
 def _guarantees(found: Summary | Verification) -> list[str]:
@@ -121,10 +107,3 @@ def _gap(summary: Summary) -> str:
         f"{gap:.1e}: moved at most {further:.2g}% further than needed,\n"
         f"             and within {apart:.2g}% of that move from the best table"
     )
-
-
-def _notes(warnings: list[str]) -> list[str]:
-    wrapper = textwrap.TextWrapper(
-        100, "note".ljust(13), " " * 13, break_on_hyphens=False, break_long_words=False
-    )
-    return [wrapper.fill(warning) for warning in warnings]

@@ -2,7 +2,7 @@
 
 from distcal.api.evaluation import Evaluation
 from distcal.api.tradeoff import Tradeoff
-from distcal.cli.closing import _notes
+from distcal.cli import layout
 from distcal.report import wording
 from distcal.report.wording import percent, score
 
@@ -43,5 +43,5 @@ def describe_tradeoff(found: Tradeoff) -> str:
 def _laid_out(heading: str, rows: list[list[str]], warnings: list[str]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
-    blocks = [heading], map(str.rstrip, lines), _notes(warnings)
+    blocks = [heading], map(str.rstrip, lines), layout.notes(warnings)
     return "\n\n".join(map("\n".join, blocks)).rstrip()

@@ -1,6 +1,5 @@
 """The commands `fit`, `apply` and `estimate-targets`."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, get_args
@@ -8,12 +7,9 @@ from typing import Any, get_args
 import click
 
 from distcal.api import applying, estimating, fitting
-from distcal.cli import cluster_flags, flags
-from distcal.cli.closing import _notes
+from distcal.cli import cluster_flags, flags, layout
 from distcal.cli.watch import watching
 from distcal.storage import shown
-
-_MOST_CLASSES = 12
 
 _table_and_cluster = flags.group(flags.table, cluster_flags.cluster, flags.partitions)
 
@@ -73,7 +69,7 @@ def fit(**arguments: Any) -> None:
     lines = [f"fitted: {model.method}, {len(model.classes)} classes{features}"]
     if temperature := getattr(model.calibrator, "temperature_", None):
         lines.append(f"temperature  {temperature:.4g}")
-    lines += [*_notes(model.notes), f"model        {shown(arguments['model'])}"]
+    lines += [*layout.notes(model.notes), f"model        {shown(arguments['model'])}"]
     click.echo("\n".join(lines))
 
 
@@ -95,7 +91,7 @@ def apply(**arguments: Any) -> None:
     lines = [
         f"applied: {done.rows:,} rows, {done.method} {where}, {done.seconds:.1f} s",
         *_totals(done.totals_before, done.totals_after, "after"),
-        *_notes(done.warnings),
+        *layout.notes(done.warnings),
         f"output       {done.output}",
     ]
     click.echo("\n".join(lines))
@@ -120,24 +116,14 @@ def estimate_targets(**arguments: Any) -> None:
     lines = [
         f"estimated: {found.rows:,} rows, {found.method}",
         *_totals(found.totals_before, found.totals, "estimate"),
-        *_notes(found.warnings),
+        *layout.notes(found.warnings),
         f"targets      {shown(arguments['output'])}",
     ]
     click.echo("\n".join(lines))
 
 
 def _totals(before: dict[str, float], after: dict[str, float], heading: str) -> list[str]:
-    most_moved = sorted(before, key=lambda c: -abs(after[c] - before[c]))[:_MOST_CLASSES]
-    places = max(0, 4 - math.floor(math.log10(sum(before.values()))))
-    rows = [["class", "scores", heading]] + [
-        [c, f"{before[c]:,.{places}f}", f"{after[c]:,.{places}f}"]
-        for c in before
-        if c in most_moved
-    ]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
-    hidden = len(before) - len(most_moved)
-    return ["", *lines, *[f"and {hidden:,} classes that moved less"] * bool(hidden), ""]
+    return ["", *layout.totals({"scores": before, heading: after}), ""]
 
 
 COMMANDS: list[click.Command] = [fit, apply, estimate_targets]

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Vector, compiled
-from distcal.kernels.isotonic import Blocks
 from distcal.kernels.floors import fit_above
+from distcal.kernels.isotonic import Blocks
 from distcal.kernels.order import Chain
 
 Sketch = NDArray[np.float64]

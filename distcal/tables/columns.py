@@ -131,7 +131,3 @@ def _result_for(score: str, label: str, present: set[str], options: Options) -> 
 
 def _column_for(label: str, names: Names, prefix: str) -> str | None:
     return names.find(prefix + label) or names.find(label)
-
-
-def _chosen(table: str, names: Sequence[str], prefix: str, wanted: str) -> str:
-    return chosen_columns(table, names, prefix, [wanted]).pop()

@@ -15,7 +15,7 @@ from distcal.tables.check import Checked
 from distcal.tables.columns import Columns, chosen_columns
 from distcal.tables.faults import Cause, Faults, RowNumbers
 from distcal.tables.names import Names, find_column, folded, listed, without_prefix
-from distcal.tables.stratum_index import _encoded
+from distcal.tables.stratum_index import as_labels
 from distcal.tables.tags import tag
 from distcal.tables.text import is_printable
 
@@ -90,7 +90,7 @@ class LabelIndex:
 
     def numbers(self, table: pa.Table) -> Integers:
         """Each row's place in `classes`, or MISSING. Valid only if `faults` finds none."""
-        labels, indices = _encoded(table[self.column])
+        labels, indices = as_labels(table[self.column])
         known = [self._number(label) for label in labels]
         return np.array(known, np.int64)[indices]
 

@@ -15,7 +15,7 @@ from distcal.tables.check import Checked
 from distcal.tables.columns import require_numeric
 from distcal.tables.faults import Cause, Faults, RowNumbers
 from distcal.tables.scan import as_matrix
-from distcal.tables.stratum_index import _encoded
+from distcal.tables.stratum_index import as_labels
 
 _BAD_FEATURE = Cause(
     "a feature that is missing, infinite or not a number", "Fill those cells, or remove the rows."
@@ -51,7 +51,7 @@ def read_features(
 
 
 def has_value(table: pa.Table, column: str, value: str) -> NDArray[np.bool_]:
-    texts, places = _encoded(table[column])
+    texts, places = as_labels(table[column])
     found: NDArray[np.bool_] = np.array([text == value for text in texts], np.bool_)[places]
     return found
 

@@ -51,7 +51,7 @@ class StratumIndex:
     def numbers(self, table: pa.Table) -> Positions:
         codes = []
         for name, known, size in zip(self.by, self._codes, self._shape, strict=True):
-            labels, indices = _encoded(table[name])
+            labels, indices = as_labels(table[name])
             codes.append(np.array([known.get(label, size - 1) for label in labels])[indices])
         cells = np.ravel_multi_index(tuple(codes), self._shape)
         found = np.searchsorted(self._cells, cells).clip(max=self.unknown - 1)
@@ -60,14 +60,14 @@ class StratumIndex:
     def strangers(self, table: pa.Table, numbers: Positions) -> list[Key]:
         """The first few strata that have rows here and no targets."""
         rows = table.select(self.by).filter(numbers == self.unknown)
-        columns = [_encoded(column) for column in rows.columns]
+        columns = [as_labels(column) for column in rows.columns]
         cells = np.unique([indices for _, indices in columns], axis=1)[:, : MOST_NAMED + 1]
         return [tuple(columns[k][0][i] for k, i in enumerate(cell)) for cell in cells.T]
 
     def spellings(self, table: pa.Table, first_row: int) -> Spellings:
         found: Spellings = []
         for name, known in zip(self.by, self._codes, strict=True):
-            labels, indices = _encoded(table[name])
+            labels, indices = as_labels(table[name])
             wanted = set(map(_loose, known))
             used = zip(*np.unique(indices, return_index=True), strict=True)
             found.append({labels[i]: first_row + k for i, k in used if _loose(labels[i]) in wanted})
@@ -127,7 +127,7 @@ class StratumIndex:
         return {}
 
 
-def _encoded(column: pa.ChunkedArray) -> tuple[list[str], Integers]:
+def as_labels(column: pa.ChunkedArray) -> tuple[list[str], Integers]:
     """The distinct values as text, with a missing one as "", and each row's place among them."""
     values = column.combine_chunks()
     if not pa.types.is_dictionary(values.type):
