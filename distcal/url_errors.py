@@ -36,7 +36,7 @@ def _explain(error: Exception, url: str) -> Exception:
     kind, status = type(cause).__name__, getattr(cause, "status", None)
     said = redacted(str(cause).strip().rstrip(".") or kind, url)
     if isinstance(cause, ImportError):
-        package = "'distcal[s3]'" if url.startswith("s3") else "the package that it names"
+        package = "s3fs" if url.startswith("s3") else "the package that it names"
         return InputError(f"{place} cannot be opened ({said}). Run pip install {package}.")
     if isinstance(cause, FileNotFoundError) or status in (404, 410):
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), place)

@@ -2,18 +2,19 @@
 
 import html
 import re
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
+import distcal
 from distcal import InputError, Progress
 from distcal.api.evaluate import evaluate
 from distcal.api.job_request import JobRequest
 from distcal.api.reporting import Reporter
 from distcal.api.tradeoff import tradeoff
-from distcal.engines.store import Store
 from distcal.progress import ignore
 from distcal.report import wording
 from tests import samples
@@ -29,10 +30,10 @@ AWKWARD = [
 
 
 def run_page(table, targets, label=None, **options):
-    reporter = Reporter(ignore, label)
-    with JobRequest.with_targets(table, targets, options).job(reporter) as (job, _):
-        reporter.check(job)
-        return reporter.page(job, *job.solve(Store()))
+    with tempfile.TemporaryDirectory() as folder:
+        page = Path(folder) / "page.html"
+        distcal.run(table, targets, Path(folder) / "out", report=page, label=label, **options)
+        return page.read_text(encoding="utf-8")
 
 
 def words(page, section):
@@ -170,3 +171,15 @@ def test_pages_open_offline_in_chromium_and_names_stay_text(pages):
                 page.set_viewport_size({"width": width, "height": 800})
                 assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert seen.trouble == []
+
+
+def test_the_command_writes_a_report_whatever_the_status_and_for_a_reused_output(cli, table):
+    job = "run in.parquet --targets targets.csv --reuse"
+    assert cli(f"{job} --output flat --min-spread 1 --report flat.html").status == 4
+    assert "flattened" in Path("flat.html").read_text()
+    assert "--overwrite" in cli(f"{job} --output out --report flat.html").err
+    assert cli(f"{job} --output out").status == 0
+    for _ in range(2):
+        outcome = cli(f"{job} --output out --report out.html")
+        assert (outcome.status, "Reused" in outcome.out) == (0, True)
+        assert "The totals are met" in Path("out.html").read_text()

@@ -65,7 +65,6 @@ def test_the_usual_settings_differ_from_each_other_and_from_strict_order(tmp_pat
         assert spreads[-1] > strict.spread_kept + 0.2, order
 
 
-@pytest.mark.xfail(raises=distcal.InputError, reason="raking by stratum is given a default gap")
 def test_strata_keep_their_own_totals_and_order(tmp_path):
     frame, _, totals = write(tmp_path, 150, strata=3)
     found = tradeoff(tmp_path / "t.parquet", totals, by="s", weight="w", try_bands=[], **NO_LOCAL)

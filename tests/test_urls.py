@@ -243,7 +243,7 @@ def test_what_a_retry_cannot_mend_is_bad_input(cli, s3, monkeypatch):
     monkeypatch.delitem(_registry, "s3")
     monkeypatch.delitem(_registry, "s3a", raising=False)
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    assert "distcal[s3]" in complaint(s3 / "in.csv", "out")
+    assert "s3fs" in complaint(s3 / "in.csv", "out")
 
 
 def test_synth_writes_to_a_url(s3):
@@ -255,9 +255,9 @@ def test_synth_writes_to_a_url(s3):
 @pytest.mark.parametrize(
     ("given", "safe"),
     [
-        ("sftp://ann:p@ss/w:rd@host:22/a.csv", "sftp://ann:***@host:22/a.csv"),
+        ("sftp://user:p@ss/w:rd@host:22/a.csv", "sftp://user:***@host:22/a.csv"),
         ("https://token@host/a.csv?sig=x/y&n=1", "https://***@host/a.csv?***"),
-        ("zip://a.csv::ftp://ann:pass@host/a.zip", "zip://a.csv::ftp://ann:***@host/a.zip"),
+        ("zip://a.csv::ftp://user:pass@host/a.zip", "zip://a.csv::ftp://user:***@host/a.zip"),
         ("http://host:80/a@b.csv", "http://host:80/a@b.csv"),
         ("abfs://box@account/a", "abfs://box@account/a"),
         ("../why?.csv", "../why?.csv"),
@@ -280,7 +280,7 @@ def test_a_password_and_a_signature_reach_no_record(cli, table, scheduler, tmp_p
         statuses.extend([503] * progress.stage.startswith("reading"))
 
     with stores.serving(site) as host:
-        url = f"http://ann:{secrets[0]}@{host}/{{}}?sig={secrets[1]}".format
+        url = f"http://user:{secrets[0]}@{host}/{{}}?sig={secrets[1]}".format
         job = f"run {url('in.parquet')} --targets {url('targets.csv')} --scheduler {scheduler}"
         outcomes = [
             cli(f"{job} --output out --checkpoint saved"),
@@ -292,7 +292,7 @@ def test_a_password_and_a_signature_reach_no_record(cli, table, scheduler, tmp_p
             distcal.run(url("in.csv"), "targets.csv", "other", scheduler=scheduler, progress=fail)
     outcomes.append(cli(f"{job} --output other"))
     assert [outcome.status for outcome in outcomes] == [0, 2, 2, 2, 5]
-    assert f"http://ann:***@{host}/in.parquet?***" in outcomes[1].err
+    assert f"http://user:***@{host}/in.parquet?***" in outcomes[1].err
 
     files = [*tmp_path.rglob("*"), *tmp_path.parent.glob("cluster*/dask.log")]
     records = [path.read_text("latin-1") for path in files if path.is_file()]

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from distcal.api.compared import Compared
 from distcal.api.evaluation import Evaluation
-from distcal.api.opening import Request, _Spool
+from distcal.api.opening import Request
 from distcal.api.side_file import side_file
 from distcal.api.tallying import partition_by, ranking_rate, rows_of
 from distcal.api.totals import as_targets
@@ -19,8 +19,7 @@ from distcal.metrics.tally import Tally, Wanted
 from distcal.progress import Observer, Progress, ignore
 from distcal.report.comparison import Comparison
 from distcal.report.pages import evaluation_page
-from distcal.storage import Location, PathName, locate, shown, storage_errors
-from distcal.tables import reach
+from distcal.storage import PathName, locate, shown, storage_errors
 from distcal.tables.beside import beside
 from distcal.tables.check import Checked, check
 from distcal.tables.columns import Columns, match_columns
@@ -30,7 +29,6 @@ from distcal.tables.labels import LabelIndex, require_categories, scored_columns
 from distcal.tables.names import find_column
 from distcal.tables.prepare import prepare
 from distcal.tables.scan import Raw
-from distcal.tables.source import ArrowPiece, Piece, Source, Table
 from distcal.tables.tags import tag
 from distcal.tables.targets import Targets
 from distcal.version import __version__
@@ -100,7 +98,8 @@ def evaluate(
     with storage_errors(), request.opened(width, progress) as (table, scratch):
         progress(Progress("reading and checking"))
         for path, source, names in zip(later, sources[1:], compared.borrowed, strict=True):
-            table = beside(table, source, _pieces(path, source, request, table, scratch), names)
+            pieces = request.pieces_beside(table, scratch, source, locate(path))
+            table = beside(table, source, pieces, names)
         prepared = None if totals is None else prepare(table, columns, totals, settings)
         checked = prepared or check(table, columns, settings)
         wanted = Wanted(
@@ -145,18 +144,6 @@ def evaluate(
 
 def _as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
-
-
-def _pieces(
-    path: PathName, source: Source, request: Request, first: Table, scratch: Location
-) -> Sequence[Piece]:
-    """Of a later table. Workers that were joined must reach it, as they do the first."""
-    joined = request.cluster.is_joined
-    spool = _Spool(None if joined and request.scratch is None else scratch, source.name)
-    pieces = source.split(first.limits.partition_rows, spool)
-    if joined and not spool.is_used and not all(isinstance(p, ArrowPiece) for p in pieces):
-        reach.require_same_table(first.pieces.runner, locate(path))
-    return pieces
 
 
 def _columns(

@@ -9,8 +9,11 @@ from typing import Any
 from distcal.api.job_request import JobRequest
 from distcal.api.pipeline import Job
 from distcal.api.planning import Plan, make_plan
+from distcal.api.reporting import Reporter
 from distcal.api.reuse import finished_summary, job_digest, job_key
+from distcal.api.side_file import side_file
 from distcal.api.summary import Summary
+from distcal.api.verification import written_job
 from distcal.engines.store import Store
 from distcal.errors import InputError
 from distcal.progress import Observer, ignore
@@ -30,6 +33,8 @@ def run(
     output: PathName,
     *,
     summary: PathName | None = None,
+    report: PathName | None = None,
+    label: str | None = None,
     overwrite: bool = False,
     reuse: bool = False,
     keep_unconverged: bool = False,
@@ -38,12 +43,13 @@ def run(
     progress: Observer = ignore,
     **options: Any,
 ) -> Summary:
-    """Calibrate a Parquet or CSV table, as `distcal run` does.
+    """Calibrate a table in a file or a folder, as `distcal run` does.
 
     `targets` is a file, or totals as `calibrate` takes them. Any path may be an fsspec URL.
     `options` are the fields of `Options` and of `Cluster`, and `scratch`. Unless the status is
     `converged`, or `keep_unconverged` is set, only the summary is written. With `reuse`, an output
-    that the same job has already made is left as it is, and its summary is returned.
+    that the same job has already made is left as it is, and its summary is returned. `label`
+    names the column of true classes, for the `report`.
     """
     began, saved = time.perf_counter(), locate_if_given(checkpoint)
     with storage_errors():
@@ -51,33 +57,42 @@ def run(
         destination = Destination(locate(output), locate_if_given(summary), overwrite)
         identity = job_digest(request)
         stored = finished_summary(identity, destination) if reuse else None
-        if stored is not None and (stored.converged or keep_unconverged):
+        reused = stored is not None and (stored.converged or keep_unconverged)
+        page = side_file(
+            report, "--report", ".html", overwrite or reused, [input, targets, output, summary]
+        )
+        reporter = Reporter(progress, label if report else None)
+        if stored is not None and reused:
             if destination.summary is not None and not destination.summary.exists():
                 destination.write_summary(stored.to_json())
+            if page is not None and not page.path.exists():
+                with written_job(output, targets, options, progress) as (job, q):
+                    page.write(reporter.page(job, q, stored).encode())
             note = f"Reused {shown(output)}, which was made from the same input and options."
             return replace(stored, output=shown(output), warnings=[note, *stored.warnings])
         _check_paths(request, targets, destination, saved)
     with (
         storage_errors(),
         destination.staging(saved) as staging,
-        request.job(progress, saved) as (job, scratch),
+        request.job(reporter, saved) as (job, scratch),
     ):
         _plan(job, request, destination)
+        reporter.check(job)
         lasting = checkpoints.open_checkpoint(saved, job.identity) if saved else None
-        store = Store(scratch / "state", lasting, checkpoint_every)
-        from_text = request.source.from_text
-        writer = Writer(staging, destination.kind, request.columns, from_text)
-        _, result = job.solve(store, writer)
-        if not result.converged and not keep_unconverged:
-            stale = [f"{shown(output)} is still an earlier run's."] * destination.output.exists()
-            seconds = time.perf_counter() - began
-            result = replace(result, seconds=seconds, warnings=result.warnings + stale)
-            destination.write_summary(result.to_json())
-            return result
-        staged = writer.finish(job.prepared.table)
-        result = replace(result, output=shown(output), job_key=job_key(identity, staged))
+        writer = Writer(staging, destination.kind, request.columns, request.source.from_text)
+        q, result = job.solve(Store(scratch / "state", lasting, checkpoint_every), writer)
+        staged = writer.finish(job.prepared.table) if result.converged or keep_unconverged else None
+        if staged is not None:
+            result = replace(result, output=shown(output), job_key=job_key(identity, staged))
+        elif destination.output.exists():
+            result.warnings.append(f"{shown(output)} is still an earlier run's.")
         result = replace(result, seconds=time.perf_counter() - began)
-        destination.publish(staged, result.to_json())
+        if staged is None:
+            destination.write_summary(result.to_json())
+        else:
+            destination.publish(staged, result.to_json())
+        if page is not None:  # last, so that its failure cannot lose the result
+            page.write(reporter.page(job, q, result).encode())
         return result
 
 
@@ -87,6 +102,8 @@ def plan(
     output: PathName,
     *,
     summary: PathName | None = None,
+    report: PathName | None = None,
+    label: str | None = None,
     overwrite: bool = False,
     reuse: bool = False,
     checkpoint: PathName | None = None,
@@ -102,6 +119,9 @@ def plan(
         if stored is not None and stored.converged:
             destination = replace(destination, overwrite=True)
             notes.append(f"{shown(output)} would be reused, so none of this would run.")
+        side_file(
+            report, "--report", ".html", destination.overwrite, [input, targets, output, summary]
+        )
         _check_paths(request, targets, destination, saved)
     with (
         storage_errors(),
@@ -111,6 +131,7 @@ def plan(
     ):
         if saved is not None:
             checkpoints.require_same_job(saved, job.identity)
+        Reporter(progress, label if report else None).check(job)
         found = _plan(job, request, destination)
     return replace(found, warnings=notes + found.warnings)
 

@@ -1,7 +1,7 @@
 """From a path and keywords to a table in pieces on a cluster. Every command shares this."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -11,7 +11,7 @@ import dask
 
 from distcal.engines.cluster import Cluster
 from distcal.engines.partitions import Partitions
-from distcal.engines.runner import InlineRunner
+from distcal.engines.runner import InlineRunner, Runner
 from distcal.engines.sizing import limits_for, require_tasks_fit
 from distcal.errors import InputError
 from distcal.options import Options
@@ -77,14 +77,25 @@ class Request:
             limits = limits_for(*shape, runner.resources)
             if joined or limits.partition_rows != usual.partition_rows:
                 pieces = source.split(limits.partition_rows, spool)
-            if joined and not spool.is_used and not all(isinstance(p, ArrowPiece) for p in pieces):
-                reach.require_same_table(runner, self.path)
+            if joined:
+                spool.require_reach(runner, pieces, self.path)
             sizes = [piece.rows for piece in pieces]
             require_tasks_fit(limits, max(sizes, default=0), runner.resources)
             reread = source.cheap_to_reread(limits.partition_rows)
             parts: Partitions[Piece] = Partitions(runner, pieces)
             table = Table(source.name, source.schema, parts, sizes, limits, reread)
             yield table, spool.folder or spill
+
+    def pieces_beside(
+        self, first: Table, scratch: Location, source: Source, path: Location
+    ) -> Sequence[Piece]:
+        """Of a further table, once the first is open."""
+        joined = self.cluster.is_joined
+        spool = _Spool(None if joined and self.scratch is None else scratch, source.name)
+        pieces = source.split(first.limits.partition_rows, spool)
+        if joined:
+            spool.require_reach(first.pieces.runner, pieces, path)
+        return pieces
 
     def _shared_folder(
         self, spill: Path, job: Location | None, stack: ExitStack
@@ -118,3 +129,8 @@ class _Spool:
             )
         self.is_used = True
         return self.folder
+
+    def require_reach(self, runner: Runner, pieces: Sequence[Piece], path: Location) -> None:
+        """Of the table itself, if workers will read it."""
+        if not self.is_used and not all(isinstance(piece, ArrowPiece) for piece in pieces):
+            reach.require_same_table(runner, path)

@@ -90,6 +90,7 @@ def _steps(job: Job) -> tuple[list[str], int, int]:
     classes, resources = len(job.columns.classes), table.pieces.runner.resources
     setting = Setting(job.options, table.limits, Store())
     sweeps = sizing.SWEEP_STATE_PER_CELL + _SNAPSHOTS_PER_CELL
+    shuffle = sizing.SHUFFLE_STATE_PER_CELL
     if prepared.strata is not None:
         bins = plan_bins(prepared.scan.stratum_rows, table.limits)
         batches = [b for b in bins if not b.is_slice]
@@ -102,7 +103,7 @@ def _steps(job: Job) -> tuple[list[str], int, int]:
         whole = sorted((max(b.sizes) for b in batches), reverse=True)
         # A worker with several threads solves as many batches at once.
         sizing.require_solve_fits(sum(whole[: resources.slots]), classes, resources)
-        return steps, sizing.SHUFFLE_STATE_PER_CELL, sizing.SHUFFLE_STATE_PER_CELL
+        return steps, shuffle, shuffle
 
     merging = merging_pays(extent, classes, setting)
     rows = min(extent.distinct_rows, extent.rows) if merging else extent.rows
@@ -111,9 +112,33 @@ def _steps(job: Job) -> tuple[list[str], int, int]:
         require_qp_fits(int(0.95 * rows), classes, table.limits.one_task_rows)
     if place(rows, len(table.sizes), setting) == "one task":
         sizing.require_solve_fits(rows, classes, resources)
-        return [*steps, f"solve as one task, with {solver}"], 0, 0
-    if solver != "auto":
-        return [*steps, f"sort, and sweep across partitions with {solver}"], sweeps, sweeps
+        return (
+            [
+                *steps,
+                f"solve as one task, with {'rake' if job.options.method == 'rake' else solver}",
+            ],
+            0,
+            0,
+        )
+    options = job.options
+    if options.method == "rake":
+        return (
+            ["rake, in a few passes", "sort, to count the order that it breaks"],
+            shuffle,
+            shuffle,
+        )
+    if options.bands:
+        steps = ["find the bands", *steps]
+    sort = "" if options.bands and options.ties == "free" else "sort, and "
+    if solver == "auto" and not sort:
+        steps += ["solve each row under the cuts of a sample"]
+        return [*steps, "failing that, sweep across partitions with admm"], sweeps // 2, sweeps
+    if solver != "auto" or options.promise != "strict":
+        return (
+            [*steps, f"{sort}sweep across partitions with {solver.replace('auto', 'admm')}"],
+            sweeps,
+            sweeps,
+        )
     steps += ["certify the affine table, from a sample if need be"]
     return [*steps, "failing that, sort and sweep across partitions with admm"], 0, sweeps
 

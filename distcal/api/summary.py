@@ -2,12 +2,11 @@
 
 import json
 from dataclasses import dataclass, fields
-from os import PathLike
-from pathlib import Path
 from typing import Any, Literal
 
 from distcal.errors import InputError
 from distcal.options import Promise
+from distcal.storage import PathName, locate, shown
 
 FORMAT_VERSION = 1
 
@@ -71,13 +70,15 @@ class Summary:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
 
     @staticmethod
-    def read(path: str | PathLike[str]) -> "Summary":
+    def read(path: PathName) -> "Summary":
         """Open a summary that this or any earlier release wrote."""
         try:
-            stored = json.loads(Path(path).read_text(encoding="utf-8"))
+            stored = json.loads(locate(path).read_text(encoding="utf-8"))
             version = stored["format_version"]
             if version <= FORMAT_VERSION:
                 return Summary(**stored)
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is not a distcal summary ({error}).") from error
-        raise InputError(f"{path} has format {version}, from a later release. Upgrade distcal.")
+            raise InputError(f"{shown(path)} is not a distcal summary ({error}).") from error
+        raise InputError(
+            f"{shown(path)} has format {version}, from a later release. Upgrade distcal."
+        )

@@ -1,19 +1,23 @@
 """`verify`: a written table's guarantees, measured afresh."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from distcal.api.findings import guarantees
 from distcal.api.job_request import JobRequest
+from distcal.api.pipeline import Job
 from distcal.api.verdict import order_notes
+from distcal.engines.partitions import Partitions
 from distcal.errors import InputError
+from distcal.kernels.arrays import Matrix
 from distcal.options import Promise
 from distcal.progress import Observer, Progress, ignore
 from distcal.storage import PathName, storage_errors
 from distcal.tables.audit import audit
 from distcal.tables.columns import require_numeric
 from distcal.tables.scan import as_matrix
-from distcal.tables.source import read_piece
 from distcal.tables.write import claimed_map
 
 
@@ -44,20 +48,13 @@ def verify(
     output: PathName, targets: Any, *, progress: Observer = ignore, **options: Any
 ) -> Verification:
     """Measure a written table against its targets. Give the run's table and order options."""
-    request = JobRequest.with_targets(output, targets, options)
-    source, names, totals = request.source, request.columns.results, request.targets
-    if set(names) & set(request.columns.scores):
-        raise InputError(
-            f"The scores and the results in {source.name} would be the same columns. Give the "
-            "run's --input-prefix and --output-prefix."
-        )
-    claimed = claimed_map(source.name, source.schema, len(names))
-    require_numeric(source.name, source.schema, names)
-    with storage_errors(), request.job(progress) as (job, _):
+    with written_job(output, targets, options, progress) as (job, q):
         progress(Progress("measuring"))
-        q = job.prepared.table.pieces.view(read_piece, names).view(as_matrix, names)
-        maps = {0: claimed} if claimed and not totals.by else {}
-        audits = audit(job.prepared, q, request.options, maps)
+        table, totals = job.prepared.table, job.targets
+        claimed = claimed_map(table.name, table.schema, len(job.columns.classes))
+        audits = audit(
+            job.prepared, q, job.options, {0: claimed} if claimed and not totals.by else {}
+        )
     return Verification(
         broken=[
             f"in stratum {totals.describe(s)}, {failure}" if totals.by else failure
@@ -65,6 +62,23 @@ def verify(
             for failure in found.broken
         ],
         out_of_range=sum(found.out_of_range for found in audits.values()),
-        warnings=job.prepared.notes + order_notes(audits.values(), request.options),
+        warnings=job.prepared.notes + order_notes(audits.values(), job.options),
         **guarantees(job.prepared, audits),
     )
+
+
+@contextmanager
+def written_job(
+    output: PathName, targets: Any, options: dict[str, Any], progress: Observer
+) -> Iterator[tuple[Job, Partitions[Matrix]]]:
+    """An output, as the job that made it and that job's results."""
+    request = JobRequest.with_targets(output, targets, options)
+    source, names = request.source, request.columns.results
+    if set(names) & set(request.columns.scores):
+        raise InputError(
+            f"The scores and the results in {source.name} would be the same columns. Give the "
+            "run's --input-prefix and --output-prefix."
+        )
+    require_numeric(source.name, source.schema, names)
+    with storage_errors(), request.job(progress) as (job, _):
+        yield job, job.prepared.read(names).view(as_matrix, names)

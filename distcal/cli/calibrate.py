@@ -10,6 +10,7 @@ from distcal.cli import cluster_flags, flags
 from distcal.cli.closing import describe_plan, describe_run, describe_verification
 from distcal.cli.watch import watching
 from distcal.engines.store import Store
+from distcal.storage import shown
 
 
 @click.command()
@@ -17,6 +18,7 @@ from distcal.engines.store import Store
 @click.option("--output", required=True, metavar="OUT", help="FILE.parquet, FILE.csv or a folder.")
 @click.option("--summary", metavar="FILE", help="Where the JSON summary goes, if not with OUT.")
 @click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+@cluster_flags.reuse
 @click.option("--keep-unconverged", is_flag=True, help="Write OUT whatever the status.")
 @click.option("--dry-run", is_flag=True, help="Check the input, print the plan, and stop.")
 @click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
@@ -38,7 +40,7 @@ from distcal.engines.store import Store
 @cluster_flags.cluster
 @flags.partitions
 def run(dry_run: bool, **arguments: Any) -> None:
-    """Calibrate INPUT, a Parquet file or folder, or a CSV file.
+    """Calibrate INPUT, a Parquet, CSV, xlsx, Stata or SPSS table.
 
     Exits 0 if converged, 2 on bad input, 3 at the iteration limit, 4 if flattened, and 5 if the
     cluster or the storage was lost.
@@ -71,6 +73,8 @@ def run_and_describe(**arguments: Any) -> int:
     with watching() as progress:
         summary = distcal.run(**arguments, progress=progress)
     click.echo(describe_run(summary))
+    if report := arguments.get("report"):
+        click.echo(f"report       {shown(report)}")
     return summary.exit_status
 
 

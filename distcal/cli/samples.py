@@ -1,5 +1,6 @@
 """The commands that bring their own table: `synth` and `demo`."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -12,8 +13,10 @@ import click
 import distcal
 from distcal.cli import cluster_flags
 from distcal.cli.calibrate import run_and_describe
+from distcal.storage import shown
 
 _DEMO_TABLE, _DEMO_TARGETS = "anes96.csv", "anes96.targets.csv"
+_DEMO_REPORT = "distcal-demo.html"
 
 
 @click.command()
@@ -32,9 +35,8 @@ def synth(**arguments: Any) -> None:
     table, targets = distcal.synth(**arguments)
     extra = " --by stratum" * bool(arguments["strata"]) + " --weight weight" * arguments["weights"]
     click.echo(f"Wrote {arguments['rows']:,} rows. To calibrate them:")
-    click.echo(
-        f"distcal run {table} --targets {targets}{extra} --output {table.with_name('output')}"
-    )
+    output = f"{shown(arguments['folder']).rstrip('/')}/output"
+    click.echo(f"distcal run {shown(table)} --targets {shown(targets)}{extra} --output {output}")
 
 
 @click.command()
@@ -42,10 +44,10 @@ def synth(**arguments: Any) -> None:
     "--keep",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="Leave the input, targets and output in this new folder.",
+    help="Leave the input, targets, output and report in this new folder.",
 )
 def demo(keep: Path | None) -> None:
-    """Run the main job on a small real table, on a local Dask cluster."""
+    """Run the main job on a small real table, and write its report to distcal-demo.html."""
     if keep is not None and keep.exists():
         raise distcal.InputError(f"{keep} exists. Give --keep a new folder.")
     click.echo(
@@ -62,10 +64,15 @@ def demo(keep: Path | None) -> None:
             input=folder / _DEMO_TABLE,
             targets=folder / _DEMO_TARGETS,
             output=folder / "calibrated.csv",
+            report=(keep or (Path() if os.access(".", os.W_OK) else folder.parent)) / _DEMO_REPORT,
+            label="label",
+            overwrite=True,
             workers=2,
         )
     if keep is None:
-        click.echo("\nThose files were temporary. To look at them: distcal demo --keep DIR")
+        click.echo(
+            "\nOpen the report in a browser. To keep the tables too: distcal demo --keep DIR"
+        )
     sys.exit(status)
 
 

@@ -42,7 +42,7 @@ def solve(
         )
         for stratum, indices, scores in large
     }
-    if setting.options.gap is None:
+    if setting.options.gap is None and setting.options.method == "project":
         rows = _distinct_rows(grouping, binned, list(extents.values()), setting)
         gap = default_gap(rows * shares.shape[1], setting.options.solver)
         setting = replace(setting, options=replace(setting.options, gap=gap))
@@ -111,7 +111,7 @@ def _distinct_rows(
     grouping: Grouping, binned: Partitions[Scores], large: list[Extent], setting: Setting
 ) -> int:
     """Over the whole table. Rows of different strata, or under stable ties, are never the same."""
-    if setting.options.ties == "stable":
+    if setting.options.tie_rule == "stable":
         return sum(sum(b.sizes) for b in grouping.bins)
     batches = grouping.batches()
     small = binned.subset(batches)

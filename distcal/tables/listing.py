@@ -47,7 +47,7 @@ def digest(root: Location, most_bytes: int, this_copy: bool = False) -> str:
         hashed.update(repr((file.name, file.size)).encode())
         if is_small or (this_copy and file.version is None):
             with file.path.open("rb") as stream:
-                while block := stream.read(1 << 23):
+                while block := stream.read(1 << 20):
                     hashed.update(block)
         elif this_copy:
             hashed.update(repr(file.version).encode())

@@ -85,8 +85,10 @@ def _from_text(
 ) -> Targets:
     file = TextFile(path, name, options, targets_header(options))
     with file.unzipped() as stream:
-        lines = stream.read(caps.TARGETS_BYTES).count(b"\n")
-        if stream.read(1):
+        lines = 0
+        while stream.tell() <= caps.TARGETS_BYTES and (block := stream.read(1 << 20)):
+            lines += block.count(b"\n")
+        if stream.tell() > caps.TARGETS_BYTES:
             raise InputError(
                 f"{name} is over the limit of {caps.TARGETS_BYTES // 10**6} MB for targets. Check "
                 "that it is not the table, or give a column to each class."

@@ -40,7 +40,7 @@ class TextFile:
             self.is_gzip = file.read(2) == b"\x1f\x8b"
         with self.unzipped() as file:
             head = file.read(_HEAD_BYTES)
-            if max(head.count(b"\n"), head.count(b"\r")) < 10:  # very long lines
+            if len(head) == _HEAD_BYTES and max(map(head.count, b"\n\r")) < 10:  # very long lines
                 head += file.read(4 * caps.LINE_BYTES)
             whole = not file.read(1)
         self.encoding = _encoding(head, whole, options.encoding)
