@@ -22,8 +22,8 @@ def read_job(path: PathName, command: str = "run", /, **overrides: Any) -> dict[
     chosen = TABLE_COMMANDS[command]
     settings = JobFile.read(path, TABLE_COMMANDS).settings_for(chosen)
     known, context = parameters(chosen), click.Context(chosen)
-    keywords = {}
-    for name, value in without_rivals(settings, overrides).items():
+    keywords, set_here = {}, [name for name, value in overrides.items() if value is not None]
+    for name, value in without_rivals(settings, set_here).items():
         try:
             keywords[name] = known[name].process_value(context, value)
         except click.BadParameter as error:

@@ -114,6 +114,7 @@ def test_no_other_command_takes_the_output_of_run(parsed):
 def test_a_choice_keeps_its_companions(parsed):
     assert parsed(JOB + 'workers = 2\nmemory_limit = "1GB"', "run --workers 3")["memory_limit"]
     assert read_job("job.toml", workers=3)["memory_limit"] == "1GB"
+    assert read_job("job.toml", scheduler=None)["workers"] == 2
     assert not {"workers", "memory_limit"} & set(read_job("job.toml", scheduler="x"))
 
 
