@@ -33,6 +33,9 @@ with DAG("trials", default_args={"retries": 2, "retry_delay": timedelta(0), "pyt
     )
     calibrate("unconverged", {"solver": "dykstra", "momentum": "{{ False }}", "max_iter": 2})
     calibrate("misspelt", {"wieght": "w"}, input_path="memory://user:{{ 'pass' * 3 }}@x/in.csv")
-    calibrate("stale", {"checkpoint": f"{FOLDER}/checkpoints"}) >> VerifyOperator(
-        task_id="broken", targets_path=f"{FOLDER}/other.csv", output_path=f"{FOLDER}/stale/out"
+    written = {"output_path": f"{FOLDER}/stale/out"}
+    (
+        calibrate("stale", {"checkpoint": f"{FOLDER}/checkpoints"})
+        >> calibrate("repeated", {"overwrite": True}, **written)
+        >> VerifyOperator(task_id="broken", targets_path=f"{FOLDER}/other.csv", **written)
     )

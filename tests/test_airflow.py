@@ -24,7 +24,7 @@ from tests.tools import CHECKOUT, absent, succeeds, with_descendants
 
 AIRFLOW = CHECKOUT / ".tools" / "airflow" / "bin" / "airflow"
 EXAMPLE = CHECKOUT / "jobs" / "nightly_dag.py"
-DAY = "2025-06-01"
+DAY, TRIAL_DAY = "2025-06-01", "2025-06-03"
 P = samples.softmax(300)
 SLOW = {"solver": "admm", "partition_rows": 170, "gap": 0.53, "tol": 1e-2}
 
@@ -93,7 +93,7 @@ def airflow(tmp_path_factory, scheduler):
     return Airflow(home, environment)
 
 
-def test_the_example_publishes_and_a_repeat_rewrites_nothing(airflow, tmp_path):
+def test_the_example_publishes_a_calibrated_table(airflow, tmp_path):
     table, targets = distcal.synth(tmp_path / "incoming" / DAY, 240, strata=3, weights=True)
     assert airflow.status("distcal_nightly", DAY, distcal_data=tmp_path) == 0, airflow.log
     tasks = ["wait_for_input", "calibrate", "verify", "publish"]
@@ -109,17 +109,7 @@ def test_the_example_publishes_and_a_repeat_rewrites_nothing(airflow, tmp_path):
     summary = airflow.returned(DAY, "calibrate")
     assert (summary["status"], summary["engine"], summary["rows"]) == ("converged", "dask", 240)
     assert "strata" not in summary
-
-    def written():
-        files = [*(tmp_path / "staged").iterdir(), *(tmp_path / "published").iterdir()]
-        return {path: (path.stat().st_ino, path.stat().st_ctime_ns) for path in files}
-
-    before = written()
-    assert len(before) == 3  # the table twice and its summary, with no checkpoint left
-    assert airflow.status("distcal_nightly", DAY, distcal_data=tmp_path) == 0, airflow.log
-    assert airflow.tasks(DAY) == dict.fromkeys(tasks, ("success", 1))
-    assert written() == before
-    assert airflow.returned(DAY, "calibrate") == summary
+    assert len(list((tmp_path / "staged").iterdir())) == 2  # with its summary, and no checkpoint
 
 
 def test_bad_input_fails_with_no_retry(airflow, tmp_path):
@@ -146,7 +136,7 @@ class Trials:
 @pytest.fixture(scope="module")
 def trials(airflow, tmp_path_factory):
     """One run of airflow_trials.py, as starting Airflow is slow."""
-    folder, day = tmp_path_factory.mktemp("trials"), "2025-06-03"
+    folder, day = tmp_path_factory.mktemp("trials"), TRIAL_DAY
     samples.frame(P).to_parquet(folder / "in.parquet")
     samples.write_targets(folder / "targets.csv")
     (folder / "other.csv").write_text("class,total\na,25\nb,25\nc,25\nd,25\n")
@@ -196,6 +186,12 @@ def test_another_job_s_checkpoint_is_set_aside(trials):
     assert trials.tasks["stale"] == ("success", 1)
     assert "was made by another job" in trials.log
     assert not any((trials.folder / "checkpoints").iterdir())
+
+
+def test_a_repeat_succeeds_without_rewriting(airflow, trials):
+    assert trials.tasks["repeated"] == ("success", 1)
+    first, second = (airflow.returned(TRIAL_DAY, task) for task in ("stale", "repeated"))
+    assert first == second  # down to the seconds that it took
 
 
 @pytest.mark.parametrize(
