@@ -12,8 +12,9 @@ from numpy.testing import assert_array_equal
 from pandas.testing import assert_frame_equal
 
 import distcal
-from distcal.tables import csv_source, write
-from distcal.tables.files import open_table
+from distcal.tables.formats import csv_source
+from distcal.tables.formats.opening import open_table
+from distcal.tables.output import write
 from tests import oracles, samples
 from tests.samples import SHARES
 

@@ -9,7 +9,7 @@ import pytest
 
 import distcal
 from distcal.api import summary
-from distcal.tables import write
+from distcal.tables.output import write
 
 SAMPLES = sorted((Path(__file__).parent / "formats").iterdir())
 

@@ -17,7 +17,7 @@ import distcal
 from distcal.api.opening import Request
 from distcal.progress import ignore
 from distcal.storage import locate, write_bytes
-from distcal.tables.destination import Destination
+from distcal.tables.output.destination import Destination
 from tests import certificates, oracles
 from tests.processes import dask_cluster
 from tests.samples import SHARES

@@ -15,7 +15,8 @@ from distcal.engines import cluster, placement
 from distcal.engines.runner import InlineRunner, Resources
 from distcal.engines.sizing import IDLE_WORKER, limits_for, require_tasks_fit
 from distcal.solvers import sample
-from distcal.tables import parquet_source, synth
+from distcal.tables import synth
+from distcal.tables.formats import parquet_source
 
 RUN = "run in.parquet --targets targets.csv --output deep/out"
 

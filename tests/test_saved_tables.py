@@ -21,8 +21,9 @@ from distcal import InputError, Options
 from distcal.api.job_request import JobRequest
 from distcal.progress import ignore
 from distcal.storage import locate, written_whole
-from distcal.tables import caps, csv_source, stat_source, text_file
-from distcal.tables.files import open_table
+from distcal.tables import caps
+from distcal.tables.formats import csv_source, stat_source, text_file
+from distcal.tables.formats.opening import open_table
 from distcal.tables.numerals import parse_numbers
 from tests import samples
 

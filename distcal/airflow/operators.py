@@ -19,7 +19,7 @@ from distcal.cli.job_file import Settings
 from distcal.errors import InputError, ResourceError
 from distcal.job import read_job
 from distcal.storage import PathName, discard, locate, locate_if_given, shown
-from distcal.tables.destination import Destination
+from distcal.tables.output.destination import Destination
 
 _WORTH_A_RETRY = {ResourceError.exit_status, 128 + signal.SIGINT, 128 + signal.SIGTERM}
 _UNCONVERGED = {3: "It reached the iteration limit.", 4: "The result is flattened."}

@@ -17,11 +17,11 @@ from distcal.progress import Observer, Progress, ignore
 from distcal.solvers.engine import Scores
 from distcal.storage import PathName, locate, locate_if_given, shown, storage_errors
 from distcal.tables.columns import require_results_absent
-from distcal.tables.destination import Destination
 from distcal.tables.model_file import Model
 from distcal.tables.model_inputs import read_features, read_scores
+from distcal.tables.output.destination import Destination
+from distcal.tables.output.write import Writer
 from distcal.tables.text import require_csv_can_hold
-from distcal.tables.write import Writer
 from distcal.version import __version__
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from distcal.engines.sizing import Limits, even_spans
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
 from distcal.tables.columns import Columns
+from distcal.tables.output.write import with_results
 from distcal.tables.source import Piece, Table, slice_of
-from distcal.tables.write import with_results
 
 NAME = "the table"
 WEIGHTS = "weights (argument)"

@@ -14,7 +14,7 @@ from distcal.progress import Observer, ignore
 from distcal.solvers.engine import Scores
 from distcal.storage import PathName, locate, storage_errors
 from distcal.tables.model_file import Model
-from distcal.tables.single_file import SingleFile
+from distcal.tables.output.single_file import SingleFile
 from distcal.tables.text import csv_header, csv_lines, safe_cell
 
 

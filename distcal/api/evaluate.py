@@ -24,13 +24,13 @@ from distcal.tables.beside import beside
 from distcal.tables.check import Checked, check
 from distcal.tables.columns import Columns, match_columns
 from distcal.tables.faults import Faults, RowNumbers
-from distcal.tables.files import open_table
+from distcal.tables.formats.opening import open_table
 from distcal.tables.labels import LabelIndex, require_categories, scored_columns
 from distcal.tables.names import find_column
 from distcal.tables.prepare import prepare
 from distcal.tables.scan import Raw
 from distcal.tables.tags import tag
-from distcal.tables.targets import Targets
+from distcal.tables.totals.targets import Targets
 from distcal.version import __version__
 
 _RANKED_ROWS = 250_000

@@ -18,13 +18,13 @@ from distcal.engines.store import Store
 from distcal.errors import InputError
 from distcal.progress import Observer, ignore
 from distcal.storage import Location, PathName, locate, locate_if_given, shown, storage_errors
-from distcal.tables import checkpoint as checkpoints
-from distcal.tables import reach
 from distcal.tables.columns import require_results_absent
-from distcal.tables.destination import Destination
-from distcal.tables.folders import require_writable, within
+from distcal.tables.output import checkpoint as checkpoints
+from distcal.tables.output import reach
+from distcal.tables.output.destination import Destination
+from distcal.tables.output.folders import require_writable, within
+from distcal.tables.output.write import Writer
 from distcal.tables.text import require_csv_can_hold
-from distcal.tables.write import Writer
 
 
 def run(

@@ -23,7 +23,7 @@ from distcal.tables.check import check
 from distcal.tables.labels import MISSING, read_labels, require_categories, scored_columns
 from distcal.tables.model_file import Model
 from distcal.tables.names import find_column, listed
-from distcal.tables.single_file import SingleFile
+from distcal.tables.output.single_file import SingleFile
 from distcal.tables.source import Table
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from distcal.api.totals import as_targets
 from distcal.progress import Observer
 from distcal.storage import Location, PathName
 from distcal.tables.columns import Columns, match_columns
-from distcal.tables.targets import Targets
+from distcal.tables.totals.targets import Targets
 
 
 @dataclass(frozen=True)

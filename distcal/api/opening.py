@@ -17,9 +17,9 @@ from distcal.errors import InputError
 from distcal.options import Options
 from distcal.progress import Observer, Progress
 from distcal.storage import Location, PathName, locate, locate_if_given
-from distcal.tables import reach
-from distcal.tables.files import open_table
-from distcal.tables.folders import require_writable, temporary_folder
+from distcal.tables.formats.opening import open_table
+from distcal.tables.output import reach
+from distcal.tables.output.folders import require_writable, temporary_folder
 from distcal.tables.source import ArrowPiece, Piece, Source, Table
 
 

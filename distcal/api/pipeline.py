@@ -19,10 +19,10 @@ from distcal.options import Options
 from distcal.progress import Observer, Progress
 from distcal.tables.audit import Audit, audit
 from distcal.tables.columns import Columns
+from distcal.tables.output.write import Writer
 from distcal.tables.prepare import prepare
 from distcal.tables.source import Table
-from distcal.tables.targets import Targets
-from distcal.tables.write import Writer
+from distcal.tables.totals.targets import Targets
 from distcal.version import __version__
 
 _STEPS = ["merge", "affine", "sample", "cuts", "qp", "dykstra", "admm", "rake"]

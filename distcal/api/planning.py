@@ -11,10 +11,10 @@ from distcal.engines.sizing import in_units
 from distcal.engines.store import Store
 from distcal.errors import InputError
 from distcal.solvers.strategy import require_qp_fits
-from distcal.tables.destination import Destination
-from distcal.tables.folders import free_bytes
+from distcal.tables.output.destination import Destination
+from distcal.tables.output.folders import free_bytes
+from distcal.tables.output.write import MOST_DICTIONARY_ROWS
 from distcal.tables.source import Source
-from distcal.tables.write import MOST_DICTIONARY_ROWS
 
 _SNAPSHOTS_PER_CELL = 50  # the last one, and the one being written
 _TEXT_PER_NUMBER = 20

@@ -11,8 +11,8 @@ from dataclasses import asdict
 from distcal.api.job_request import JobRequest
 from distcal.api.summary import Summary
 from distcal.storage import Location
-from distcal.tables.destination import Destination
-from distcal.tables.listing import digest
+from distcal.tables.formats.listing import digest
+from distcal.tables.output.destination import Destination
 from distcal.version import __version__
 
 _MOST_BYTES_READ = 128_000_000  # Every run pays for this, in one process.

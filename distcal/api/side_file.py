@@ -6,7 +6,7 @@ from typing import Any
 
 from distcal.errors import InputError
 from distcal.storage import PathName, locate, shown
-from distcal.tables.single_file import SingleFile
+from distcal.tables.output.single_file import SingleFile
 
 
 def side_file(

@@ -9,8 +9,8 @@ from distcal.engines.cluster import Cluster
 from distcal.engines.partitions import Partitions
 from distcal.errors import InputError
 from distcal.storage import PathName, for_each, locate, move, shown, storage_errors, write_bytes
-from distcal.tables import reach
-from distcal.tables.folders import require_writable, temporary_folder
+from distcal.tables.output import reach
+from distcal.tables.output.folders import require_writable, temporary_folder
 from distcal.tables.synth import Synthetic
 
 

@@ -14,7 +14,7 @@ from distcal.metrics.rows import Rows
 from distcal.solvers.engine import Scores
 from distcal.tables.check import Checked
 from distcal.tables.scan import Raw
-from distcal.tables.stratum_index import as_labels
+from distcal.tables.totals.stratum_index import as_labels
 
 
 def rows_of(

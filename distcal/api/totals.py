@@ -10,11 +10,11 @@ import pandas as pd
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.tables.header import filled
-from distcal.tables.target_files import from_records, read_targets
-from distcal.tables.targets import Targets
-from distcal.tables.text_file import Record
-from distcal.tables.workbook import Typed
+from distcal.tables.formats.header import filled
+from distcal.tables.formats.text_file import Record
+from distcal.tables.formats.workbook import Typed
+from distcal.tables.totals.target_files import from_records, read_targets
+from distcal.tables.totals.targets import Targets
 
 _NAME = "`totals`"
 

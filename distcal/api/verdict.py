@@ -9,7 +9,7 @@ from distcal.options import Options
 from distcal.solvers.certificate import relative_gap, require_consistent
 from distcal.solvers.strategy import Evidence
 from distcal.tables.audit import Audit
-from distcal.tables.reconcile import some
+from distcal.tables.totals.reconcile import some
 
 _LOW_SPREAD = 0.7
 _FLATTENING = (

@@ -17,8 +17,8 @@ from distcal.progress import Observer, Progress, ignore
 from distcal.storage import PathName, storage_errors
 from distcal.tables.audit import audit
 from distcal.tables.columns import require_numeric
+from distcal.tables.output.write import claimed_map
 from distcal.tables.scan import as_matrix
-from distcal.tables.write import claimed_map
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ import math
 from distcal import Plan, Summary, Verification
 from distcal.cli import layout
 from distcal.engines.sizing import in_units
-from distcal.tables.reconcile import some
+from distcal.tables.totals.reconcile import some
 
 
 def describe_run(summary: Summary) -> str:

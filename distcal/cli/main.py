@@ -8,7 +8,7 @@ from types import FrameType
 import click
 
 import distcal
-from distcal.cli import calibrate, cluster_flags, measure, models, samples
+from distcal.cli import calibrate, measure, models, samples
 from distcal.cli.configurable import Configurable
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -19,9 +19,6 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def commands() -> None:
     """Move class probabilities to known totals, keeping the order within every class."""
 
-
-if "reuse" not in {parameter.name for parameter in calibrate.run.params}:
-    cluster_flags.reuse(calibrate.run)
 
 TABLE_COMMANDS = {
     str(command.name): command

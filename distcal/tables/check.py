@@ -12,14 +12,14 @@ from distcal.kernels.arrays import Matrix
 from distcal.options import Options
 from distcal.solvers.engine import Scores
 from distcal.tables.columns import Columns, require_numeric
-from distcal.tables.reconcile import require_same_strata
 from distcal.tables.row_sums import OrderSource, to_probabilities
 from distcal.tables.scan import Raw, Scan, as_raw, scan
 from distcal.tables.skipping import Skipped
 from distcal.tables.source import Table, read_piece
-from distcal.tables.stratum_index import StratumIndex
 from distcal.tables.tags import tag
-from distcal.tables.targets import Targets
+from distcal.tables.totals.reconcile import require_same_strata
+from distcal.tables.totals.stratum_index import StratumIndex
+from distcal.tables.totals.targets import Targets
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from distcal.tables.check import Checked
 from distcal.tables.columns import Columns, chosen_columns
 from distcal.tables.faults import Cause, Faults, RowNumbers
 from distcal.tables.names import Names, find_column, folded, listed, without_prefix
-from distcal.tables.stratum_index import as_labels
 from distcal.tables.tags import tag
 from distcal.tables.text import is_printable
+from distcal.tables.totals.stratum_index import as_labels
 
 MISSING = -1
 """The class number of a row whose label is empty, null or NaN. Such a row is not an error."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from distcal.errors import InputError
 from distcal.storage import PathName, locate, shown, storage_errors
-from distcal.tables.single_file import SingleFile
+from distcal.tables.output.single_file import SingleFile
 from distcal.version import __version__
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from distcal.tables.check import Checked
 from distcal.tables.columns import require_numeric
 from distcal.tables.faults import Cause, Faults, RowNumbers
 from distcal.tables.scan import as_matrix
-from distcal.tables.stratum_index import as_labels
+from distcal.tables.totals.stratum_index import as_labels
 
 _BAD_FEATURE = Cause(
     "a feature that is missing, infinite or not a number", "Fill those cells, or remove the rows."

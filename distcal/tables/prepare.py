@@ -17,9 +17,9 @@ from distcal.options import Options
 from distcal.solvers.engine import Scores
 from distcal.tables.check import Checked, check
 from distcal.tables.columns import Columns
-from distcal.tables.reconcile import reconcile
 from distcal.tables.source import Table
-from distcal.tables.targets import Targets
+from distcal.tables.totals.reconcile import reconcile
+from distcal.tables.totals.targets import Targets
 
 
 @dataclass(frozen=True)

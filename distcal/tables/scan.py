@@ -15,9 +15,9 @@ from distcal.tables.columns import Columns
 from distcal.tables.faults import Cause, Faults
 from distcal.tables.numerals import parse_numbers
 from distcal.tables.source import Piece
-from distcal.tables.stratum_index import MOST_NAMED, StratumIndex
-from distcal.tables.targets import Key
 from distcal.tables.text import is_text, numbers_in
+from distcal.tables.totals.stratum_index import MOST_NAMED, StratumIndex
+from distcal.tables.totals.targets import Key
 
 _FIX = "Correct those rows or remove them."
 _MISSING = Cause("a score that is missing or not a number", _FIX, skippable=True)

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 from distcal.engines.sizing import even_spans
 from distcal.errors import InputError
 from distcal.storage import Location, for_each
-from distcal.tables.listing import Listed, list_files
-from distcal.tables.parquet_file import SUMMARY_NAME, is_output_part, opened_parquet
+from distcal.tables.formats.listing import Listed, list_files
+from distcal.tables.formats.parquet_file import SUMMARY_NAME, is_output_part, opened_parquet
 from distcal.tables.text import is_text
 from distcal.urls import Url
 

@@ -14,8 +14,8 @@ from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, Positions
 from distcal.tables.names import as_seen, folded, listed
 from distcal.tables.tags import tag
-from distcal.tables.targets import Key, Targets
 from distcal.tables.text import is_printable, is_text
+from distcal.tables.totals.targets import Key, Targets
 
 MOST_NAMED = 10
 

@@ -3,12 +3,12 @@
 from distcal.errors import InputError
 from distcal.options import Options
 from distcal.storage import PathName, locate, shown
-from distcal.tables.csv_source import CsvSource
-from distcal.tables.formats import format_of, permitted
-from distcal.tables.parquet_source import ParquetSource
-from distcal.tables.sheet_source import SheetSource
+from distcal.tables.formats.csv_source import CsvSource
+from distcal.tables.formats.detect import format_of, permitted
+from distcal.tables.formats.parquet_source import ParquetSource
+from distcal.tables.formats.sheet_source import SheetSource
+from distcal.tables.formats.stat_source import StatSource
 from distcal.tables.source import Source
-from distcal.tables.stat_source import StatSource
 
 
 def open_table(given: PathName, options: Options) -> Source:

@@ -12,7 +12,7 @@ from typing import Any
 from distcal.errors import InputError
 from distcal.storage import Location
 from distcal.tables import caps
-from distcal.tables.text_file import Record
+from distcal.tables.formats.text_file import Record
 
 # XML's errors are SyntaxErrors, whichever parser raises them.
 _DAMAGE = (

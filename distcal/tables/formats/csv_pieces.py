@@ -15,10 +15,10 @@ from distcal.errors import InputError
 from distcal.kernels.arrays import Integers
 from distcal.storage import Location
 from distcal.tables import caps
-from distcal.tables.csv_records import Records, find_records, without_blanks
+from distcal.tables.formats.csv_records import Records, find_records, without_blanks
+from distcal.tables.formats.text_file import UTF8, undecodable
 from distcal.tables.numerals import Mark
 from distcal.tables.tags import tagged
-from distcal.tables.text_file import UTF8, undecodable
 
 
 @dataclass(frozen=True)

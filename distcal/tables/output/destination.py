@@ -14,10 +14,10 @@ from typing import Any, Literal
 
 from distcal.errors import InputError, ResourceError
 from distcal.storage import Location, entries, for_each, move, write_bytes
-from distcal.tables import reach
-from distcal.tables.folders import require_writable, temporary_folder, within
-from distcal.tables.listing import list_files
-from distcal.tables.parquet_file import SUMMARY_NAME, is_output_part
+from distcal.tables.formats.listing import list_files
+from distcal.tables.formats.parquet_file import SUMMARY_NAME, is_output_part
+from distcal.tables.output import reach
+from distcal.tables.output.folders import require_writable, temporary_folder, within
 
 _LITTER = ("_SUCCESS", ".*.crc", ".DS_Store")  # that other programs leave in a folder
 

@@ -14,9 +14,9 @@ from distcal.tables.columns import Columns, is_numeric
 from distcal.tables.scan import Scan, as_matrix
 from distcal.tables.skipping import Losses
 from distcal.tables.source import Piece, Table
-from distcal.tables.stratum_index import MOST_NAMED
-from distcal.tables.targets import Targets, describe
 from distcal.tables.text import is_text
+from distcal.tables.totals.stratum_index import MOST_NAMED
+from distcal.tables.totals.targets import Targets, describe
 
 _WEIGHT_NAME = re.compile(r"weight|wgt|^wt|wt$", re.IGNORECASE)
 _WITH_SKIPPED = "counts with the skipped rows"

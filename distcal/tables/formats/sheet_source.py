@@ -7,14 +7,14 @@ from typing import IO
 from distcal.errors import InputError
 from distcal.options import Options
 from distcal.storage import Location
-from distcal.tables import header
-from distcal.tables.csv_pieces import CsvPiece, Layout, Splitter, write_rows
+from distcal.tables.formats import header
+from distcal.tables.formats.csv_pieces import CsvPiece, Layout, Splitter, write_rows
+from distcal.tables.formats.spool import Spooled
+from distcal.tables.formats.text_file import Record
+from distcal.tables.formats.workbook import Typed, Workbook, open_workbook
 from distcal.tables.names import folded, listed
 from distcal.tables.numerals import is_doubtful, is_numeral
-from distcal.tables.spool import Spooled
 from distcal.tables.tags import tag, tagged
-from distcal.tables.text_file import Record
-from distcal.tables.workbook import Typed, Workbook, open_workbook
 
 
 class SheetSource:

@@ -18,7 +18,7 @@ from distcal.storage import Location, written_whole
 from distcal.tables import text
 from distcal.tables.check import Checked
 from distcal.tables.columns import Columns
-from distcal.tables.destination import Kind
+from distcal.tables.output.destination import Kind
 from distcal.tables.source import Piece, Table, read_piece
 from distcal.tables.tags import for_output, tag
 

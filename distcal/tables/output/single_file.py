@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from distcal.errors import InputError
 from distcal.storage import Location, PathName, locate, storage_errors, written_whole
-from distcal.tables.folders import require_writable, within
+from distcal.tables.output.folders import require_writable, within
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.tables import caps, header
-from distcal.tables.header import Recognise, Row, extent, filled
+from distcal.tables import caps
+from distcal.tables.formats import header
+from distcal.tables.formats.header import Recognise, Row, extent, filled
+from distcal.tables.formats.text_file import Record
 from distcal.tables.names import Names, as_seen, folded, is_total, listed, without_prefix
-from distcal.tables.targets import Key
 from distcal.tables.text import plain_cell
-from distcal.tables.text_file import Record
+from distcal.tables.totals.targets import Key
 
 _FOOTNOTE = re.compile(r"(?i)\s*((sources?|notes?|n\.?b)\b|[*#†`]|.*: )")
 _NO_VALUE = re.compile(r"(?i)\W*(n/?a|nan|null|none|inf|infinity|x)?\W*$|#")

@@ -15,7 +15,7 @@ from distcal.errors import InputError
 from distcal.options import Options
 from distcal.storage import Location
 from distcal.tables import caps
-from distcal.tables.header import SEARCHED_ROWS, Recognise, filled, find_header
+from distcal.tables.formats.header import SEARCHED_ROWS, Recognise, filled, find_header
 from distcal.tables.numerals import Mark
 
 UTF8 = "utf-8-sig"

@@ -14,8 +14,8 @@ from distcal.engines.runner import Runner
 from distcal.engines.workers import Workers
 from distcal.errors import InputError
 from distcal.storage import Location, written_whole
-from distcal.tables.folders import temporary_folder
-from distcal.tables.listing import digest
+from distcal.tables.formats.listing import digest
+from distcal.tables.output.folders import temporary_folder
 
 OUTPUT, CHECKPOINT = "the output", "the checkpoint"
 _MOST_BYTES_COMPARED = 1 << 22

@@ -13,11 +13,11 @@ import pyarrow as pa
 from distcal.errors import InputError
 from distcal.options import Options
 from distcal.storage import Location
-from distcal.tables import header
-from distcal.tables.csv_pieces import CsvPiece, Layout, Splitter, write_rows
-from distcal.tables.spool import Spooled
+from distcal.tables.formats import header
+from distcal.tables.formats.csv_pieces import CsvPiece, Layout, Splitter, write_rows
+from distcal.tables.formats.spool import Spooled
+from distcal.tables.formats.text_file import UTF8, TextFile
 from distcal.tables.tags import tagged
-from distcal.tables.text_file import UTF8, TextFile
 
 _BLOCK_BYTES = 1 << 22
 _GZIP_RATIO = 3  # about what digits shrink by

@@ -11,15 +11,20 @@ from distcal.errors import InputError
 from distcal.options import Options
 from distcal.storage import Location, PathName, locate, shown
 from distcal.tables import caps
-from distcal.tables.formats import format_of
-from distcal.tables.header import SEARCHED_ROWS, given_mark, score_header
+from distcal.tables.formats.detect import format_of
+from distcal.tables.formats.header import SEARCHED_ROWS, given_mark, score_header
+from distcal.tables.formats.text_file import Record, TextFile
+from distcal.tables.formats.workbook import Typed, Workbook, open_workbook
 from distcal.tables.names import folded, is_total, listed
 from distcal.tables.numerals import Mark, first_mark, is_doubtful, is_numeral, parse_numbers
-from distcal.tables.target_rows import Entry, read_entries, require_few_strata, targets_header
-from distcal.tables.targets import Doubt, Targets
-from distcal.tables.text_file import Record, TextFile
-from distcal.tables.total_rows import Figure, without_sums
-from distcal.tables.workbook import Typed, Workbook, open_workbook
+from distcal.tables.totals.target_rows import (
+    Entry,
+    read_entries,
+    require_few_strata,
+    targets_header,
+)
+from distcal.tables.totals.targets import Doubt, Targets
+from distcal.tables.totals.total_rows import Figure, without_sums
 
 
 def read_targets(

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 
 from distcal.errors import InputError
 from distcal.storage import Location
-from distcal.tables.parquet_source import ParquetSource
+from distcal.tables.formats.parquet_source import ParquetSource
+from distcal.tables.formats.spool import Spooled
 from distcal.tables.source import Piece
-from distcal.tables.spool import Spooled
 from distcal.tables.tags import tagged
 
 Program = Literal["Stata", "SPSS"]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from distcal.errors import InputError
 from distcal.tables.names import Names, is_plain_total, is_total
-from distcal.tables.target_rows import Entry
-from distcal.tables.targets import Key
+from distcal.tables.totals.target_rows import Entry
+from distcal.tables.totals.targets import Key
 
 
 class Figure(NamedTuple):

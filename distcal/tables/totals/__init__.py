@@ -1,0 +1,1 @@
+"""The targets: reading them, and fitting them to a table."""
