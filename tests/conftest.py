@@ -1,4 +1,3 @@
-import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,6 @@ from tests import samples
 from tests.processes import dask_cluster
 
 SHARED = Path(__file__).parents[2] / "shared"
-
-# A stray s3:// path must not send a test, or a process that it starts, looking for credentials.
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture(scope="session")

@@ -61,16 +61,27 @@ def test_the_demo_runs_when_installed_from_git(tmp_path):
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.org"]
     for step in ["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]:
         subprocess.run([*git, *step], check=True)
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site]
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        site,
+    ]
     subprocess.run([*install, f"git+{repository.as_uri()}"], check=True)
     shutil.rmtree(repository)
 
-    environment = {**os.environ, "PYTHONPATH": str(site)}
+    environment = {**os.environ, "PYTHONPATH": str(site), "NUMBA_DISABLE_JIT": "1"}  # for speed
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     demo = [site / "bin" / "distcal", "demo", "--keep", "kept"]
     done = subprocess.run(demo, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "converged: 500 rows, 3 classes, qp on Dask" in done.stdout
-    assert list(site.rglob("*.nbi")), "the installed copy, not the checkout, must have run"
+    assert list(site.rglob("*.pyc")), "the installed copy, not the checkout, must have run"
     assert (
         distcal("verify calibrated.csv --targets anes96.targets.csv", tmp_path / "kept").returncode
         == 0

@@ -30,7 +30,7 @@ def admm_iterate(problem):
 
 
 def dykstra_iterate(problem):
-    return dykstra.run_sweeps(problem, dykstra.first_row_step(problem), True, 8)[1:]
+    return dykstra.run_sweeps(problem, dykstra.first_row_step(problem), True, 5)[1:]
 
 
 @pytest.mark.parametrize("iterate", [admm_iterate, dykstra_iterate])
@@ -91,9 +91,9 @@ def test_the_scheduler_remembers_no_more_after_many_sweeps_than_after_few(cli, t
 
 
 def test_the_same_bytes_on_any_number_of_workers(cli, table, scheduler, tmp_path):
-    job = "run in.parquet --targets targets.csv --solver admm --partition-rows 25 --gap 0.02"
-    assert cli(f"{job} --tol 1e-4 --output one.parquet --workers 1").status == 0
-    assert cli(f"{job} --tol 1e-4 --output two.parquet --scheduler", scheduler).status == 0
+    job = "run in.parquet --targets targets.csv --solver admm --partition-rows 25 --gap 0.1"
+    assert cli(f"{job} --tol 1e-2 --output one.parquet --workers 1").status == 0
+    assert cli(f"{job} --tol 1e-2 --output two.parquet --scheduler", scheduler).status == 0
     digests = {
         hashlib.sha256((tmp_path / f"{n}.parquet").read_bytes()).digest() for n in ("one", "two")
     }

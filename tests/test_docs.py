@@ -13,9 +13,10 @@ import psutil
 import pytest
 
 from tests.processes import wait_until
-from tests.tools import CHECKOUT, activated, with_descendants
+from tests.tools import CHECKOUT, activated, succeeds, with_descendants
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+DEMO = "distcal demo --keep demo"
 FENCE = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 
 # Each reads the names of blocks, runs them, and marks those that succeed.
@@ -33,7 +34,8 @@ READERS = {
 }
 
 
-def follow(page, tmp_path):
+def follow(page, tmp_path, demo=None):
+    """`demo` is what that command has already made, for the pages that begin with it."""
     text, log = page.read_text(encoding="utf-8"), tmp_path / "log"
     (folder := tmp_path / "reader").mkdir()
     with ExitStack() as stack:
@@ -49,7 +51,8 @@ def follow(page, tmp_path):
             place = f"{page.name}:{len(text[: fence.start()].splitlines()) + 1}"
             assert fence[1] not in ("bash", "shell", "py"), f"{place}: use sh, python or console"
             if fence[1] in readers:
-                (block := tmp_path / place).write_text(textwrap.dedent(fence[2]), encoding="utf-8")
+                code = textwrap.dedent(fence[2]).replace(f"{DEMO}\n", f"cp -r '{demo}' demo\n")
+                (block := tmp_path / place).write_text(code, encoding="utf-8")
                 assert runs(readers[fence[1]], block), f"{place} failed:\n{log.read_text()[-4000:]}"
     return folder
 
@@ -61,9 +64,16 @@ def runs(reader, block):
     return done.exists()
 
 
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    succeeds(DEMO.split(), cwd=(folder := tmp_path_factory.mktemp("demo")))
+    assert "The totals are met" in (folder / "demo" / "distcal-demo.html").read_text("utf-8")
+    return folder / "demo"
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_s_commands_run(page, tmp_path):
-    follow(page, tmp_path)
+def test_a_page_s_commands_run(page, tmp_path, demo):
+    follow(page, tmp_path, demo)
 
 
 def page_of(tmp_path, *blocks):

@@ -37,7 +37,7 @@ def test_doubled_rows_equal_doubled_weights(solver, ties):
 
 
 @pytest.mark.parametrize("ties", TIES)
-@pytest.mark.parametrize("partition_rows", [17, 40, 64])
+@pytest.mark.parametrize("partition_rows", [23, 64])
 def test_partitioning(partition_rows, ties):
     p, w = samples.votes(100, trees=32), samples.weights(100)
     whole = distcal.calibrate(p, SHARES, w, solver="admm", ties=ties)

@@ -19,7 +19,7 @@ TABLES = {
     "softmax 300x10": lambda: samples.softmax(300, 10, 1),
     "softmax 300x3": lambda: samples.softmax(300, 3, 2),
     "confident 120x6": lambda: samples.softmax(120, 6, 3, scale=4),
-    "votes 300x10": lambda: samples.votes(300, 10, 4, trees=64),
+    "votes 300x10": lambda: samples.votes(300, 10, 4, trees=512),
     "votes 150x4": lambda: samples.votes(150, 4, 5),
     "votes 40x2": lambda: samples.votes(40, 2, 6),
 }

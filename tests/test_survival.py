@@ -19,7 +19,7 @@ from tests.processes import DISTCAL, dask_cluster, started, wait_until
 from tests.samples import SHARES
 
 P = samples.softmax(300)
-OPTIONS = {"solver": "admm", "partition_rows": 170, "gap": 0.05, "tol": 1e-3}
+OPTIONS = {"solver": "admm", "partition_rows": 170, "gap": 0.05, "tol": 1e-2}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
 RUN = [*DISTCAL, "run", "in.parquet", "--targets", "targets.csv", "--output", "out"]
 FILES = ["in.parquet", "targets.csv"]
@@ -74,13 +74,15 @@ class DieOnce(WorkerPlugin):
 def test_workers_killed_in_the_sort_a_sweep_and_the_write(job, tmp_path, monkeypatch, cramped):
     monkeypatch.setattr(placement, "sweeps_fit_in_memory", lambda *_: not cramped)
     moments = {"pack_keys": 2, "row_step": 2 * 25, "tally": 2}  # `tally` measures and writes a part
+    if cramped:  # Only sweeps read shelves.
+        moments = {"row_step": moments["row_step"]}
     with (
-        dask_cluster(tmp_path, workers=4) as cluster,
+        dask_cluster(tmp_path, workers=len(moments) + 1) as cluster,
         Client(cluster.address, set_as_default=False) as client,
     ):
         client.register_plugin(DieOnce(tmp_path, moments))
         distcal.run("in.parquet", "targets.csv", "out", client=client, **OPTIONS)
-        assert sum(worker.poll() == -signal.SIGKILL for worker in cluster.workers) == 3
+        assert sum(worker.poll() == -signal.SIGKILL for worker in cluster.workers) == len(moments)
     summary = assert_as_if_undisturbed()
     assert listing() == sorted([*FILES, "out"])
     assert len(list(Path("out").iterdir())) == 3

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distcal.kernels.arrays import Vector
+from distcal.kernels.arrays import Vector, compiled
 from distcal.kernels.bands import Crossings, Cuts
-from distcal.kernels.floors import fit_above
-from distcal.kernels.order import Chain
+from distcal.kernels.floors import pool_above
 
 _INERTIA = 1e-40  # the mass that holds a cut in place when no value crosses it
 _SETTLED = 1e-14
@@ -29,14 +28,18 @@ def first_cuts(band_sums: NDArray[np.float64]) -> Cuts:
     return cuts
 
 
+@compiled
 def newton_step(cuts: Cuts, crossings: Crossings) -> Cuts:
     """Each cut moves to the mean of the values that cross it, and PAV keeps the cuts in order."""
     stepped = cuts.copy()
-    for own, (mass, total) in zip(stepped, crossings.transpose(0, 2, 1), strict=True):
-        finite = np.flatnonzero(np.isfinite(own)).astype(np.uint32)
-        means = np.divide(total, mass, out=own.copy(), where=mass > 0)
-        floors = np.full(len(finite), -np.inf)
-        fit_above(means, Chain.along(finite), mass[finite] + _INERTIA, floors, own)
+    for j in range(len(cuts)):
+        count = np.count_nonzero(np.isfinite(cuts[j]))
+        means, masses = np.empty(count), np.empty(count)
+        for k in range(count):
+            mass, total = crossings[j, k + 1, 0], crossings[j, k + 1, 1]
+            means[k], masses[k] = total / mass if mass > 0 else cuts[j, k + 1], mass + _INERTIA
+        places = np.arange(1, count + 1).astype(np.uint32)
+        pool_above(means, places, masses, np.full(count, -np.inf), stepped[j])
     return stepped
 
 

@@ -13,11 +13,11 @@ def fit_above(
     """As `fit_chain`. `floors` are in the chain's order, and equal within a tie."""
     ranked = np.empty(len(chain.order))
     order, mass = gather(values, chain, ranked_mass, ranked)
-    return Blocks(*_fit_above(ranked, order, mass, floors, out))
+    return Blocks(*pool_above(ranked, order, mass, floors, out))
 
 
 @compiled
-def _fit_above(
+def pool_above(
     ranked: Vector, order: Positions, mass: Vector, floors: Vector, out: Vector
 ) -> tuple[Vector, Vector, Vector]:
     """A pooled block takes the highest floor of its members, so clipping PAV's fit will not do."""
