@@ -5,16 +5,14 @@ from typing import cast
 import numpy as np
 
 from distcal.engines.partitions import Partitions
-from distcal.engines.runner import Ref
 from distcal.engines.shelf import Shelf
 from distcal.errors import CertificateError
 from distcal.kernels.arrays import Matrix, Vector
-from distcal.kernels.band_cuts import Search, first_cuts, newton_step
+from distcal.kernels.band_cuts import Search, first_cuts
 from distcal.kernels.bands import Bands, Crossings, Cuts, add_crossings, band_sums, clip_to_bands
 from distcal.kernels.threads import spread
 from distcal.solvers.engine import Chunked
 
-_STEPS_PER_SWEEP = 2  # These take as few sweeps as exact cuts do. One takes up to five times more.
 _MOST_STEPS = 2_000
 
 
@@ -24,38 +22,24 @@ class BandProjection:
     ) -> None:
         self._bands, self._count, self._exact = bands, count, exact
         self._mass = shelf.keep(cast(Partitions[Vector], mass), self)
-        self._cuts: Ref[Cuts] | None = None
+        self._cuts: Cuts | None = None
         """The last call's, where the next begins."""
 
     def __call__(self, given: Chunked[Matrix]) -> Chunked[Matrix]:
-        values = cast(Partitions[Matrix], given).kept()
-        call = values.runner.call
-        if self._cuts is None or self._exact:
-            cuts = call(np.asarray, self._settled(values))
-        else:
-            cuts = self._cuts
-            for _ in range(_STEPS_PER_SWEEP):
-                cuts = call(newton_step, cuts, self._crossings(values, cuts))
-        self._cuts = cuts
-        return values.map(_clipped, self._bands, cuts)
-
-    def _settled(self, values: Partitions[Matrix]) -> Cuts:
-        if self._cuts is None:
-            cuts = first_cuts(values.sum(band_sums, self._bands, self._mass, self._count).get())
-        else:
-            cuts = self._cuts.get()
+        values, own = cast(Partitions[Matrix], given).kept(), (self._bands, self._mass)
+        exact, cuts = self._exact or self._cuts is None, self._cuts
+        if cuts is None:
+            cuts = first_cuts(values.sum(band_sums, *own, self._count).get())
         search = Search(cuts, cuts)
-        while not search.settled:
+        while not (search.settled if exact else search.nearly_settled):
             if search.steps > _MOST_STEPS:
                 raise CertificateError(
                     "The cuts between bands did not settle. This is a bug in distcal; please "
                     "report it."
                 )
-            search = search.advanced(self._crossings(values, search.trial).get())
-        return search.trial
-
-    def _crossings(self, values: Partitions[Matrix], cuts: Cuts | Ref[Cuts]) -> Ref[Crossings]:
-        return values.sum(_crossings, self._bands, self._mass, cuts)
+            search = search.advanced(values.sum(_crossings, *own, search.trial).get())
+        self._cuts = search.trial
+        return values.map(_clipped, self._bands, self._cuts)
 
 
 def _crossings(values: Matrix, bands: Bands, mass: Vector, cuts: Cuts) -> Crossings:

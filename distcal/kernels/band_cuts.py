@@ -11,6 +11,7 @@ from distcal.kernels.floors import pool_above
 
 _INERTIA = 1e-40  # the mass that holds a cut in place when no value crosses it
 _SETTLED = 1e-14
+_SLOWED = 0.03
 _PLAIN_STEPS = 12
 
 
@@ -53,18 +54,30 @@ class Search(NamedTuple):
     base: Cuts
     steps: int = 0
     settled: bool = False
+    gains: tuple[Vector, ...] = ()
+    """What the first step and the last expected to save, in each class."""
+
+    @property
+    def nearly_settled(self) -> bool:
+        """Enough for a sweep. A fixed two steps can stall ADMM once its penalties are large."""
+        slowed = len(self.gains) == 2 and (self.gains[1] <= _SLOWED * self.gains[0]).all()
+        return bool(self.settled or slowed or self.steps == _PLAIN_STEPS)
 
     def advanced(self, crossings: Crossings) -> "Search":
         """Given the crossings at `trial`."""
         trial, stepped = self.trial, newton_step(self.trial, crossings)
         at, mass, total = _finite(trial), crossings[..., 0], crossings[..., 1]
-        moving = (np.abs(_finite(stepped) - at) > _SETTLED * (1 + np.abs(at))).any(axis=1)
+        move, noise = _finite(stepped) - at, _SETTLED * (1 + np.abs(at))
+        moving, gain = (np.abs(move) > noise).any(axis=1), (mass * move**2).sum(axis=1)
         if not moving.any():
             return Search(trial, trial, self.steps, True)
+        gains = (*self.gains[:1], gain * moving)
+        if self.steps < _PLAIN_STEPS:
+            return Search(stepped, trial, self.steps + 1, gains=gains)
         way = at - _finite(self.base)
         slope: Vector = ((mass * at - total) * way).sum(axis=1)
-        negligible = (np.abs(way) <= _SETTLED * (1 + np.abs(at))).all(axis=1)
-        halve = (moving & (slope > 0) & ~negligible & (self.steps >= _PLAIN_STEPS))[:, None]
+        negligible = (np.abs(way) <= noise).all(axis=1)
+        halve = (moving & (slope > 0) & ~negligible)[:, None]
         onward = np.where(moving[:, None], stepped, trial)
         return Search(
             np.where(halve, self.base / 2 + trial / 2, onward),
