@@ -96,3 +96,39 @@ def test_a_plan_says_that_the_output_would_be_reused(table):
     run()
     plan = distcal.plan("in.parquet", "targets.csv", "out", reuse=True)
     assert "would be reused" in plan.warnings[0]
+
+
+def test_another_runs_copy_of_the_summary_is_not_left_to_stand_for_the_output(table):
+    run(summary="s.json", weight="w")
+    second = run(overwrite=True)
+    with pytest.raises(distcal.InputError, match=r"s\.json exists"):
+        run(summary="s.json")
+    with pytest.raises(distcal.InputError, match="would change the input"):
+        run(summary="targets.csv", overwrite=True)
+    assert "Reused" in run(summary="s.json", overwrite=True).warnings[0]
+    assert distcal.Summary.read("s.json") == second
+
+
+def test_the_record_of_a_failed_attempt_goes_when_the_output_is_reused(table):
+    run()
+    run(min_spread=1, overwrite=True)
+    assert distcal.Summary.read("out.summary.json").status == "flattened"
+    run()
+    assert not Path("out.summary.json").exists()
+
+
+def test_a_report_is_kept_only_if_it_is_of_the_reused_output(table):
+    table.assign(truth=["a", "b"] * 30).to_parquet("in.parquet")
+    run(report="r.html")
+    before, page = everything(), Path("r.html").read_text()
+    run(report="r.html", overwrite=True)
+    assert everything() == before
+
+    run(report="r.html", label="truth", overwrite=True)
+    assert Path("r.html").read_text().count("Brier") > page.count("Brier")
+    run(report="r.html", min_spread=1, overwrite=True)  # which writes no output
+    failed = Path("r.html").read_text()
+    with pytest.raises(distcal.InputError, match=r"r\.html exists"):
+        run(report="r.html")
+    assert "Reused" in run(report="r.html", overwrite=True).warnings[0]
+    assert Path("r.html").read_text().count("flattened") < failed.count("flattened")

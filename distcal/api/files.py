@@ -10,7 +10,7 @@ from distcal.api.job_request import JobRequest
 from distcal.api.pipeline import Job
 from distcal.api.planning import Plan, make_plan
 from distcal.api.reporting import Reporter
-from distcal.api.reuse import finished_summary, job_digest, job_key
+from distcal.api.reuse import finished_summary, is_report_of, job_digest, job_key, report_mark
 from distcal.api.side_file import side_file
 from distcal.api.summary import Summary
 from distcal.api.verification import written_job
@@ -23,6 +23,7 @@ from distcal.tables.output import checkpoint as checkpoints
 from distcal.tables.output import reach
 from distcal.tables.output.destination import Destination
 from distcal.tables.output.folders import require_writable, within
+from distcal.tables.output.single_file import SingleFile
 from distcal.tables.output.write import Writer
 from distcal.tables.text import require_csv_can_hold
 
@@ -57,17 +58,14 @@ def run(
         destination = Destination(locate(output), locate_if_given(summary), overwrite)
         identity = job_digest(request)
         stored = finished_summary(identity, destination) if reuse else None
-        reused = stored is not None and (stored.converged or keep_unconverged)
-        page = side_file(
-            report, "--report", ".html", overwrite or reused, [input, targets, output, summary]
-        )
+        stored = stored if stored and (stored.converged or keep_unconverged) else None
+        page = _report_to_write(report, label, stored, destination, [input, targets, summary])
         reporter = Reporter(progress, label if report else None)
-        if stored is not None and reused:
-            if destination.summary is not None and not destination.summary.exists():
-                destination.write_summary(stored.to_json())
-            if page is not None and not page.path.exists():
+        if stored is not None:
+            destination.renew_outer_summary(stored.to_json(), _inputs(request, targets))
+            if page is not None:
                 with written_job(output, targets, options, progress) as (job, q):
-                    page.write(reporter.page(job, q, stored).encode())
+                    page.write(reporter.page(job, q, stored).encode() + report_mark(stored, label))
             note = f"Reused {shown(output)}, which was made from the same input and options."
             return replace(stored, output=shown(output), warnings=[note, *stored.warnings])
         _check_paths(request, targets, destination, saved)
@@ -92,7 +90,7 @@ def run(
         else:
             destination.publish(staged, result.to_json())
         if page is not None:  # last, so that its failure cannot lose the result
-            page.write(reporter.page(job, q, result).encode())
+            page.write(reporter.page(job, q, result).encode() + report_mark(result, label))
         return result
 
 
@@ -116,12 +114,11 @@ def plan(
         request = JobRequest.with_targets(input, targets, options)
         destination = Destination(locate(output), locate_if_given(summary), overwrite)
         stored = finished_summary(job_digest(request), destination) if reuse else None
-        if stored is not None and stored.converged:
+        stored = stored if stored and stored.converged else None
+        _report_to_write(report, label, stored, destination, [input, targets, summary])
+        if stored is not None:
             destination = replace(destination, overwrite=True)
             notes.append(f"{shown(output)} would be reused, so none of this would run.")
-        side_file(
-            report, "--report", ".html", destination.overwrite, [input, targets, output, summary]
-        )
         _check_paths(request, targets, destination, saved)
     with (
         storage_errors(),
@@ -141,13 +138,30 @@ def _plan(job: Job, request: JobRequest, destination: Destination) -> Plan:
     return make_plan(job, request.source, destination, scratch)
 
 
+def _report_to_write(
+    report: PathName | None,
+    label: str | None,
+    reused: Summary | None,
+    destination: Destination,
+    others: list[Any],
+) -> SingleFile | None:
+    if report is None or (reused and is_report_of(reused, label, locate(report))):
+        return None
+    if within(locate(report), destination.output):
+        raise InputError(f"--report {shown(report)} lies in the output. Choose a path outside it.")
+    return side_file(report, "--report", ".html", destination.overwrite, others)
+
+
+def _inputs(request: JobRequest, targets: Any) -> list[Location]:
+    return [request.path, *([locate(targets)] if isinstance(targets, str | os.PathLike) else [])]
+
+
 def _check_paths(
     request: JobRequest, targets: Any, destination: Destination, checkpoint: Location | None
 ) -> None:
     source = request.source
     require_results_absent(source.name, source.schema.names, request.columns)
-    targets_file = [locate(targets)] if isinstance(targets, str | os.PathLike) else []
-    destination.require_free([request.path, *targets_file])
+    destination.require_free(_inputs(request, targets))
     if destination.kind == "csv":
         require_csv_can_hold(source.schema)
     for flag, folder in ("--checkpoint", checkpoint), ("--scratch", request.scratch):

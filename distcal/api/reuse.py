@@ -39,3 +39,13 @@ def finished_summary(job: str, destination: Destination) -> Summary | None:
     if not key.startswith(job) or not destination.output.exists():
         return None
     return Summary(**stored) if key == job_key(job, destination.output) else None
+
+
+def report_mark(summary: Summary, label: str | None) -> bytes:
+    """A report's last line, which says what it is a report of."""
+    subject = hashlib.sha256(json.dumps([summary.job_key, label]).encode()).hexdigest()[:32]
+    return f"\n<!-- {subject} -->\n".encode()
+
+
+def is_report_of(summary: Summary, label: str | None, report: Location) -> bool:
+    return report.is_file() and report.read_bytes().endswith(report_mark(summary, label))

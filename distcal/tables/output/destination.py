@@ -20,6 +20,8 @@ from distcal.tables.output import reach
 from distcal.tables.output.folders import require_writable, temporary_folder, within
 
 _LITTER = ("_SUCCESS", ".*.crc", ".DS_Store")  # that other programs leave in a folder
+# Any of these would be a folder of Parquet, under a name that promises something else.
+_UNWRITTEN = (".xlsx", ".xls", ".dta", ".sav", ".zsav", ".tsv", ".txt", ".json", ".gz", ".zip")
 
 Kind = Literal["parquet", "csv", "folder"]
 
@@ -37,24 +39,14 @@ class Destination:
 
     def require_free(self, inputs: Sequence[Location]) -> None:
         """Refuse, before any work, what could not or should not be written afterwards."""
-        outer = self._outer_summary
-        for written in (self.output, outer):
-            require_writable(written)
-            for read in inputs:
-                if within(read, written) or within(written, read):
-                    raise InputError(
-                        f"Writing {written} would change the input {read}. Choose another path."
-                    )
-        if within(outer, self.output):
+        if self.output.suffix.lower() in _UNWRITTEN:
             raise InputError(
-                f"--summary {outer} lies in the output. Choose a path outside it; an output "
-                f"folder has its own {SUMMARY_NAME} in any case."
+                f"{self.output} is named as a kind of file that distcal does not write. Give "
+                "--output a name that ends in .csv or .parquet, or a plain name for a folder."
             )
+        _require_apart(self.output, inputs)
         self._require_output_replaceable()
-        if outer.is_dir():
-            raise InputError(f"{outer} is a folder. Give --summary the path of a file.")
-        if outer.exists() and not self.overwrite and not _records_no_output(outer):
-            raise InputError(f"{outer} exists. Add --overwrite, or choose another --summary.")
+        self._require_summary_free(inputs)
 
     @contextmanager
     def staging(self, job: Location | None = None) -> Iterator[Location]:
@@ -89,6 +81,16 @@ class Destination:
     def write_summary(self, summary: str) -> None:
         self._outer_summary.parent.mkdir(parents=True, exist_ok=True)
         write_bytes(self._outer_summary, summary.encode())
+
+    def renew_outer_summary(self, summary: str, inputs: Sequence[Location]) -> None:
+        """An output is being reused, so no other run's record may stand for it."""
+        outer = self._outer_summary
+        if self.summary is None:
+            if _records_no_output(outer):
+                outer.unlink()
+        elif _read(outer) != json.loads(summary):
+            self._require_summary_free(inputs)
+            self.write_summary(summary)
 
     def stored_summary(self) -> dict[str, Any] | None:
         """The record that an earlier run left with the output."""
@@ -126,6 +128,19 @@ class Destination:
         parts = [entry for entry in entries(output) if not _is_named(entry, _LITTER)]
         return all(for_each(is_output_part, parts, at=output))
 
+    def _require_summary_free(self, inputs: Sequence[Location]) -> None:
+        outer = self._outer_summary
+        _require_apart(outer, inputs)
+        if within(outer, self.output):
+            raise InputError(
+                f"--summary {outer} lies in the output. Choose a path outside it; an output "
+                f"folder has its own {SUMMARY_NAME} in any case."
+            )
+        if outer.is_dir() or within(self.output, outer):
+            raise InputError(f"{outer} is a folder. Give --summary the path of a file.")
+        if outer.exists() and not self.overwrite and not _records_no_output(outer):
+            raise InputError(f"{outer} exists. Add --overwrite, or choose another --summary.")
+
     def _require_output_replaceable(self) -> None:
         output, as_folder = self.output, self.kind == "folder"
         if not output.exists() or (as_folder and output.is_dir() and not entries(output)):
@@ -138,6 +153,15 @@ class Destination:
             raise InputError(
                 f"{output} holds something other than an earlier output of this kind, so "
                 "--overwrite will not delete it. Remove it yourself, or choose another --output."
+            )
+
+
+def _require_apart(written: Location, inputs: Sequence[Location]) -> None:
+    require_writable(written)
+    for read in inputs:
+        if within(read, written) or within(written, read):
+            raise InputError(
+                f"Writing {written} would change the input {read}. Choose another path."
             )
 
 
