@@ -22,7 +22,8 @@ def read_job(path: PathName, command: str = "run", /, **overrides: Any) -> dict[
     chosen = TABLE_COMMANDS[command]
     settings = JobFile.read(path, TABLE_COMMANDS).settings_for(chosen)
     known, context = parameters(chosen), click.Context(chosen)
-    keywords, set_here = {}, [name for name, value in overrides.items() if value is not None]
+    set_here = {name: value for name, value in overrides.items() if value is not None}
+    keywords = {}
     for name, value in without_rivals(settings, set_here).items():
         try:
             keywords[name] = known[name].process_value(context, value)

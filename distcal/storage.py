@@ -27,7 +27,10 @@ def locate(path: PathName | Location) -> Location:
     if isinstance(path, Url):
         return path
     text = os.fspath(path).removeprefix("file://")
-    return Url.parse(text) if "://" in text else Path(text).resolve()
+    if "://" in text:
+        return Url.parse(text)
+    # A `Path` would raise RuntimeError for a name that only begins with ~, or a loop of links.
+    return Path(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111
 
 
 def locate_if_given(path: PathName | None) -> Location | None:

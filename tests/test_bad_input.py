@@ -132,6 +132,10 @@ def test_bad_files(refused, content, expected):
         ("--output in.csv/out", ["not a writable folder"]),
         ("--summary targets.csv --overwrite", ["would change the input"]),
         ("--summary out/_summary.json", ["lies in the output"]),
+        ("--report out/report.html", ["lies in the output"]),
+        ("--output out.xlsx", ["does not write", ".csv or .parquet"]),
+        ("--output out.csv.gz", ["does not write"]),
+        ("--output new/out.csv --summary new", ["is a folder"]),
         ("--encoding klingon", ["--encoding must be"]),
         ("--separator ab", ["--separator must be"]),
         ("--by class", ["other names"]),
@@ -140,6 +144,11 @@ def test_bad_files(refused, content, expected):
 )
 def test_bad_usage(refused, flags, expected):
     refused(f"{RUN} {flags}", *expected)
+
+
+def test_a_link_to_itself(refused):
+    Path("loop").symlink_to("loop")
+    refused(RUN.replace("in.parquet", "loop"), "loop does not exist")
 
 
 def test_bad_text_in_an_unused_column_is_found_before_solving(refused):

@@ -111,6 +111,41 @@ def test_no_other_command_takes_the_output_of_run(parsed):
     assert (arguments["overwrite"], arguments["parameters"]) == (False, {"bins": 20})
 
 
+def test_a_job_that_rakes_is_verified_as_one(cli, table):
+    Path("job.toml").write_text(JOB + 'method = "rake"')
+    assert cli("run --config job.toml").status == 0
+    assert cli("verify --config job.toml").status == 0
+    assert cli("verify --config job.toml --method project").status == 1
+
+
+def test_raking_and_relaxing_displace_each_other(parsed):
+    assert parsed(JOB + 'method = "rake"', "run --bands 5")["method"] == "project"
+    text = JOB + "bands = 5\ngap = 1e-3"
+    assert {"bands": None, "gap": None}.items() <= parsed(text, "run --method rake").items()
+    assert {"bands": 5, "gap": 1e-3}.items() <= parsed(text, "run --method project").items()
+
+
+def test_a_path_from_python_may_start_at_home(table, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    shutil.copy("in.csv", "~$in.csv")
+    distcal.run("~$in.csv", "targets.csv", "~/out.csv")
+    assert (Path("home/out.csv").exists(), Path("~").exists()) == (True, False)
+
+
+def test_an_empty_list_tries_nothing(parsed):
+    arguments = parsed(JOB + "[tradeoff]\ntry_slack = []\ntry_bands = [3, 5]", "tradeoff")
+    assert [arguments[f"try_{name}"] for name in ("slack", "bands", "penalty")] == [
+        [],
+        [3, 5],
+        None,
+    ]
+
+
+def test_labelled_rows_displace_the_model_of_fit_and_apply(parsed):
+    text = JOB + 'model = "m.json"\n[estimate-targets]\nlabelled = "l.csv"\noutput = "t.csv"'
+    assert parsed(text, "estimate-targets")["model"] is None
+
+
 def test_a_choice_keeps_its_companions(parsed):
     assert parsed(JOB + 'workers = 2\nmemory_limit = "1GB"', "run --workers 3")["memory_limit"]
     assert read_job("job.toml", workers=3)["memory_limit"] == "1GB"

@@ -21,22 +21,28 @@ Settings = dict[str, Any]
 
 # At the top level these are `run`'s alone, so that no other command writes over its results.
 _RUN_ONLY = {"output", "summary", "report", "overwrite", "method"}
+_ALSO_VERIFIED = {"output", "method"}  # `verify` checks what `run` wrote, and promised.
 
 _STARTED = {"workers", "memory_limit"}
 _JOINED = {"client", "scheduler", "scheduler_file"}
 _TLS = {"tls_ca_file", "tls_cert", "tls_key"}
 _RELAXED = {"bands", "slack", "penalty"}
+_SOURCES_OF_PRIORS = {"model", "labelled"}
+_IDLE_IN_RAKING = _RELAXED | {"solver", "momentum", "gap"}
 _DISPLACES = {
     **dict.fromkeys(_STARTED, _JOINED | _TLS),
     **dict.fromkeys(_JOINED, _JOINED | _STARTED),
-    **dict.fromkeys(_RELAXED, _RELAXED),
+    **dict.fromkeys(_RELAXED, _RELAXED | {"method"}),
+    **dict.fromkeys(_SOURCES_OF_PRIORS, _SOURCES_OF_PRIORS),
     "client": _JOINED | _STARTED | _TLS,
 }
 
 
-def without_rivals(settings: Settings, chosen: Collection[str]) -> Settings:
+def without_rivals(settings: Settings, chosen: Settings) -> Settings:
     """What still stands once a higher authority has set the `chosen` options."""
     displaced = set(chosen).union(*(_DISPLACES.get(name, ()) for name in chosen))
+    if chosen.get("method") == "rake":
+        displaced |= _IDLE_IN_RAKING
     return {name: value for name, value in settings.items() if name not in displaced}
 
 
@@ -81,19 +87,14 @@ class JobFile:
     def settings_for(self, command: click.Command) -> Settings:
         """Values as the command line would have given them, with paths made whole."""
         known, own = parameters(command), self.tables.get(command.name or "", {})
-        inherited = {
-            key: value
-            for key, value in self.shared.items()
-            if key in known
-            and (
-                command.name == "run"
-                or key not in _RUN_ONLY
-                or isinstance(known[key], click.Argument)  # `verify` reads what `run` wrote.
-            )
-        }
+        allowed = {"run": _RUN_ONLY, "verify": _ALSO_VERIFIED}.get(command.name or "", set())
+        offered = known.keys() - (_RUN_ONLY - allowed)
+        inherited = {key: value for key, value in self.shared.items() if key in offered}
         settings = without_rivals(inherited, own) | own
         return {
-            key: self._checked(known[key], value) for key, value in settings.items() if value != []
+            key: self._checked(known[key], value)
+            for key, value in settings.items()
+            if value != [] or key.startswith("try_")  # To try none is not the default.
         }
 
     def _checked(self, parameter: click.Parameter, value: Any) -> Any:

@@ -58,7 +58,8 @@ def require_writable(path: Location) -> None:
 
 def within(inner: Location, outer: Location) -> bool:
     if isinstance(inner, Path):
-        return isinstance(outer, Path) and inner.resolve().is_relative_to(outer.resolve())
+        real = os.path.realpath
+        return isinstance(outer, Path) and Path(real(inner)).is_relative_to(real(outer))
     return isinstance(outer, Url) and inner.is_relative_to(outer)
 
 
