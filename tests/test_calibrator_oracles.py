@@ -75,12 +75,16 @@ def test_ets_says_when_its_temperature_is_at_a_limit():
         fitted("ets", TRAIN._replace(p=10 * TRAIN.z), input_kind="logits")
 
 
-@pytest.mark.parametrize("method", ["vector", "matrix", "dirichlet"])
-def test_linear_maps_are_the_convex_optimum(method):
+@pytest.mark.parametrize(
+    ("method", "odir"),
+    [("vector", False), ("matrix", False), ("matrix", True), ("dirichlet", True)],
+)
+def test_linear_maps_are_the_convex_optimum(method, odir):
     W, b, off = cp.Variable((3, 3)), cp.Variable((1, 3)), 1 - np.eye(3)
     x, later, penalty, parameters = TRAIN.z, TEST.z, 0, {}
     if method == "dirichlet":
         x, later = np.log(TRAIN.p), np.log(TEST.p)
+    if odir:
         penalty = 0.3 * cp.sum_squares(cp.multiply(off, W)) + 0.05 * cp.sum_squares(b)
         parameters = {"off_diagonal_penalty": 0.3, "intercept_penalty": 0.05}
     diagonal = [cp.multiply(off, W) == 0] if method == "vector" else []

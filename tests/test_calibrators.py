@@ -86,6 +86,24 @@ def test_separable_rows_have_no_likeliest_fit(method):
         fitted(method, TRAIN._replace(y=TRAIN.p.argmax(axis=1)))
 
 
+def test_a_matrix_with_too_few_rows_names_the_penalty_that_gives_it_a_fit():
+    random = np.random.default_rng(0)
+    z = random.standard_normal((60, 12))
+    y = np.arange(60) % 12
+    z[np.arange(60), y] += 1.5
+    with pytest.raises(FitError, match=r"156 free terms.* all 60 .*off_diagonal_penalty=1"):
+        calibrators.MatrixScaling(input_kind="logits").fit(z, y)
+    penalised = calibrators.MatrixScaling(input_kind="logits", off_diagonal_penalty=1).fit(z, y)
+    assert 0.5 < nll(penalised.predict_proba(z), y) < nll(softmax(z, axis=1), y)
+
+
+def test_only_a_matrix_with_few_rows_for_each_free_term_has_a_note():
+    few = TRAIN.take(slice(100))
+    assert "100 labelled rows are few for 12 free terms" in fitted("matrix", few).notes_[0]
+    assert not fitted("matrix", TRAIN).notes_
+    assert not fitted("matrix", few, off_diagonal_penalty=1).notes_
+
+
 @pytest.mark.parametrize("method", ["vector", "matrix", "beta"])
 def test_one_separable_class_is_named(method):
     y = np.where(TRAIN.p[:, 2] > 0.9, 2, TRAIN.y % 2)

@@ -12,6 +12,8 @@ from distcal.calibrators.rows import Labelled, Rows, softmax
 from distcal.kernels.arrays import Matrix, Vector
 
 _MOST_CLASSES = 300  # `_whitening` holds several arrays of this many cubed.
+_ROWS_PER_TERM = 10  # the usual rule of thumb for a logistic regression
+_ADVICE = "Add rows, use vector, or set a penalty, such as --parameter off_diagonal_penalty=1."
 _ROUNDS = 10, 20, 40, 80  # iterations, after each of which the curvature is measured again
 
 
@@ -34,10 +36,13 @@ class LinearScaling(Calibrator):
         """`unbounded` is the part of the fitted logits that no penalty keeps from growing."""
         rivals = np.where(rows.outcomes == 1, -np.inf, unbounded).max(axis=0)
         if (rows.at_label(unbounded) > rivals).all():
-            raise optimise.separable()
+            raise self._separable(rows)
         self.coef_, self.intercept_ = coef, intercept
         separated = optimise.separated_classes(self._map(rows), rows)
         self.notes_ += optimise.overconfidence_notes(separated, rows)
+
+    def _separable(self, rows: Labelled) -> optimise.FitError:
+        return optimise.separable()
 
 
 class VectorScaling(LinearScaling):
@@ -57,24 +62,15 @@ class VectorScaling(LinearScaling):
         self._adopt(coef, shift - coef * mean, rows, slope[:, None] * x + shift[:, None])
 
 
-class MatrixScaling(LinearScaling):
-    """A full matrix on the logits, without a penalty. It needs many rows for each of J² terms."""
-
-    def _learn(self, rows: Labelled) -> None:
-        coef, intercept = _full_matrix(rows.z, rows, 0.0, 0.0)
-        self._adopt(coef, intercept, rows, coef @ rows.z + intercept[:, None])
-
-
 @dataclass(kw_only=True, eq=False, repr=False)
-class DirichletCalibration(LinearScaling):
-    """A full matrix on log p, with ODIR: penalties on the squares of all but its diagonal."""
+class MatrixScaling(LinearScaling):
+    """A full matrix on the logits. Without a penalty, it needs many rows for each of J² terms.
 
-    off_diagonal_penalty: float = 0.01
-    intercept_penalty: float = 0.01
+    The penalties are ODIR's, on the squares of b and of W off its diagonal.
+    """
 
-    def _inputs(self, rows: Rows) -> Matrix:
-        log_p: Matrix = rows.margins - np.log(np.exp(rows.margins).sum(axis=0))
-        return log_p
+    off_diagonal_penalty: float = 0.0
+    intercept_penalty: float = 0.0
 
     def _learn(self, rows: Labelled) -> None:
         self._require("off_diagonal_penalty", float, 0)
@@ -83,6 +79,34 @@ class DirichletCalibration(LinearScaling):
         coef, intercept = _full_matrix(x, rows, self.off_diagonal_penalty, self.intercept_penalty)
         free = np.diag(coef)[:, None] * x if self.off_diagonal_penalty else coef @ x
         self._adopt(coef, intercept, rows, free + intercept[:, None] * (not self.intercept_penalty))
+        terms = coef.size + intercept.size
+        if not self.off_diagonal_penalty and len(rows) < _ROWS_PER_TERM * terms:
+            self.notes_.append(
+                f"{len(rows):,} labelled rows are few for {terms:,} free terms, so the fit may be "
+                f"far worse than the scores on other rows. {_ADVICE}"
+            )
+
+    def _separable(self, rows: Labelled) -> optimise.FitError:
+        if self.off_diagonal_penalty or not rows.at_label(rows.margins).any():
+            return optimise.separable()
+        count = len(rows.classes)
+        return optimise.FitError(
+            f"With {count * (count + 1):,} free terms, a full matrix can fit all {len(rows):,} "
+            "labelled rows without an error, so the best fit would be infinitely confident. "
+            + _ADVICE
+        )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class DirichletCalibration(MatrixScaling):
+    """Matrix scaling of log p, with ODIR's penalties."""
+
+    off_diagonal_penalty: float = 0.01
+    intercept_penalty: float = 0.01
+
+    def _inputs(self, rows: Rows) -> Matrix:
+        log_p: Matrix = rows.margins - np.log(np.exp(rows.margins).sum(axis=0))
+        return log_p
 
 
 def _full_matrix(
