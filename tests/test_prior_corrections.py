@@ -1,5 +1,7 @@
 """EM and BBSE: against the `abstention` package, and on a shift whose truth is known."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -47,6 +49,7 @@ def test_a_known_shift_is_found(kind):
     assert np.abs(P.mean(axis=0) - SHARES).max() > 0.04
 
 
+@pytest.mark.filterwarnings("ignore:These scores tell")
 def test_em_reaches_its_fixed_point_in_few_passes_where_iterating_crawls():
     p, passes = drawn(SHARES, 4000, 3, signal=0.15)[0], []
     ours = EMCorrection().fit(*drawn([1 / 3] * 3, 4000, 2, signal=0.15))
@@ -81,6 +84,19 @@ def test_em_with_certain_rows_counts_them():
     with pytest.warns(CalibrationWarning):
         ours = EMCorrection().fit(*SOURCE).adapt(certain, weight)
     assert_allclose(ours.shares_, np.divide(weight, 1e6 + 1), rtol=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore:The estimated share")
+@pytest.mark.parametrize(("source", "signal"), [("scores", 0.15), ("labels", 0.5)])
+def test_em_warns_of_weak_scores_with_a_margin_that_repeated_samples_bear_out(source, signal):
+    population, shares = drawn([1 / 3] * 3, 3000, 99, signal)[0], []
+    for seed in range(60):
+        with pytest.warns(CalibrationWarning, match="too weakly"):
+            ours = EMCorrection(source=source).fit(*drawn([1 / 3] * 3, 2000, seed, signal))
+        shares.append(ours.adapt(population).shares_)
+    stated = int(re.search(r"off by (\d+)%", ours.notes_[0])[1]) / 100
+    assert stated == pytest.approx(1.96 * np.std(shares, axis=0).max(), rel=0.25)
+    assert EMCorrection(source=source).fit(*SOURCE).notes_ == []
 
 
 def test_em_refuses_scores_that_do_not_vary():

@@ -25,7 +25,8 @@ Mean = Callable[..., Any]
 """`mean(f, *args)` is the sum of f(p, weight, *args) over all pieces, divided by all the weight."""
 
 _LEAST_SINGULAR_VALUE = 0.01  # BBSE would magnify sampling error over a hundredfold
-_NOTABLE_ERROR = 0.1
+_NOTABLE_ERROR = 0.1  # in BBSE's bound
+_NOTABLE_MARGIN = 0.05  # in half of EM's 95% interval
 
 
 class PriorCorrection(Calibrator):
@@ -84,11 +85,19 @@ class EMCorrection(PriorCorrection):
     def _learn(self, rows: Labelled) -> None:
         if self.source not in ("scores", "labels"):
             raise InputError(f"source must be scores or labels, not {self.source!r}.")
-        self.source_shares_ = (rows.p if self.source == "scores" else rows.outcomes) @ rows.share
+        averaged = rows.p if self.source == "scores" else rows.outcomes
+        self.source_shares_ = averaged @ rows.share
         if (unscored := self.source_shares_ < 1e-100).any():
             raise FitError(
                 f"The labelled rows give {rows.named(unscored)} no probability, so its share "
                 "cannot be corrected. Calibrate the scores first."
+            )
+        margins = 1.96 * _standard_errors(rows, averaged)
+        if margins.max() > _NOTABLE_MARGIN:
+            self.notes_.append(
+                "These scores tell the classes apart too weakly for so few labelled rows. Their "
+                f"sampling error alone may put EM's share of {rows.named(margins == margins.max())}"
+                f" off by {min(margins.max(), 1):.0%} of the total (a 95% margin)."
             )
 
     def _estimate(self, mean: Mean) -> Vector:
@@ -137,6 +146,19 @@ class BBSECorrection(PriorCorrection):
         ratios = np.linalg.solve(self.confusion_, mean(_predicted))
         shares: Vector = np.maximum(ratios, 0) * self.source_shares_
         return shares
+
+
+def _standard_errors(rows: Labelled, averaged: Matrix) -> Vector:
+    """Of EM's shares in a large population with no shift, by the delta method.
+
+    The ratios r solve mean(p / (r · p)) = s, so an error ds in the source's shares moves the
+    estimate r·s by ds − s·mean(ppᵀ)⁻¹·ds.
+    """
+    source = (averaged @ rows.share)[:, None]
+    moments = (rows.p * rows.share) @ rows.p.T + 1e-14 * np.eye(len(source))
+    errors = (averaged - source) * rows.share
+    found: Vector = np.linalg.norm(errors - source * np.linalg.solve(moments, errors), axis=1)
+    return found
 
 
 def _predicted(p: Matrix, weight: Vector) -> Vector:
