@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from distcal.calibrators import DirichletCalibration, FitError
+from distcal.calibrators import FitError, MatrixScaling
 from distcal.kernels.arrays import Integers, Matrix
 from distcal.metrics import measure
 
@@ -20,15 +20,13 @@ def scores_and_labels(table: pd.DataFrame, prefix: str) -> tuple[Matrix, Integer
     return table[names].to_numpy(np.float64), table.label.astype(str).map(number_of).to_numpy()
 
 
-def tuned_dirichlet(
-    X: Matrix, y: Integers, fitted_on: int, **settings: Any
-) -> DirichletCalibration:
+def tuned(
+    kind: type[MatrixScaling], X: Matrix, y: Integers, fitted_on: int, **settings: Any
+) -> MatrixScaling:
     """Unfitted, with the penalty that has the best NLL on the rows after the first `fitted_on`."""
 
-    def with_penalty(penalty: float) -> DirichletCalibration:
-        return DirichletCalibration(
-            off_diagonal_penalty=penalty, intercept_penalty=penalty, **settings
-        )
+    def with_penalty(penalty: float) -> MatrixScaling:
+        return kind(off_diagonal_penalty=penalty, intercept_penalty=penalty, **settings)
 
     def loss(penalty: float) -> float:
         try:

@@ -1,7 +1,7 @@
 """The second paper: group calibration against its baselines, on `letter_features`.
 
 As in the paper, a random tenth of the test rows is the holdout, which fits every method, and the
-rest are scored. The validation rows learn the groups, and choose Dirichlet's penalty.
+rest are scored. The validation rows learn the groups, and choose the ODIR penalties.
 """
 
 from collections import defaultdict
@@ -11,13 +11,14 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from benchmarks.paper_common import interval, print_table, scores_and_labels, tuned_dirichlet
-from distcal.calibrators import METHODS, FitError
+from benchmarks.paper_common import interval, print_table, scores_and_labels, tuned
+from distcal.calibrators import METHODS, DirichletCalibration, FitError, MatrixScaling
 from distcal.kernels.arrays import Matrix
 from distcal.metrics import Measures, measure
 
 _BASE_OF = {"gc-ts": "temperature", "gc-ets": "ets"}
-_COMPARED = [name for name in METHODS if name not in ("em", "bbse", "na-isotonic")]
+_TUNED = {"dirichlet": DirichletCalibration, "matrix, ODIR": MatrixScaling}
+_COMPARED = [name for name in {**METHODS, **_TUNED} if name not in ("em", "bbse", "na-isotonic")]
 _FIGURES = {
     "ece": "ECE",
     "classwise_ece": "Classwise ECE",
@@ -35,7 +36,10 @@ def run(folder: Path, splits: int) -> None:
     validation, test = (np.flatnonzero(table.split == name) for name in ("val", "test"))
     size = len(test) // 10
     mixed = np.random.default_rng(0).permutation(validation)
-    dirichlet = tuned_dirichlet(Z[mixed], y[mixed], size, input_kind="logits")
+    penalised = {
+        name: tuned(kind, Z[mixed], y[mixed], size, input_kind="logits")
+        for name, kind in _TUNED.items()
+    }
 
     found: dict[str, list[Measures]] = defaultdict(list)
     for seed in range(splits):
@@ -43,7 +47,7 @@ def run(folder: Path, splits: int) -> None:
         both = np.concatenate([holdout, validation])
         results: dict[str, Matrix] = {"uncalibrated": softmax(Z[scored], axis=1)}
         for name in _COMPARED:
-            method = dirichlet if name == "dirichlet" else METHODS[name](input_kind="logits")
+            method = penalised[name] if name in _TUNED else METHODS[name](input_kind="logits")
             try:
                 if name in _BASE_OF:
                     more = {"features": features[both], "holdout": np.arange(len(both)) < size}
@@ -56,7 +60,8 @@ def run(folder: Path, splits: int) -> None:
         for name, q in results.items():
             found[name].append(measure(q, y[scored], ranks=False))
 
-    print(f"{splits} splits; Dirichlet's penalty is {dirichlet.off_diagonal_penalty:g}")
+    chosen = (f"{method.off_diagonal_penalty:g} for {name}" for name, method in penalised.items())
+    print(f"{splits} splits; the penalty is {' and '.join(chosen)}")
     lines = [
         [name, str(len(found[name])), *(interval(_of(found[name], f), 4) for f in _FIGURES)]
         for name in ("uncalibrated", *_COMPARED)

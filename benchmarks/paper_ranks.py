@@ -1,19 +1,20 @@
 """The first paper: rank-preserving calibration against its five baselines, under label shift.
 
 Each repeat halves a table. One half, with its labels, fits the baselines. The other is thinned,
-each class at its own rate, and is the population. Only rank-preserving calibration is told its
-true totals, so one more line gives it EM's estimate instead.
+each class at its own rate, and is the population. The baselines are not told its true totals, so
+one more line gives rank-preserving calibration EM's estimate, and another gives raking the truth.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 import distcal
-from benchmarks.paper_common import interval, print_table, scores_and_labels, tuned_dirichlet
+from benchmarks.paper_common import interval, print_table, scores_and_labels, tuned
 from distcal import calibrators
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.metrics import Measures, measure
@@ -66,8 +67,8 @@ def _shifted(y: Integers, random: np.random.Generator) -> tuple[Integers, Intege
 def _methods(
     X: Matrix, y: Integers, p: Matrix, totals: Vector, mishaps: Counter[str]
 ) -> dict[str, Callable[[], Matrix]]:
-    def projected(totals: Vector, given: str) -> Matrix:
-        result = distcal.calibrate(p, totals, gap=0.01)
+    def calibrated(totals: Vector, given: str, **how: Any) -> Matrix:
+        result = distcal.calibrate(p, totals, **how)
         if not result.converged:
             mishaps[f"{given} totals: {result.status}"] += 1
         q: Matrix = result.q
@@ -76,13 +77,17 @@ def _methods(
     def em() -> calibrators.EMCorrection:
         return calibrators.EMCorrection().fit(X, y).adapt(p)
 
+    def dirichlet() -> calibrators.MatrixScaling:
+        return tuned(calibrators.DirichletCalibration, X, y, len(y) * 2 // 3)
+
     return {
         "Uncalibrated": lambda: p,
-        "Rank-preserving, true totals": lambda: projected(totals, "true"),
-        "Rank-preserving, EM's totals": lambda: projected(em().shares_, "EM's"),
+        "Rank-preserving, true totals": lambda: calibrated(totals, "true", gap=0.01),
+        "Rank-preserving, EM's totals": lambda: calibrated(em().shares_, "EM's", gap=0.01),
+        "Raking, true totals": lambda: calibrated(totals, "raked to true", method="rake"),
         "EM": lambda: em().predict_proba(p),
         "BBSE": lambda: calibrators.BBSECorrection().fit(X, y).adapt(p).predict_proba(p),
         "Temperature": lambda: calibrators.TemperatureScaling().fit(X, y).predict_proba(p),
-        "Dirichlet": lambda: tuned_dirichlet(X, y, len(y) * 2 // 3).fit(X, y).predict_proba(p),
+        "Dirichlet": lambda: dirichlet().fit(X, y).predict_proba(p),
         "NA isotonic": lambda: calibrators.NormalisationAwareIsotonic().fit(X, y).predict_proba(p),
     }
