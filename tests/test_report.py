@@ -15,10 +15,13 @@ from distcal.api.evaluate import evaluate
 from distcal.api.job_request import JobRequest
 from distcal.api.reporting import Reporter
 from distcal.api.tradeoff import tradeoff
+from distcal.metrics.tally import Tally, Wanted
 from distcal.progress import ignore
-from distcal.report import wording
+from distcal.report import charts, verdicts, wording
+from distcal.report.comparison import Comparison
 from tests import samples
 from tests.browser import chromium, visit
+from tests.test_metrics import as_rows
 from tests.test_tradeoff import write
 
 AWKWARD = [
@@ -64,6 +67,7 @@ def test_a_runs_page_says_what_was_and_was_not_promised(
     found = re.findall("Holds|Not met|Not promised", words(page, "guarantees"))
     assert "".join({"Holds": "H", "Not met": "X", "Not promised": "-"}[s] for s in found) == states
     assert 'id="reliability"' not in page
+    assert ("stopped after 3 sweeps" in words(page, "convergence")) == ("max_iter" in options)
 
 
 def test_a_page_made_on_workers_shows_what_one_made_here_does(tmp_path, client):
@@ -119,6 +123,51 @@ def test_a_sampled_or_empty_evaluation_has_a_page(cli, tmp_path):
     assert "±" in words(page, "spread")
 
 
+def two_classes(first, labels):
+    p, wanted = np.column_stack([first, np.subtract(1, first)]), Wanted()
+    tally = Tally.of(as_rows(p, p, np.array(labels), np.ones(len(p))), 0, wanted)
+    return Comparison.of(["a", "b"], ["p_", "q_"], tally, wanted, None)
+
+
+def test_a_reliability_line_does_not_cross_thin_or_empty_bins():
+    def lines(first):
+        plot = charts.reliability(two_classes(first, [0] * len(first)), 0)
+        return sum(style == "line thin s0" for _, style in plot.paths)
+
+    assert lines([0.01, 0.99]) == lines([0.01, 0.15] * 100 + [0.1]) == 0
+    assert lines([0.01, 0.1, 0.9, 0.99]) == 2
+
+
+def test_a_tiny_probability_is_not_called_zero():
+    assert "under 2.2e-16 in 1 row (p_)" in two_classes([1e-20, 0.5], [0, 1]).caveats()[0]
+
+
+def choice(order, spread, setting=None, pairs=1.0):
+    figures = {"spread_kept": spread, "pairs_kept": pairs}
+    return {"order": order, "setting": setting, "status": "converged", **figures}
+
+
+@pytest.mark.parametrize(
+    ("strict", "raked", "price"),
+    [
+        (0.3, 0.9, "has a high price"),
+        (0.8, 1.0, "has a price"),
+        (0.98, 1.4, "costs little"),
+        (0.5, 0.5, "loses little"),
+    ],
+)
+def test_the_price_of_strict_order_is_what_another_choice_would_keep(strict, raked, price):
+    verdict = verdicts.tradeoff_verdict([choice("strict", strict), choice("rake", raked)])
+    assert verdict.headline.startswith(f"Strict order {price}")
+
+
+def test_the_frontier_joins_settings_in_their_order():
+    choices = [choice("slack", 0.8, 1, 0.98), choice("slack", 1, 3), choice("slack", 0.9, 2, 0.96)]
+    plot = charts.frontier(choices, "spread_kept", "", ".0%")
+    heights = list(map(float, plot.paths[0][0].split()[1::2]))
+    assert heights[:3] == plot.ys([0.8, 0.9, 1])
+
+
 def test_nearly_all_is_not_written_as_all():
     shares = [0, 1e-7, 0.5, 0.99999, 1]
     assert list(map(wording.percent, shares)) == ["0.0%", "<0.1%", "50.0%", ">99.9%", "100.0%"]
@@ -163,6 +212,7 @@ def test_pages_open_offline_in_chromium_and_names_stay_text(pages):
             assert found == expected.split()
             assert page.locator("script, img, u, a, [src], bdi *").count() == 0
             assert "<b>t&.parquet" in text
+            assert name != "evaluate" or "within strata" in page.inner_text("#verdict")
             assert name == "tradeoff" or all(awkward[:25] in text for awkward in AWKWARD)
             assert not re.search(r"\b(nan|inf|None)\b", page.inner_html("main"))
             assert page.locator("figure svg").first.bounding_box()["height"] > 150

@@ -53,7 +53,11 @@ def _draw_bins(plot: Plot, binned: Reliability, event: int, style: str) -> None:
     weight = binned.weight[event, used]
     x, y = binned.predicted[event, used] / weight, binned.observed[event, used] / weight
     share = weight / weight.sum()
-    plot.line(x[share >= _JOINED_SHARE], y[share >= _JOINED_SHARE], f"line thin {style}")
+    # Only neighbours: a line across thin bins would pass for calibration that nothing measured.
+    heavy = np.flatnonzero(share >= _JOINED_SHARE)
+    for run in np.split(heavy, np.flatnonzero(np.diff(np.flatnonzero(used)[heavy]) > 1) + 1):
+        if len(run) > 1:
+            plot.line(x[run], y[run], f"line thin {style}")
     for point in zip(x, y, 1.3 + 6 * np.sqrt(share), strict=True):
         plot.dot(*point, style)
 
@@ -77,7 +81,7 @@ def convergence(trace: Sequence[Progress], goals: Mapping[str, float | None]) ->
 
 
 def frontier(choices: Sequence[Mapping[str, Any]], figure: str, title: str, form: str) -> Plot:
-    """Each choice as its number in the table, joined to the others of its kind."""
+    """Each choice as its number in the table, joined to the next setting of its kind."""
     kept = [1.0 if choice["pairs_kept"] is None else choice["pairs_kept"] for choice in choices]
     values = [choice[figure] for choice in choices]
     x = Axis.linear("pairs kept", min(*kept, 0.95), 1, ".0%")
@@ -85,8 +89,9 @@ def frontier(choices: Sequence[Mapping[str, Any]], figure: str, title: str, form
     y = Axis.linear("", low, max(high, low + (0.05 if "%" in form else 0.001)), form)
     plot = Plot(title, x, y, 440, 330)
     for order in "bands", "slack", "penalty":
-        own = sorted((kept[k], values[k]) for k, c in enumerate(choices) if c["order"] == order)
-        plot.line([a for a, _ in own], [b for _, b in own], f"line thin {_FAMILIES[order]}")
+        own = sorted((c["setting"], k) for k, c in enumerate(choices) if c["order"] == order)
+        style = f"line thin {_FAMILIES[order]}"
+        plot.line([kept[k] for _, k in own], [values[k] for _, k in own], style)
     for k, choice in reversed(list(enumerate(choices))):
         plot.dot(kept[k], values[k], 8.5, f"solid {_FAMILIES[choice['order']]}", str(k + 1))
     return plot

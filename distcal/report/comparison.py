@@ -93,8 +93,8 @@ class Comparison:
             if found and found.floored_rows
         ]:
             notes.append(
-                f"The true class has a probability of 0 in {', '.join(floored)}. The log loss "
-                f"counts each as {-math.log(NLL_FLOOR):.0f}, not as infinite."
+                f"The true class has a probability under {NLL_FLOOR:.1e} in {', '.join(floored)}. "
+                f"The log loss counts each as {-math.log(NLL_FLOOR):.0f}, and no more."
             )
         if (sampled := self.sample_rows) is not None:
             notes.append(

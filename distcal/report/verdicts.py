@@ -11,7 +11,7 @@ from distcal.report.wording import error, name, percent, score
 Record = Mapping[str, Any]
 Tone = Literal["good", "bad", "plain"]
 
-_LITTLE_SPREAD = 0.7
+_HIGH_PRICE, _LOW_PRICE = 0.7, 0.95  # strict order's spread, as a part of the freest choice's
 
 
 class Verdict(NamedTuple):
@@ -83,7 +83,10 @@ def evaluation_verdict(comparison: Comparison, allowed: float) -> Verdict:
         best = [own for own, measures in sets if score(measures.brier) == lowest]
         headline = f"{_and(best)} fit{'s' * (not best[1:])} the labels best, by Brier score."
     facts = [(own, _facts(measures, reference, allowed)) for own, measures in sets]
-    return Verdict("plain", headline, [f"{own} {_and(found)}." for own, found in facts if found])
+    sentences = [f"{own} {_and(found)}." for own, found in facts if found]
+    if others and comparison.wanted.strata > 1:
+        sentences.append("Targets, spread and pairs are all within strata.")
+    return Verdict("plain", headline, sentences)
 
 
 def tradeoff_verdict(choices: list[Record]) -> Verdict:
@@ -92,13 +95,23 @@ def tradeoff_verdict(choices: list[Record]) -> Verdict:
     sentences, headline = [], "Strict order did not converge, so its price is not known."
     if strict is not None:
         spread = strict["spread_kept"]
-        price = "has a high price" if spread < _LITTLE_SPREAD else "costs little"
+        others = [choice["spread_kept"] for choice in done if choice is not strict]
+        price = _price(spread, min(max(others, default=1), 1))
         headline = f"Strict order {price} here: it keeps {percent(spread)} of the scores' spread."
     bands = [choice for choice in done if choice["order"] == "bands"][:3]
     sentences += [f"--bands {choice['setting']} keeps {_kept(choice)}." for choice in bands]
     if done and done[-1]["order"] == "rake":
         sentences.append(f"Raking, which promises no order, keeps {_kept(done[-1])}.")
     return Verdict("plain", headline, sentences)
+
+
+def _price(strict: float, freest: float) -> str:
+    """What every choice loses is the price of the totals, and not of the order."""
+    if strict < _HIGH_PRICE * freest:
+        return "has a high price"
+    if strict < _LOW_PRICE * freest:
+        return "has a price"
+    return "costs little" if strict >= _LOW_PRICE else "loses little that another choice keeps"
 
 
 def _kept(choice: Record) -> str:
