@@ -70,7 +70,11 @@ def test_strata_keep_their_own_totals_and_order(tmp_path):
     found = tradeoff(tmp_path / "t.parquet", totals, by="s", weight="w", try_bands=[], **NO_LOCAL)
     result = distcal.calibrate(frame, totals, "w", by="s", gap=0.01, tol=1e-4)
     assert found.choices[0].spread_kept == pytest.approx(result.spread_kept)
-    assert found.choices[0].pairs_kept == 1
+    assert (found.choices[0].pairs_kept, found.choices[0].largest_reversal) == (1, 0)
+    raked = distcal.calibrate(frame, totals, "w", by="s", method="rake", tol=1e-4).q.to_numpy()
+    p, s = frame.filter(like="p_").to_numpy(), frame[["s"]].to_numpy()
+    falls = (raked[:, None] - raked)[(p[:, None] < p) & (s[:, None] == s)]
+    assert found.choices[1].largest_reversal == pytest.approx(falls.max())
 
 
 def test_a_sample_says_so_and_comes_near_the_whole_table(tmp_path):

@@ -15,8 +15,10 @@ from distcal.api.miniature import Miniature
 from distcal.api.side_file import side_file
 from distcal.api.summary import Status
 from distcal.errors import CalibrationWarning, InputError
+from distcal.kernels import disorder
+from distcal.kernels.order import chain_of
 from distcal.metrics.measures import TOP, require_top, require_whole
-from distcal.metrics.ranks import largest_reversal
+from distcal.metrics.rows import Rows
 from distcal.metrics.tally import Tally, Wanted
 from distcal.options import Options
 from distcal.progress import Observer, Progress, ignore
@@ -199,10 +201,21 @@ def _try(
         order=order,
         setting=setting,
         status=result.status,
-        largest_reversal=largest_reversal(rows.keys, q, rows.strata),  # which bands do not report
+        largest_reversal=_largest_reversal(rows),
         gap=result.gap,
         transfers=not (small.is_sample and order in ("slack", "penalty")),
         **{f.name: getattr(measures, f.name) for f in fields(Choice) if hasattr(measures, f.name)},
+    )
+
+
+def _largest_reversal(rows: Rows) -> float:
+    """Between rows of one stratum whose scores differ. A banded run does not report it."""
+    strata = [] if rows.strata is None else np.unique(rows.strata).tolist()
+    parts = [rows.select(np.flatnonzero(rows.strata == s)) for s in strata] or [rows]
+    return max(
+        disorder.measure(values, chain_of(keys, "free"), 0.0).largest_reversal
+        for part in parts
+        for keys, values in zip(part.keys, part.sets[-1], strict=True)
     )
 
 

@@ -75,17 +75,6 @@ def rank_figures(rows: Rows, weightings: Matrix, top: float) -> list[Figures]:
     return found
 
 
-def largest_reversal(keys: Matrix, values: Matrix, strata: Positions | None) -> float:
-    """The most by which a probability is below that of a row of its stratum with a lower key."""
-    within = np.zeros(keys.shape[1]) if strata is None else strata
-    largest = 0.0
-    for key, column in zip(keys, values, strict=True):
-        order = np.lexsort((column, key, within))
-        rising = column[order] + 2.0 * within[order]  # Each stratum starts above the last.
-        largest = max(largest, float((np.maximum.accumulate(rising) - rising).max()))
-    return largest
-
-
 def _ratio(part: Vector, whole: Vector) -> Vector:
     """Of a part to its whole, which rounding must not take over 1."""
     ratio = np.full(part.shape, np.nan)
