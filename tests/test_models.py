@@ -18,6 +18,7 @@ from distcal.api.applying import apply
 from distcal.api.estimating import estimate_targets
 from distcal.api.fitting import fit
 from distcal.calibrators import METHODS
+from distcal.cli import layout
 from distcal.tables.model_file import Model
 from tests.labelled import CLASSES, GROUPED, fitted, overconfident, predicted
 
@@ -131,6 +132,17 @@ def test_named_holdout_rows_and_rows_without_labels(cli):
     assert not list(Path().glob("*o.csv*"))
 
 
+def test_a_holdout_value_matches_however_it_is_spelled():
+    even = np.arange(300) % 2 == 0
+    TRAIN.frame().assign(flag=even, number=1.0 * even).to_parquet("train.parquet")
+    grouped = {"features_prefix": "f_", "parameters": {"partitions": 1}}
+    models = [
+        fit("train.parquet", "label", "gc-ts", holdout=holdout, **grouped).checksum
+        for holdout in ("flag=True", "flag=1", "number=1.0", "number=0")
+    ]
+    assert models[0] == models[1] == models[2] != models[3]
+
+
 @pytest.mark.parametrize(
     ("more", "message"),
     [
@@ -197,10 +209,17 @@ def test_estimates_from_a_model_or_from_labels_agree(cli):
     assert_allclose(list(found.totals_before.values()), TEST.p.sum(axis=0))
 
     refused(cli(f"{ESTIMATE} --model m.json"), "Add --overwrite")
+    refused(cli(f"{ESTIMATE} --model m.json --output t.parquet"), "ends in .csv")
     refused(cli(f"{ESTIMATE} --overwrite"), "either --model, or --labelled")
     refused(cli(f"{ESTIMATE} --overwrite --model m.json --method em"), "method is bbse")
     with pytest.raises(InputError, match="em or bbse"):
         estimate_targets("test.parquet", model=fit("train.parquet", "label", "ets"))
+
+
+def test_control_characters_in_a_class_name_are_spelt_out_on_screen():
+    totals = {"a\nb": 1.0, "c": 2.0}
+    lines = layout.totals({"before": totals, "after": totals})
+    assert lines[1].split() == ["a\\nb", "1.0000", "1.0000"]
 
 
 def test_class_names_are_no_formulas_and_still_reach_run(cli):

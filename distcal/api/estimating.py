@@ -7,14 +7,14 @@ import pyarrow as pa
 
 from distcal.api.fitting import PriorMethod, fit
 from distcal.api.population import ModelRequest
+from distcal.api.side_file import side_file
 from distcal.errors import InputError
 from distcal.kernels.arrays import Vector
 from distcal.kernels.sums import weighted_sums
 from distcal.progress import Observer, ignore
 from distcal.solvers.engine import Scores
-from distcal.storage import PathName, locate, storage_errors
+from distcal.storage import PathName, storage_errors
 from distcal.tables.model_file import Model
-from distcal.tables.output.single_file import SingleFile
 from distcal.tables.text import csv_header, csv_lines, safe_cell
 
 
@@ -51,10 +51,7 @@ def estimate_targets(
         raise InputError("Give either --model, or --labelled with --label.")
     if method not in (None, *get_args(PriorMethod)):
         raise InputError(f"--method must be em or bbse, not {method!r}.")
-    file = None if output is None else SingleFile(locate(output), "--output", overwrite)
-    if file is not None:
-        given = input, model, labelled
-        file.require_free([p for p in given if p is not None and not isinstance(p, Model)])
+    file = side_file(output, "--output", ".csv", overwrite, [input, model, labelled])
     if model is None:
         assert labelled is not None
         model = fit(labelled, str(label), method or "em", progress=progress, **options)

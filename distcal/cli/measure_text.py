@@ -41,7 +41,5 @@ def describe_tradeoff(found: Tradeoff) -> str:
 
 
 def _laid_out(heading: str, rows: list[list[str]], warnings: list[str]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
-    blocks = [heading], map(str.rstrip, lines), layout.notes(warnings)
+    blocks = [heading], layout.aligned(rows), layout.notes(warnings)
     return "\n\n".join(map("\n".join, blocks)).rstrip()

@@ -99,7 +99,7 @@ def apply(**arguments: Any) -> None:
 
 @click.command("estimate-targets")
 @click.argument("input")
-@click.option("--output", required=True, metavar="FILE", help="The class,total file to write.")
+@click.option("--output", required=True, metavar="FILE.csv", help="The class,total file to write.")
 @click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 @click.option("--labelled", metavar="TABLE", help="Rows with labels, scored by the same model.")
 @click.option("--label", metavar="COL", help="The true class, in the labelled table.")

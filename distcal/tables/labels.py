@@ -75,14 +75,14 @@ class LabelIndex:
         self.column = require_categories(table, schema, column, "--label")
         self._classes, field = list(classes), schema.field(self.column)
         self._by_name = {"": MISSING} | {label: j for j, label in enumerate(classes)}
-        meanings = [_meaning(label) for label in classes]
+        meanings = [meaning_of(label) for label in classes]
         once = {meaning for meaning, count in Counter(meanings).items() if count == 1}
         own = {meaning: j for j, meaning in enumerate(meanings) if meaning in once}
         self._by_meaning: dict[Decimal | str, int] = {"nan": MISSING, **own}
         self._missing = tag(field, "missing", [])
         for code, text in tag(field, "value_labels", []):
-            j = own.get(_meaning(text))
-            if j is not None and self._by_meaning.setdefault(_meaning(str(code)), j) != j:
+            j = own.get(meaning_of(text))
+            if j is not None and self._by_meaning.setdefault(meaning_of(str(code)), j) != j:
                 raise InputError(
                     f"In {self.column} of {table}, the code {code} and its value label {text!r} "
                     "name different classes. Drop that column's value labels."
@@ -109,7 +109,7 @@ class LabelIndex:
     def _number(self, label: str) -> int:
         if label in self._by_name:
             return self._by_name[label]
-        code = _meaning(label)
+        code = meaning_of(label)
         if isinstance(code, Decimal) and any(low <= code <= high for low, high in self._missing):
             return MISSING
         return self._by_meaning.get(code, _UNKNOWN)
@@ -127,7 +127,7 @@ def read_labels(checked: Checked, column: str, classes: Sequence[str]) -> Partit
     return numbers
 
 
-def _meaning(label: str) -> Decimal | str:
+def meaning_of(label: str) -> Decimal | str:
     """What every spelling of a label has in common."""
     plain = folded(label)
     try:

@@ -14,6 +14,7 @@ from distcal.options import Options
 from distcal.tables.check import Checked
 from distcal.tables.columns import require_numeric
 from distcal.tables.faults import Cause, Faults, RowNumbers
+from distcal.tables.labels import meaning_of
 from distcal.tables.scan import as_matrix
 from distcal.tables.totals.stratum_index import as_labels
 
@@ -51,8 +52,10 @@ def read_features(
 
 
 def has_value(table: pa.Table, column: str, value: str) -> NDArray[np.bool_]:
+    """However it is spelled, as for a label: 1, 1.0 and True are one value."""
     texts, places = as_labels(table[column])
-    found: NDArray[np.bool_] = np.array([text == value for text in texts], np.bool_)[places]
+    matches = [meaning_of(text) == meaning_of(value) for text in texts]
+    found: NDArray[np.bool_] = np.array(matches, np.bool_)[places]
     return found
 
 
