@@ -139,3 +139,9 @@ def test_unrounded_values_have_no_decimals():
 def test_extreme_scores_normalise():
     assert normalise.proportions(np.array([[1e308], [1e308]])).tolist() == [[0.5], [0.5]]
     assert normalise.softmax(np.array([[5e3], [-np.inf]])).tolist() == [[1], [0]]
+
+
+def test_a_row_normalises_to_the_same_bits_alone():
+    logits = np.random.default_rng(0).normal(size=(10, 200))
+    alone = [normalise.softmax(logits[:, [i]]) for i in range(200)]
+    assert_array_equal(np.hstack(alone), normalise.softmax(logits))

@@ -42,3 +42,18 @@ def test_the_command_rakes_each_stratum_and_verifies(cli, table, tmp_path):
     assert (outcome.status, "not promised" in outcome.out) == (0, True)
     assert distcal.Summary.read("out/_summary.json").lower_bound is None
     assert cli(f"verify out {shared}").status == 0
+
+
+def test_a_class_that_the_scores_all_but_rule_out_is_reached():
+    assert distcal.calibrate([[1, 1e-140], [1, 1e-150]], [1, 1], method="rake").converged
+
+
+def test_a_weightless_row_with_no_wanted_class_keeps_its_scores():
+    p = [[0.5, 0.5, 0], [0.3, 0.7, 0], [0, 0, 1]]
+    result = distcal.calibrate(p, [0.5, 0.5, 0], [1, 1, 0], method="rake")
+    assert (result.status, result.q[2].tolist()) == ("converged", [0, 0, 1])
+
+
+def test_the_iteration_limit_is_not_blamed_on_zeros():
+    with pytest.warns(distcal.CalibrationWarning, match="Raise --max-iter"):
+        distcal.calibrate(samples.softmax(50), SHARES, method="rake", max_iter=1)

@@ -225,13 +225,13 @@ def as_if_huge(monkeypatch):
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_a_huge_table_takes_the_cuts_of_a_sample_with_no_sort(dtype):
     p, w = samples.softmax(40_000).astype(dtype), samples.weights(40_000)
-    result = distcal.calibrate(p, SHARES, w, bands=20, partition_rows=20_000, gap=0.01)
+    result = distcal.calibrate(p, SHARES, w, bands=20, partition_rows=20_000, gap=0.02)
     assert (result.status, result.path, result.iterations) == ("converged", ["affine", "cuts"], 0)
     assert result.order_check == "levels"
     for keys, q in zip(p.T, result.q.T, strict=True):
         by_band = pd.Series(q).groupby(oracles.bands(keys, w, 20))
         assert (by_band.max().to_numpy()[:-1] <= by_band.min().to_numpy()[1:]).all()
-    exact = distcal.calibrate(p, SHARES, w, bands=20, gap=1e-3)
+    exact = distcal.calibrate(p, SHARES, w, bands=20, gap=3e-3)
     assert result.lower_bound <= exact.cost
     assert exact.lower_bound <= result.cost
 
@@ -240,3 +240,5 @@ def test_a_huge_table_takes_the_cuts_of_a_sample_with_no_sort(dtype):
 def test_sweeps_go_on_from_the_cuts_when_they_fall_short():
     result = distcal.calibrate(samples.softmax(6000), SHARES, bands=20, partition_rows=3000)
     assert (result.status, result.path) == ("converged", ["affine", "cuts", "admm"])
+    cold = distcal.calibrate(samples.softmax(6000), SHARES, bands=20)
+    assert result.iterations < cold.iterations

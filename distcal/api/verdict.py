@@ -90,8 +90,9 @@ def order_notes(audits: Collection[Audit], options: Options) -> list[str]:
     if options.slack and rows * options.slack >= 1:
         reversal = max(audit.largest_reversal or 0.0 for audit in audits)
         return [
-            f"Falls add up: over {rows:,} rows, --slack {options.slack:g} can allow any reversal, "
-            f"which makes the order meaningless. The largest here is {reversal:.3g}. Use a slack "
+            f"Falls add up: over {rows:,} rows, --slack {options.slack:g} allows any reversal unless "
+            "most scores are tied, and that makes the order meaningless. The largest here is "
+            f"{reversal:.3g}. Use a slack "
             f"well under {1 / rows:.1g}, or --bands, which means the same at any size."
         ]
     if options.ties == "equal" and options.promise == "none":
@@ -106,12 +107,16 @@ def _about(verdict: Verdict, finding: str | None) -> str:
 
 def _remedy(evidence: Evidence, options: Options) -> str:
     if evidence.gap_goal is None:
+        if evidence.sweeps > options.max_iter:
+            return "Raise --max-iter."
         return (
             "Raking leaves a probability of 0 at 0, which can put totals out of its reach. "
             "--method project has no such limit."
         )
     if options.solver in ("dykstra", "qp"):
         return "Use --solver admm, which converges on tables where this one cannot, or auto."
-    if evidence.gap_goal < 1e-3 and "qp" not in evidence.path:
+    if evidence.gap_goal < 1e-3:
+        if "qp" in evidence.path:
+            return "Accept a larger --gap: more sweeps rarely beat what qp reached."
         return "Raise --max-iter or --gap. On a small table, --solver qp reaches a far tighter gap."
     return "Raise --max-iter, or accept a larger --gap or --tol."

@@ -24,6 +24,11 @@ _LOOPBACK = "127.0.0.1"
 _IGNORE_INTERRUPT = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 # Dask's default has glibc hand every freed array back at once, and fault the next one in afresh.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 1 << 24, "MALLOC_TRIM_THRESHOLD_": 1 << 26}
+# These only feed the dashboard, which is off, and they slow short tasks.
+_UNWATCHED = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +112,7 @@ class Cluster:
 def _start(workers: int, memory: int | None, scratch: Path | None, stack: ExitStack) -> Client:
     environment = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **_ALLOCATOR}
     stack.enter_context(dask.config.set({"distributed.nanny.pre-spawn-environ": environment}))
+    stack.enter_context(dask.config.set(_UNWATCHED))
     if scratch is not None:
         stack.enter_context(dask.config.set({"temporary-directory": str(scratch)}))
     cluster = LocalCluster(

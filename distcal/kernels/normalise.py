@@ -1,5 +1,7 @@
 """From the numbers that users have to probabilities."""
 
+from functools import reduce
+
 import numpy as np
 
 from distcal.kernels.arrays import Matrix
@@ -15,7 +17,8 @@ def softmax(logits: Matrix) -> Matrix:
 def proportions(scores: Matrix) -> Matrix:
     # Scaling by a power of two is exact, and keeps the sum of huge scores finite.
     scaled = np.ldexp(scores, -np.frexp(scores.max(axis=0))[1])
-    result: Matrix = scaled / scaled.sum(axis=0)
+    # `sum` adds a single row in another order, and a row's bits must not depend on its chunk.
+    result: Matrix = scaled / reduce(np.add, scaled)
     return result
 
 

@@ -52,6 +52,9 @@ class Admm:
             self.state = best.table.view(start_at)
             self.u = best.problem.rows.view(zero_per_row)
             """The rows' multipliers, smoothed. They set the penalties and give the bound."""
+            if best.head_start is not None:
+                (z, self.u, c, self.schedule.rho), best.head_start = best.head_start, None
+                self.state = z.map(_iterate, self.u, c)
         else:
             self.schedule = _Schedule(**saved.facts)
             self.state, self.u = from_parts(saved.parts), saved.parts["u_smooth"]
@@ -60,10 +63,6 @@ class Admm:
     def c(self) -> Chunked[Vector]:
         """The classes' multipliers, which every chunk holds."""
         return self.state.view(attrgetter("c"))
-
-    def start_from(self, z: Chunked[Matrix], u: Chunked[Vector], c: Vector, rho: float) -> None:
-        """In place of the best table and no multipliers. z should nearly meet sums and totals."""
-        self.state, self.u, self.schedule.rho = z.map(_iterate, u, c), u, rho
 
     def solve(self) -> None:
         """Improve `best` until it is certified or out of sweeps. Its table is always feasible."""

@@ -21,7 +21,7 @@ from distcal.solvers.admm import Admm
 from distcal.solvers.affine import AffineMap
 from distcal.solvers.certificate import lower_bound
 from distcal.solvers.engine import OpenEngine, Scores
-from distcal.solvers.incumbent import Goal, Incumbent
+from distcal.solvers.incumbent import Goal, HeadStart, Incumbent
 from distcal.solvers.problem import Rows
 from distcal.solvers.sampling import Sample, standing_problem
 from distcal.solvers.tight_rows import TightRows, row_ids
@@ -121,10 +121,12 @@ def _offer(best: Incumbent, solved: _Solved, observe: Observer) -> None:
     if not met:
         return
     shifts = rows.map(_shifts, bands, cuts, c)
-    best.offer_table(rows.view(attrgetter("p")).view(boxes.boxed, bands, cuts, c, shifts), "cuts")
+    table = rows.view(attrgetter("p")).view(boxes.boxed, bands, cuts, c, shifts)
+    best.offer_table(table, "cuts")
     observe(Progress("bounding the whole table"))
     u = rows.map(_multipliers, shifts, rows.view(_own_ids, rows.numbers()), solved)
     best.offer_bound(lower_bound(problem, u))
+    best.head_start = None if best.certified else HeadStart(table, u, c, solved.rho / _RHO_BACK)
 
 
 def _standing(sample: Sample, rate: float, tight: list[TightRows]) -> tuple[Scores, Integers]:
@@ -147,12 +149,13 @@ def _solve(
     problem = standing_problem(open_engine, standing, Order("free"), brief.affine)
     rows, bands, unit = problem.rows, _bands(standing), problem.weight_unit
     best = Incumbent(problem, brief.goal)
-    admm = Admm(best, lambda at: observe(at._replace(stage="solving the sample")))
     if last is not None:
         shifts = rows.map(_shifts, bands, last.cuts, last.c)
         z = rows.view(attrgetter("p")).map(boxes.boxed, bands, last.cuts, last.c, shifts)
         u = rows.map(_multipliers, shifts, ids, last._replace(excess=last.excess / unit))
-        admm.start_from(z, u, last.c, last.rho / _RHO_BACK)
+        best.head_start = HeadStart(z, u, last.c, last.rho / _RHO_BACK)
+    admm = Admm(best, lambda at: observe(at._replace(stage="solving the sample")))
+    if last is not None:
         admm.solve()
     else:  # This round only has to show which rows are tight.
         while best.sweeps_left and not admm.is_within(_ROUGH_GAP, epoch := admm.run_epoch()):

@@ -1,9 +1,9 @@
 """The best table and the best bound so far, from which alone stopping is decided."""
 
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from distcal.kernels.arrays import Matrix
+from distcal.kernels.arrays import Matrix, Vector
 from distcal.solvers.certificate import Bound, bound_from_means, relative_gap
 from distcal.solvers.engine import Chunked
 from distcal.solvers.journal import Journal, Parts, Snapshot
@@ -26,6 +26,15 @@ class Goal:
         return 0.9 * self.tol
 
 
+class HeadStart(NamedTuple):
+    """Where sweeps may begin, in place of the best table with no multipliers."""
+
+    z: Chunked[Matrix]  # which should nearly meet the sums and totals
+    u: Chunked[Vector]
+    c: Vector
+    rho: float
+
+
 class Incumbent:
     """Starts from the affine table and its bound, which cost no pass, or from the journal."""
 
@@ -41,6 +50,8 @@ class Incumbent:
         self.feasibility_sweeps = 0
         self.path = ["affine"]
         """Every method begun, in order."""
+        self.head_start: HeadStart | None = None
+        """Never saved, so the method that left it runs again if the next has saved nothing."""
         self.journal = journal or Journal()
         self._resumed = self.journal.load()
         self.resumed_at: int | None = None

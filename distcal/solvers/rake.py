@@ -7,8 +7,10 @@ in turn converges slowly on confident scores, so this is Newton's method on the 
 from operator import attrgetter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.normalise import softmax
 from distcal.kernels.sums import weighted_sums
 from distcal.progress import Observer, Progress
 from distcal.solvers.engine import Chunked, Scores
@@ -35,15 +37,14 @@ def solve(problem: Problem, goal: Goal, observe: Observer) -> tuple[Chunked[Matr
     return problem.engine.scores.view(attrgetter("p")).view(_raked, logs, wanted), passes
 
 
-def _raked(p: Matrix, logs: Vector, wanted: np.ndarray) -> Matrix:
-    factors = np.exp(np.maximum(logs - logs[wanted].max(), -300.0)) * wanted
-    q: Matrix = p * factors[:, None]
-    sums = q.sum(axis=0)
-    np.divide(q, sums, out=q, where=sums > 0)
-    return q
+def _raked(p: Matrix, logs: Vector, wanted: NDArray[np.bool_]) -> Matrix:
+    """A row with no probability in any wanted class stays as it is."""
+    with np.errstate(divide="ignore"):
+        logits, reachable = np.log(p), p[wanted].any(axis=0)
+    return softmax(np.where(reachable, logits + np.where(wanted, logs, -np.inf)[:, None], logits))
 
 
-def _response(scores: Scores, logs: Vector, wanted: np.ndarray) -> Response:
+def _response(scores: Scores, logs: Vector, wanted: NDArray[np.bool_]) -> Response:
     q = _raked(scores.p, logs, wanted)
     totals = weighted_sums(q, scores.weight)
     overlap = np.stack([weighted_sums(q, column * scores.weight) for column in q])

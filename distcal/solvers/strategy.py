@@ -97,7 +97,8 @@ def solve(
             best.path.append(method)
         else:
             _iterate(best, method, options, observe)
-        best.save()
+        if best.head_start is None:
+            best.save()
 
     affine = problem.affine if best.source == "affine" else None
     # A row's sum may pass 1 by its noise; a value may not.
