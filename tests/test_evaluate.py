@@ -194,3 +194,9 @@ def test_the_first_format_still_opens_and_a_later_one_is_refused(tmp_path):
         Evaluation.read(tmp_path / "e.json")
     with pytest.raises(InputError, match="not a distcal evaluation"):
         Evaluation.read(FORMATS / "output" / "_summary.json")
+
+
+def test_a_second_table_keeps_the_first_one_s_notes(cli, table):
+    table.assign(town="Besançon").to_csv("old.csv", index=False, encoding="cp1252")
+    assert cli("run in.csv --targets targets.csv --output out.csv").status == 0
+    assert "Windows-1252" in cli("evaluate old.csv out.csv").out

@@ -22,11 +22,12 @@ def test_the_current_formats_have_a_sample():
 
 
 @pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: folder.name)
-def test_stored_results_open_whole(folder):
-    path = folder / "output" / "_summary.json"
+@pytest.mark.parametrize("outputs", [("output", "output.csv"), ("raked",)])
+def test_stored_results_open_whole(folder, outputs):
+    path = folder / outputs[0] / "_summary.json"
     stored, opened = json.loads(path.read_text()), distcal.Summary.read(path)
     assert stored.items() <= opened.to_dict().items()
-    for output in "output", "output.csv":
+    for output in outputs:
         assert distcal.verify(folder / output, folder / "targets.csv", **opened.options).holds
 
 
@@ -42,9 +43,11 @@ def test_a_later_format_is_refused(tmp_path):
 
 @pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: folder.name)
 def test_stored_checkpoints_resume(folder, tmp_path):
-    """One was stopped part-way through `admm`, and one holds a finished batch of strata."""
+    """Two were stopped part-way through `admm`, and one holds a finished batch of strata."""
+    shares = {"a": 0.05, "b": 0.45, "c": 0.5}
     jobs = {
-        "checkpoint": ({"a": 0.05, "b": 0.45, "c": 0.5}, {"solver": "admm", "gap": 1e-8}),
+        "checkpoint": (shares, {"solver": "admm", "gap": 1e-8}),
+        "checkpoint_with_bands": (shares, {"solver": "admm", "gap": 1e-8, "bands": 4}),
         "checkpoint_by_stratum": (folder / "stratum_targets.csv", {"by": "g"}),
     }
     for name, (targets, options) in jobs.items():

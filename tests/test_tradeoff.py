@@ -132,3 +132,12 @@ def test_bad_settings_are_refused_before_any_solve(table, cli, flags, message):
     assert outcome.status == 2
     assert message in outcome.err
     assert "trying" not in outcome.err
+
+
+def test_one_very_heavy_row_does_not_empty_the_sample(tmp_path):
+    samples.frame(samples.votes(400)).assign(w=[1e7] + [1] * 399).to_parquet(tmp_path / "t.parquet")
+    totals = dict(zip("abcd", samples.SHARES, strict=True))
+    tried = {"try_bands": [], "try_slack": [], "try_penalty": [1], "max_iter": 40}
+    found = tradeoff(tmp_path / "t.parquet", totals, weight="w", sample_rows=100, **tried)
+    assert 50 <= found.sample_rows <= 200
+    assert any("file order" in note for note in found.warnings)

@@ -38,6 +38,7 @@ _RANKED_CELLS = 4_000_000
 _USED = {"columns", "weight", "by", "input_kind", "on_bad_row", "rescale_targets", "tol", "seed"}
 
 
+@storage_errors()
 def evaluate(
     input: PathName,
     others: PathName | Sequence[PathName] = (),
@@ -95,7 +96,7 @@ def evaluate(
     most_rows = sample_rows or min(_RANKED_ROWS, _RANKED_CELLS // classes)
 
     width = classes * (1 + len(compared.columns) // classes // 2)  # A run holds p and q anyway.
-    with storage_errors(), request.opened(width, progress) as (table, scratch):
+    with request.opened(width, progress) as (table, scratch):
         progress(Progress("reading and checking"))
         for path, source, names in zip(later, sources[1:], compared.borrowed, strict=True):
             pieces = request.pieces_beside(table, scratch, source, locate(path))

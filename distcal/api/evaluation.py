@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from distcal.errors import InputError
+from distcal.api.records import read_record
 from distcal.metrics import Measures
-from distcal.storage import PathName, locate, shown
+from distcal.storage import PathName
 
 FORMAT_VERSION = 1
 
@@ -34,14 +34,8 @@ class Evaluation:
     @staticmethod
     def read(path: PathName) -> "Evaluation":
         """Open an evaluation that this or any earlier release wrote."""
-        try:
-            stored = json.loads(locate(path).read_text(encoding="utf-8"))
-            version = stored["format_version"]
-            if version <= FORMAT_VERSION:
-                sets = {name: Measures(**found) for name, found in stored.pop("sets").items()}
-                return Evaluation(**stored, sets=sets)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{shown(path)} is not a distcal evaluation ({error}).") from error
-        raise InputError(
-            f"{shown(path)} has format {version}, from a later release. Upgrade distcal."
-        )
+        return read_record(path, "evaluation", FORMAT_VERSION, _rebuilt)
+
+
+def _rebuilt(sets: dict[str, Any], **fields: Any) -> Evaluation:
+    return Evaluation(**fields, sets={name: Measures(**found) for name, found in sets.items()})

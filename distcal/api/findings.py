@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from distcal.metrics.spread import CONSTANT_VARIANCE
 from distcal.tables.audit import Audit
 from distcal.tables.prepare import Prepared
-
-_CONSTANT_VARIANCE = 1e-28  # what rounding a mean leaves of a constant column
 
 
 def spread_kept(audits: Iterable[Audit]) -> float:
     """Within strata, and 1 for a constant input."""
     terms = [(a.before.weight, a.before.scatter.sum(), a.after.scatter.sum()) for a in audits]
     weight, before, after = np.sum(terms, axis=0)
-    return math.sqrt(after / before) if before > _CONSTANT_VARIANCE * weight else 1.0
+    return math.sqrt(after / before) if before > CONSTANT_VARIANCE * weight else 1.0
 
 
 def weighted(prepared: Prepared, audits: dict[int, Audit]) -> dict[int, Audit]:

@@ -17,6 +17,7 @@ from distcal.tables.scan import Raw
 
 # The fewer rows a stratum has, the less its order costs. So strata are dropped before they thin.
 _ROWS_PER_STRATUM = 2_000
+_MOST_DRAWS = 6
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,14 @@ class Miniature:
             rates, factors = _design(scan.stratum_rows, scan.stratum_weights, most_rows, seed)
         rates[scan.stratum_weights == 0] = 0  # Such a stratum counts toward no measure.
         chunks = rows_of(prepared, prepared.raw.view(_given), labels)
-        drawn = chunks.sum(_draw, prepared.table.first_rows, rates, seed).get()
-        rows = drawn.sample.rows()
+        quota = np.where(np.isfinite(rates), rates, 0.0) * scan.stratum_weights
+        for _ in range(_MOST_DRAWS):  # A very heavy row takes many rows' chances, and counts once.
+            drawn = chunks.sum(_draw, prepared.table.first_rows, rates, seed).get()
+            rows = drawn.sample.rows()
+            counts = np.bincount(_strata(rows), minlength=count)
+            if not (short := counts < quota / 2).any():
+                break
+            rates[short] *= quota[short] / np.maximum(counts[short], 1)
         (p, given), strata = rows.sets, _strata(rows)
         weight = rows.weight * factors[strata]
         own = Spread.of(p, weight, strata, count)

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from distcal.errors import InputError
+from distcal.api.records import read_record
 from distcal.options import Promise
-from distcal.storage import PathName, locate, shown
+from distcal.storage import PathName
 
 FORMAT_VERSION = 1
 
@@ -72,13 +72,4 @@ class Summary:
     @staticmethod
     def read(path: PathName) -> "Summary":
         """Open a summary that this or any earlier release wrote."""
-        try:
-            stored = json.loads(locate(path).read_text(encoding="utf-8"))
-            version = stored["format_version"]
-            if version <= FORMAT_VERSION:
-                return Summary(**stored)
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{shown(path)} is not a distcal summary ({error}).") from error
-        raise InputError(
-            f"{shown(path)} has format {version}, from a later release. Upgrade distcal."
-        )
+        return read_record(path, "summary", FORMAT_VERSION, Summary)

@@ -77,6 +77,7 @@ class Tradeoff:
         return text.getvalue()
 
 
+@storage_errors()
 def tradeoff(
     input: PathName,
     targets: Any,
@@ -119,7 +120,7 @@ def tradeoff(
     if label is not None:
         label = require_categories(request.source.name, request.source.schema, label, "--label")
 
-    with storage_errors(), request.job(progress) as (job, _):
+    with request.job(progress) as (job, _):
         prepared = job.prepared
         labels = None if label is None else read_labels(prepared, label, classes)
         small = Miniature.of(prepared, labels, most_rows, settings.seed)
@@ -232,6 +233,12 @@ def _caveats(choices: list[Choice], small: Miniature, strata: int, options: Opti
         notes.append(
             "* Slack and penalty act between neighbouring scores, so the same setting may give "
             "another result on the whole table. Bands mean the same at any size."
+        )
+    tied = any(len(np.unique(keys)) < 0.9 * len(keys) for keys in small.rows.keys)
+    if tied and options.ties != "stable" and any(choice.order == "penalty" for choice in choices):
+        notes.append(
+            "Many scores are tied. A penalty takes those rows in file order, so it can keep less "
+            "spread than strict order does."
         )
     if any(choice.status == "iteration_limit" for choice in choices):
         notes.append(

@@ -90,9 +90,9 @@ def order_notes(audits: Collection[Audit], options: Options) -> list[str]:
     if options.slack and rows * options.slack >= 1:
         reversal = max(audit.largest_reversal or 0.0 for audit in audits)
         return [
-            f"Falls add up: over {rows:,} rows, --slack {options.slack:g} allows any reversal unless "
-            "most scores are tied, and that makes the order meaningless. The largest here is "
-            f"{reversal:.3g}. Use a slack "
+            f"Falls add up: over {rows:,} rows, --slack {options.slack:g} allows any reversal "
+            "unless most scores are tied, and that makes the order meaningless. The largest here "
+            f"is {reversal:.3g}. Use a slack "
             f"well under {1 / rows:.1g}, or --bands, which means the same at any size."
         ]
     if options.ties == "equal" and options.promise == "none":

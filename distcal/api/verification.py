@@ -44,6 +44,7 @@ class Verification:
         return not self.broken
 
 
+@storage_errors()
 def verify(
     output: PathName, targets: Any, *, progress: Observer = ignore, **options: Any
 ) -> Verification:
@@ -80,5 +81,5 @@ def written_job(
             "run's --input-prefix and --output-prefix."
         )
     require_numeric(source.name, source.schema, names)
-    with storage_errors(), request.job(progress) as (job, _):
+    with request.job(progress) as (job, _):
         yield job, job.prepared.read(names).view(as_matrix, names)

@@ -5,6 +5,7 @@ import math
 from distcal import Plan, Summary, Verification
 from distcal.cli import layout
 from distcal.engines.sizing import in_units
+from distcal.report import wording
 from distcal.tables.totals.reconcile import some
 
 
@@ -102,8 +103,9 @@ def _gap(summary: Summary) -> str:
         return "0: this is the best possible table, to rounding"
     if gap >= 0.5:
         return f"{gap:.2f}: too large to say how near the best table this is"
-    further, apart = 100 * ((1 - gap) ** -0.5 - 1), 100 * math.sqrt(gap)
+    if summary.options["penalty"] is not None:
+        return f"{gap:.1e} of the cost, which includes the penalty"
     return (
-        f"{gap:.1e}: moved at most {further:.2g}% further than needed,\n"
-        f"             and within {apart:.2g}% of that move from the best table"
+        f"{gap:.1e}: {wording.further(gap)},\n"
+        f"             and within {100 * math.sqrt(gap):.2g}% of that move from the best table"
     )

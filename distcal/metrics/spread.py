@@ -7,7 +7,7 @@ import numpy as np
 from distcal.kernels.arrays import Integers, Matrix, Positions, Vector
 from distcal.kernels.sums import scatters, weighted_sums
 
-_CONSTANT_VARIANCE = 1e-28  # what rounding a mean leaves of a constant column
+CONSTANT_VARIANCE = 1e-28  # what rounding a mean leaves of a constant column
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Spread:
     def kept_from(self, reference: "Spread") -> tuple[float, Vector]:
         """The ratio of standard deviations, pooled and by class. A constant reference gives 1."""
         before, after = (np.append(s.scatter, s.scatter.sum()) for s in (reference, self))
-        varies = before > _CONSTANT_VARIANCE * self.weight.sum()
+        varies = before > CONSTANT_VARIANCE * self.weight.sum()
         ratios = np.sqrt(np.divide(after, before, out=np.ones_like(after), where=varies))
         return float(ratios[-1]), ratios[:-1]
 

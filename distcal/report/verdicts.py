@@ -1,12 +1,11 @@
 """What a page says first, in plain words, from measurements alone."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from distcal.metrics import Measures
 from distcal.report.comparison import Comparison
-from distcal.report.wording import error, name, percent, score
+from distcal.report.wording import error, further, name, percent, score
 
 Record = Mapping[str, Any]
 Tone = Literal["good", "bad", "plain"]
@@ -195,6 +194,5 @@ def _least_change(summary: Record, feasible: bool) -> Guarantee:
     if gap == 0:
         measured = "A gap of 0: the best table, to rounding."
     elif gap < 0.5 and summary["options"]["penalty"] is None:  # whose cost is not only distance
-        further = 100 * (1 / math.sqrt(1 - gap) - 1)
-        measured = f"A gap of {error(gap)}: it moved at most {further:.2g}% further than needed."
+        measured = f"A gap of {error(gap)}: it {further(gap)}."
     return Guarantee(subject, promised, measured, gap <= goal)

@@ -36,6 +36,11 @@ def total(value: float, whole: float) -> str:
     return f"{value:,.{max(0, 4 - math.floor(math.log10(whole)))}f}"
 
 
+def further(gap: float) -> str:
+    """What a gap means for the distance, where that is all of the cost."""
+    return f"moved at most {100 * ((1 - gap) ** -0.5 - 1):.2g}% further than needed"
+
+
 def name(text: object, longest: int = _LONGEST_NAME) -> str:
     """A name from a user's file: short, and with control characters spelt out."""
     text, half = str(text), longest // 2

@@ -26,7 +26,7 @@ def beside(table: Table, other: Source, pieces: Sequence[Piece], names: dict[str
     fields = [other.schema.field(own).with_name(name) for name, own in names.items()]
     return replace(
         table,
-        schema=pa.schema([*table.schema, *fields]),
+        schema=pa.schema([*table.schema, *fields], table.schema.metadata),
         pieces=table.pieces.view(_Widened, table.pieces.like(spans), names),
     )
 

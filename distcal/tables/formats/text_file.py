@@ -140,7 +140,7 @@ def _encoding(head: bytes, whole: bool, given: str | None) -> str:
 
     try:
         "".encode(given or "ascii")
-    except LookupError as error:
+    except (LookupError, UnicodeError) as error:
         raise InputError(f"--encoding must be a name such as cp1251, not {given!r}.") from error
     # End on a whole character. Plain ASCII settles nothing, unless it is all of the file.
     ends = (n for n in range(len(head) // 4 * 4, 0, -4) if head[n - 1] < 0x30)
