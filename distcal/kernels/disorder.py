@@ -91,4 +91,4 @@ def _measure(
             if stable:
                 tied_peak = max(tied_peak, value)
         peak, last_peak, tied_peak, start = max(peak, top), top, -np.inf, stop
-    return violations, reversal, fall
+    return int(violations), reversal, fall
