@@ -95,12 +95,9 @@ class Options:
             self._require_number(name, *_RELAXATIONS[name])
         if len(relaxed) > 1:
             raise InputError(f"--{relaxed[0]} and --{relaxed[1]} both relax the order. Choose one.")
-        if self.method == "rake":
-            idle = relaxed + ["solver"] * (self.solver != "auto") + ["gap"] * bool(self.gap)
-            for name in idle:
-                raise InputError(
-                    f"--{name} does not apply to --method rake. Leave one of them out."
-                )
+        idle = relaxed + ["solver"] * (self.solver != "auto") + ["gap"] * bool(self.gap)
+        if self.method == "rake" and idle:
+            raise InputError(f"--{idle[0]} does not apply to --method rake. Leave one of them out.")
         for name in "columns", "by":
             if (names := getattr(self, name)) is not None:
                 names = [names] if isinstance(names, str) else [str(item) for item in names]

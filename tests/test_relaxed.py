@@ -10,7 +10,7 @@ import distcal
 from distcal.engines import partitioned, placement
 from distcal.engines.banding import order_for
 from distcal.engines.whole import WholeEngine
-from distcal.solvers import cuts, sampling
+from distcal.solvers import cuts, sampling, strategy
 from distcal.solvers.certificate import lower_bound
 from distcal.solvers.problem import Problem
 from tests import relaxed_oracles as oracles
@@ -242,3 +242,21 @@ def test_sweeps_go_on_from_the_cuts_when_they_fall_short():
     assert (result.status, result.path) == ("converged", ["affine", "cuts", "admm"])
     cold = distcal.calibrate(samples.softmax(6000), SHARES, bands=20)
     assert result.iterations < cold.iterations
+
+
+def test_a_large_table_in_one_task_takes_the_cuts_too_and_resumes_after_them(cli, monkeypatch):
+    monkeypatch.setattr(strategy, "_CUTS_PAY_ROWS", 5000)
+    samples.frame(samples.softmax(6000)).to_parquet("in.parquet")
+    totals = dict(zip("abcd", SHARES, strict=True))
+    job = {"input": "in.parquet", "targets": totals, "bands": 20, "gap": 5e-4}
+    saving = {"output": "out.parquet", "checkpoint": "saved", "checkpoint_every": 0}
+
+    def stop(progress):
+        if progress.stage == "solving with admm":
+            raise KeyboardInterrupt
+
+    assert distcal.run(**job, output="plain.parquet").path[-2:] == ["cuts", "admm"]
+    with pytest.raises(KeyboardInterrupt):
+        distcal.run(**job, **saving, progress=stop)
+    assert distcal.run(**job, **saving).converged
+    assert_frame_equal(*map(pd.read_parquet, ["out.parquet", "plain.parquet"]), check_exact=True)

@@ -22,6 +22,7 @@ _SWEEPING_GAP = 1e-3  # the tightest gap that sweeps reach dependably
 _QP_QUICK_ROWS, _QP_QUICK_CELLS = 2_500, 25_000  # its time grows with about rows^2.5
 _QP_MOST_CELLS = 250_000
 _LEAST_SAMPLE_ROWS = 1_000
+_CUTS_PAY_ROWS = 300_000  # even in one task, where sweeps are cheap
 _FROM_A_SAMPLE = {"sample": sample.certify, "cuts": cuts.solve}
 
 
@@ -138,6 +139,9 @@ def _methods(problem: Problem, solver: str, brief: Brief) -> list[str]:
     rows, cells = problem.row_count, problem.row_count * len(problem.shares)
     if len(problem.rows) > 1:
         return [*_sampling(problem.engine) * (brief.rows_per_task >= _LEAST_SAMPLE_ROWS), "admm"]
+    order = problem.engine.order
+    if rows >= _CUTS_PAY_ROWS and order.banding is not None and order.ties == "free":
+        return ["cuts", "admm"]
     small = rows <= _QP_QUICK_ROWS and cells <= _QP_QUICK_CELLS
     return ["qp", "admm"] if small and brief.gap < _SWEEPING_GAP else ["admm"]
 
