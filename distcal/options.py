@@ -4,10 +4,10 @@ import difflib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
 from typing import Any, Literal, Self, get_args
 
 from distcal.errors import InputError
+from distcal.ranges import require_number
 
 InputKind = Literal["probabilities", "percent", "logits", "scores"]
 Method = Literal["project", "rake"]
@@ -131,16 +131,13 @@ class Options:
                 raise InputError(f"There is no option {name!r}. {advice}")
         return cls(**keywords)
 
-    def _require_number(self, name: str, kind: type, low: float, high: float) -> None:
-        value = getattr(self, name)
-        if not isinstance(value, Integral if kind is int else Real) or not (
-            low <= float(value) <= high
-        ):
-            noun = "a whole number" if kind is int else "a number"
-            span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-            raise self._illegal(name, f"{noun} {span}")
-        object.__setattr__(self, name, kind(value))  # NumPy scalars do not serialise as JSON
+    def _require_number(self, name: str, kind: Any, low: float, high: float) -> None:
+        value = require_number(_flag(name), getattr(self, name), kind, low, high)
+        object.__setattr__(self, name, value)
 
     def _illegal(self, name: str, legal: str) -> InputError:
-        flag = "--" + name.replace("_", "-")
-        return InputError(f"{flag} must be {legal}, not {getattr(self, name)!r}.")
+        return InputError(f"{_flag(name)} must be {legal}, not {getattr(self, name)!r}.")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -13,10 +13,11 @@ from distcal.api.side_file import side_file
 from distcal.api.tallying import partition_by, ranking_rate, rows_of
 from distcal.api.totals import as_targets
 from distcal.errors import InputError
-from distcal.metrics.measures import BINS, TOP, require_bins, require_top, require_whole
+from distcal.metrics.measures import BINS, TOP, require_bins, require_top
 from distcal.metrics.rows import Rows
 from distcal.metrics.tally import Tally, Wanted
 from distcal.progress import Observer, Progress, ignore
+from distcal.ranges import require_number
 from distcal.report.comparison import Comparison
 from distcal.report.pages import evaluation_page
 from distcal.storage import PathName, locate, shown, storage_errors
@@ -80,7 +81,7 @@ def evaluate(
     page = side_file(report, "--report", ".html", overwrite, read)
     bins, top = require_bins(bins), require_top(top)
     if sample_rows is not None:
-        sample_rows = require_whole("--sample-rows", sample_rows, 1000)
+        sample_rows = require_number("--sample-rows", sample_rows, int, 1000)
     request = Request.of(input, options)
     settings = request.options
     totals = (

@@ -10,6 +10,7 @@ from distcal.engines.placement import Setting, merging_pays, place
 from distcal.engines.sizing import in_units
 from distcal.engines.store import Store
 from distcal.errors import InputError
+from distcal.options import Options
 from distcal.solvers.strategy import require_qp_fits
 from distcal.tables.output.destination import Destination
 from distcal.tables.output.folders import free_bytes
@@ -90,7 +91,6 @@ def _steps(job: Job) -> tuple[list[str], int, int]:
     classes, resources = len(job.columns.classes), table.pieces.runner.resources
     setting = Setting(job.options, table.limits, Store())
     sweeps = sizing.SWEEP_STATE_PER_CELL + _SNAPSHOTS_PER_CELL
-    shuffle = sizing.SHUFFLE_STATE_PER_CELL
     if prepared.strata is not None:
         bins = plan_bins(prepared.scan.stratum_rows, table.limits)
         batches = [b for b in bins if not b.is_slice]
@@ -103,7 +103,7 @@ def _steps(job: Job) -> tuple[list[str], int, int]:
         whole = sorted((max(b.sizes) for b in batches), reverse=True)
         # A worker with several threads solves as many batches at once.
         sizing.require_solve_fits(sum(whole[: resources.slots]), classes, resources)
-        return steps, shuffle, shuffle
+        return steps, sizing.SHUFFLE_STATE_PER_CELL, sizing.SHUFFLE_STATE_PER_CELL
 
     merging = merging_pays(extent, classes, setting)
     rows = min(extent.distinct_rows, extent.rows) if merging else extent.rows
@@ -112,16 +112,16 @@ def _steps(job: Job) -> tuple[list[str], int, int]:
         require_qp_fits(int(0.95 * rows), classes, table.limits.one_task_rows)
     if place(rows, len(table.sizes), setting) == "one task":
         sizing.require_solve_fits(rows, classes, resources)
-        return (
-            [
-                *steps,
-                f"solve as one task, with {'rake' if job.options.method == 'rake' else solver}",
-            ],
-            0,
-            0,
-        )
-    options = job.options
+        method = "rake" if job.options.method == "rake" else solver
+        return [*steps, f"solve as one task, with {method}"], 0, 0
+    return _steps_across_partitions(job.options, steps, sweeps)
+
+
+def _steps_across_partitions(
+    options: Options, steps: list[str], sweeps: int
+) -> tuple[list[str], int, int]:
     if options.method == "rake":
+        shuffle = sizing.SHUFFLE_STATE_PER_CELL
         return (
             ["rake, in a few passes", "sort, to count the order that it breaks"],
             shuffle,
@@ -129,18 +129,15 @@ def _steps(job: Job) -> tuple[list[str], int, int]:
         )
     if options.bands:
         steps = ["find the bands", *steps]
-    sort = "" if options.bands and options.ties == "free" else "sort, and "
-    if solver == "auto" and not sort:
-        steps += ["solve each row under the cuts of a sample"]
-        return [*steps, "failing that, sweep across partitions with admm"], sweeps // 2, sweeps
-    if solver != "auto" or options.promise != "strict":
-        return (
-            [*steps, f"{sort}sweep across partitions with {solver.replace('auto', 'admm')}"],
-            sweeps,
-            sweeps,
-        )
-    steps += ["certify the affine table, from a sample if need be"]
-    return [*steps, "failing that, sort and sweep across partitions with admm"], 0, sweeps
+    auto, sorts = options.solver == "auto", not (options.bands and options.ties == "free")
+    sweep = f"sweep across partitions with {'admm' if auto else options.solver}"
+    if auto and not sorts:
+        cuts = "solve each row under the cuts of a sample"
+        return [*steps, cuts, f"failing that, {sweep}"], sweeps // 2, sweeps
+    if auto and options.promise == "strict":
+        certify = "certify the affine table, from a sample if need be"
+        return [*steps, certify, f"failing that, sort and {sweep}"], 0, sweeps
+    return [*steps, f"sort, and {sweep}" if sorts else sweep], sweeps, sweeps
 
 
 def _require_room(what: str, needed: int, place: Path, remedy: str) -> None:

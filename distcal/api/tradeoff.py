@@ -17,11 +17,12 @@ from distcal.api.summary import Status
 from distcal.errors import CalibrationWarning, InputError
 from distcal.kernels import disorder
 from distcal.kernels.order import chain_of
-from distcal.metrics.measures import TOP, require_top, require_whole
+from distcal.metrics.measures import TOP, require_top
 from distcal.metrics.rows import Rows
 from distcal.metrics.tally import Tally, Wanted
 from distcal.options import Options
 from distcal.progress import Observer, Progress, ignore
+from distcal.ranges import require_number
 from distcal.report import wording
 from distcal.report.pages import tradeoff_page
 from distcal.storage import PathName, shown, storage_errors
@@ -116,7 +117,7 @@ def tradeoff(
     tried = _settings(settings, {"bands": try_bands, "slack": try_slack, "penalty": try_penalty})
     most_rows = max(_SOLVED_CELLS // len(classes), 1000)
     if sample_rows is not None:
-        most_rows = require_whole("--sample-rows", sample_rows, 100)
+        most_rows = require_number("--sample-rows", sample_rows, int, 100)
     if label is not None:
         label = require_categories(request.source.name, request.source.schema, label, "--label")
 

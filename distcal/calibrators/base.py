@@ -3,7 +3,6 @@
 import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -15,6 +14,7 @@ from distcal.calibrators.optimise import FitError
 from distcal.calibrators.rows import Labelled, Rows
 from distcal.errors import CalibrationWarning, InputError
 from distcal.kernels.arrays import Matrix
+from distcal.ranges import require_number
 
 _BLOCK_CELLS = 1 << 16  # A block's temporaries stay in the cache.
 
@@ -105,12 +105,8 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
             raise InputError("Some scores are too large for this model to map. Check their scale.")
         return q.T
 
-    def _require(self, name: str, kind: type, least: float, most: float = 1e12) -> None:
-        value = getattr(self, name)
-        is_number = isinstance(value, Integral if kind is int else Real)
-        if not is_number or not least <= value <= most:
-            noun = "a whole number" if kind is int else "a number"
-            raise InputError(f"{name} must be {noun} from {least:g} to {most:g}, not {value!r}.")
+    def _require(self, name: str, kind: Any, least: float, most: float = 1e12) -> None:
+        require_number(name, getattr(self, name), kind, least, most)
 
 
 def method_state(fitted: Calibrator) -> dict[str, Any]:

@@ -5,8 +5,9 @@ from scipy.special import expit, log_expit
 
 from distcal.calibrators import optimise
 from distcal.calibrators.base import Calibrator
-from distcal.calibrators.rows import Labelled, Rows, softmax
+from distcal.calibrators.rows import Labelled, Rows
 from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.normalise import softmax
 
 _EDGE = float(np.finfo(np.float64).eps)  # as near 0 as p can come to 1
 

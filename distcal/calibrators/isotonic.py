@@ -9,8 +9,9 @@ from sklearn.isotonic import IsotonicRegression
 
 from distcal.calibrators import newton, optimise
 from distcal.calibrators.base import Calibrator
-from distcal.calibrators.rows import Labelled, Rows, normalised, softmax
+from distcal.calibrators.rows import Labelled, Rows, normalised
 from distcal.kernels.arrays import Integers, Matrix, Vector
+from distcal.kernels.normalise import softmax
 
 _DAMPING = 1e-13  # more than the rounding in a Hessian
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from distcal.calibrators import optimise
 from distcal.calibrators.base import Calibrator
-from distcal.calibrators.rows import Labelled, Rows, softmax
+from distcal.calibrators.rows import Labelled, Rows
 from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.normalise import softmax
 
 _MOST_CLASSES = 300  # `_whitening` holds several arrays of this many cubed.
 _ROWS_PER_TERM = 10  # the usual rule of thumb for a logistic regression

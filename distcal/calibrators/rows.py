@@ -10,19 +10,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, Matrix, Vector
+from distcal.kernels.normalise import softmax
 
 Mask = NDArray[np.bool_]
 
 _LOG_OF_ZERO = math.log(1e-12)
 _MOST_ROUNDING = 0.1  # in a row's sum
-
-
-def softmax(logits: Matrix) -> Matrix:
-    """In one buffer: this is most of the work of most calibrators."""
-    result: Matrix = logits - logits.max(axis=0)
-    np.exp(result, out=result)
-    result /= result.sum(axis=0)
-    return result
 
 
 def normalised(frequencies: ArrayLike) -> Matrix:

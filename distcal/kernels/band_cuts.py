@@ -17,16 +17,11 @@ _PLAIN_STEPS = 12
 
 def first_cuts(band_sums: NDArray[np.float64]) -> Cuts:
     """Between the bands' means. Above a class's last band with rows, cuts are infinite."""
-    classes, count, _ = band_sums.shape
-    cuts = np.full((classes, count + 1), np.inf)
+    padded = np.pad(band_sums, [(0, 0), (1, 1), (0, 0)])
+    above = np.logical_or.accumulate(padded[:, :0:-1, 0] > 0, axis=1)[:, ::-1]  # any rows there
+    cuts = np.where(above, 0.0, np.inf)
     cuts[:, 0] = -np.inf
-    for j, sums in enumerate(band_sums):
-        filled = sums[: np.flatnonzero(sums[:, 0]).max(initial=0) + 1]
-        cuts[j, 1 : len(filled)] = 0.0
-        either_side = np.zeros((count + 1, 2))
-        either_side[1 : len(filled)] = filled[:-1] + filled[1:]
-        cuts[j] = newton_step(cuts[j][None], either_side[None])
-    return cuts
+    return newton_step(cuts, padded[:, :-1] + padded[:, 1:])
 
 
 @compiled

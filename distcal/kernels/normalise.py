@@ -11,15 +11,20 @@ MOST_DECIMALS = 9
 
 
 def softmax(logits: Matrix) -> Matrix:
-    return proportions(np.exp(logits - logits.max(axis=0)))
+    """In one buffer: this is most of the work of most calibrators."""
+    shifted = logits - logits.max(axis=0)
+    return _divided_by_sums(np.exp(shifted, out=shifted))
 
 
 def proportions(scores: Matrix) -> Matrix:
     # Scaling by a power of two is exact, and keeps the sum of huge scores finite.
-    scaled = np.ldexp(scores, -np.frexp(scores.max(axis=0))[1])
+    return _divided_by_sums(np.ldexp(scores, -np.frexp(scores.max(axis=0))[1]))
+
+
+def _divided_by_sums(own: Matrix) -> Matrix:
     # `sum` adds a single row in another order, and a row's bits must not depend on its chunk.
-    result: Matrix = scaled / reduce(np.add, scaled)
-    return result
+    own /= reduce(np.add, own)
+    return own
 
 
 def decimals(values: Matrix, whole: float) -> int:

@@ -1,11 +1,11 @@
 """The figures for one set of probabilities, and the settings that shape them."""
 
-import math
 from dataclasses import dataclass, field
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from distcal.errors import InputError
+from distcal.ranges import require_number
 
 BINS = 15
 TOP = 0.1
@@ -51,15 +51,8 @@ class Measures:
     """For each figure that a sample gave, half the width of its 95% interval."""
 
 
-def require_whole(flag: str, value: Any, low: int, high: float = math.inf) -> int:
-    if not isinstance(value, Integral) or not low <= int(value) <= high:
-        span = f"of at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
-        raise InputError(f"{flag} must be a whole number {span}, not {value!r}.")
-    return int(value)
-
-
 def require_bins(bins: Any) -> int:
-    return require_whole("--bins", bins, 1, 1000)
+    return require_number("--bins", bins, int, 1, 1000)
 
 
 def require_top(top: Any) -> float:

@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.tables.names import Names, find_column, folded, without_prefix
-from distcal.tables.names import listed as listed
+from distcal.tables.names import Names, find_column, folded, listed, without_prefix
 from distcal.tables.text import is_text, safe_cell
 from distcal.tables.totals.targets import Targets
 
