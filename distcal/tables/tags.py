@@ -1,7 +1,7 @@
 """What a file says besides its cells. It travels in the Arrow schema, to wherever they are read."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
@@ -14,6 +14,8 @@ Tag = Literal[
     "notes",  # of a table: what was assumed in reading it
 ]
 _OF_THE_READING: Sequence[Tag] = ("decimal", "notes")
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+_SPARK_TYPES = {pa.float64(): "double", pa.string(): "string"}  # of results, and of partitions
 
 
 def tagged(item: Tagged, **values: Any) -> Tagged:
@@ -27,17 +29,30 @@ def tag(item: pa.Field | pa.Schema, name: Tag, default: Any = None) -> Any:
     return default if stored is None else json.loads(stored)
 
 
+def without(item: Tagged, keys: Collection[bytes]) -> Tagged:
+    rest = {key: value for key, value in (item.metadata or {}).items() if key not in keys}
+    return item.with_metadata(rest) if rest else item.remove_metadata()
+
+
 def for_output(schema: pa.Schema) -> pa.Schema:
-    """Without the tags that are true only of the input file."""
+    """The schema without what is true only of the input file."""
+    passing = set(map(_key, _OF_THE_READING))
+    fields = [without(field, passing) for field in schema]
+    return _for_spark(without(pa.schema(fields, schema.metadata), passing))
 
-    def kept(item: Tagged) -> Tagged:
-        if not item.metadata:
-            return item
-        passing = set(map(_key, _OF_THE_READING))
-        rest = {key: value for key, value in item.metadata.items() if key not in passing}
-        return item.with_metadata(rest) if rest else item.remove_metadata()
 
-    return kept(pa.schema(map(kept, schema), schema.metadata))
+def _for_spark(schema: pa.Schema) -> pa.Schema:
+    """Spark sees only the columns in its own schema, which alone marks vectors and instants."""
+    try:
+        known = {f["name"]: f for f in json.loads((schema.metadata or {})[SPARK_SCHEMA])["fields"]}
+        fields = [
+            known.get(f.name) or {"name": f.name, "type": _SPARK_TYPES[f.type], "nullable": True}
+            for f in schema
+        ]
+    except (KeyError, ValueError):  # Without one, Spark reads Parquet's own types.
+        return without(schema, [SPARK_SCHEMA])
+    struct = {"type": "struct", "fields": [{"metadata": {}} | field for field in fields]}
+    return schema.with_metadata(schema.metadata | {SPARK_SCHEMA: json.dumps(struct)})
 
 
 def _key(name: str) -> bytes:

@@ -10,6 +10,8 @@ from distcal.errors import InputError
 from distcal.storage import Location
 from distcal.urls import Url
 
+DELTA_LOG = "_delta_log"
+_LOGS = (DELTA_LOG, "_sidecars", ".hoodie")  # These say which rows a table has.
 _END_BYTES = 1 << 16
 
 
@@ -79,7 +81,9 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(("_", ".")) or name.endswith("_$folder$")  # Hadoop's folders on S3
+    """As in Spark, `_g=1` is a partition. Hadoop marks a folder on S3 with `_$folder$`."""
+    is_marked = name.startswith(".") or (name.startswith("_") and "=" not in name)
+    return (is_marked and not name.startswith(_LOGS)) or name.endswith("_$folder$")
 
 
 def _natural_key(file: Listed) -> tuple[list[str | int], str]:

@@ -20,7 +20,9 @@ def opened_parquet(path: Location, **settings: Any) -> Iterator[pq.ParquetFile]:
     try:
         with ExitStack() as stack:
             file = path if isinstance(path, Path) else stack.enter_context(path.open("rb"))
-            yield stack.enter_context(pq.ParquetFile(file, **settings))
+            # Nanoseconds, Arrow's default, wrap around outside the years 1677 to 2262.
+            reader = pq.ParquetFile(file, coerce_int96_timestamp_unit="us", **settings)
+            yield stack.enter_context(reader)
     except (pa.ArrowInvalid, OSError) as error:
         if getattr(error, "errno", None):  # the storage failed, not the format
             raise

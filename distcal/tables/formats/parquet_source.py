@@ -1,8 +1,9 @@
 """A Parquet file, or a folder of them, as pieces."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -11,8 +12,10 @@ import pyarrow.parquet as pq
 from distcal.engines.sizing import even_spans
 from distcal.errors import InputError
 from distcal.storage import Location, for_each
+from distcal.tables.formats import delta
 from distcal.tables.formats.listing import Listed, list_files
 from distcal.tables.formats.parquet_file import SUMMARY_NAME, is_output_part, opened_parquet
+from distcal.tables.tags import SPARK_SCHEMA, without
 from distcal.tables.text import is_text
 from distcal.urls import Url
 
@@ -21,7 +24,8 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 class _File(NamedTuple):
     path: Location
-    folder_values: dict[str, str | None]  # from folders named key=value
+    unstored: dict[str, Any]
+    """The columns that the file does not hold: a partition's value, or a range of numbers."""
 
 
 class _Span(NamedTuple):
@@ -31,6 +35,8 @@ class _Span(NamedTuple):
     group: int
     start: int
     length: int
+    rows_before: int
+    """In the file's earlier row groups."""
 
 
 @dataclass(frozen=True)
@@ -63,19 +69,26 @@ class ParquetSource:
         self.name = name or str(path)
         if not (listed := list_files(path)):
             raise InputError(f"The folder {self.name} holds no Parquet files. Check the path.")
-        if isinstance(path, Url):
-            _require_complete(listed)
+        declared = None
+        if delta.is_delta(listed):
+            declared, partitions = delta.live_files(path, self.name, listed)
+            listed = list(partitions)
+        else:
+            partitions = {file: _hive_partition(file) for file in listed}
+            if listed[0].name:
+                delta.require_no_log(path, self.name, listed)
+            if isinstance(path, Url):
+                _require_complete(listed)
         self._groups: list[_Span] = []
         self.stored_bytes = sum(file.size for file in listed)
         schemas, widest = {}, 0
-        for file, schema, groups in for_each(_describe, listed, at=path):
-            for key in file.folder_values:
-                schema = schema if key in schema.names else schema.append(pa.field(key, "string"))
-            schemas[file.path] = schema
+        for file, schema, groups in for_each(_describe, partitions.items(), at=path):
+            schemas[file.path], before = schema, 0
             for g, (rows, size) in enumerate(groups):
-                self._groups.append(_Span(file, g, 0, rows))
+                self._groups.append(_Span(file, g, 0, rows, before))
+                before += rows
                 widest = max(widest, size // max(rows, 1000))
-        self.schema = _common_schema(schemas)
+        self.schema = _common_schema(schemas) if declared is None else declared
         # A column that is stored as a dictionary is far larger once decoded.
         self.row_bytes = max(widest, sum(24 if is_text(kind) else 8 for kind in self.schema.types))
 
@@ -96,14 +109,39 @@ class ParquetSource:
         return [ParquetPiece(tuple(spans), self.schema) for spans in pieces]
 
 
-def _describe(listed: Listed) -> tuple[_File, pa.Schema, list[tuple[int, int]]]:
-    """With the rows and the bytes of each row group."""
+def _hive_partition(listed: Listed) -> dict[str, Any]:
     pairs = (name.split("=", 1) for name in listed.name.split("/")[:-1] if "=" in name)
-    values = {key: None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
+    return {unquote(key): None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
+
+
+def _describe(
+    item: tuple[Listed, dict[str, Any]],
+) -> tuple[_File, pa.Schema, list[tuple[int, int]]]:
+    """With the rows and the bytes of each row group."""
+    listed, partition = item
     with opened_parquet(listed.path) as reader:
         groups = map(reader.metadata.row_group, range(reader.metadata.num_row_groups))
         sizes = [(group.num_rows, group.total_byte_size) for group in groups]
-        return _File(listed.path, values), reader.schema_arrow, sizes
+        schema, index = _with_range_index(reader.schema_arrow, reader.metadata.num_rows)
+    for key in partition:
+        schema = schema if key in schema.names else schema.append(pa.field(key, "string"))
+    return _File(listed.path, partition | index), schema, sizes
+
+
+def _with_range_index(schema: pa.Schema, rows: int) -> tuple[pa.Schema, dict[str, range]]:
+    """pandas stores evenly spaced ids in the footer alone. Named ones become a column."""
+    pandas = schema.pandas_metadata or {}
+    match pandas.get("index_columns"):
+        case [{"kind": "range", "name": str(name), "start": start, "stop": stop, "step": step}]:
+            index = range(start, stop, step)
+            # A program that filtered or split the table may have copied the footer.
+            if len(index) == rows and name not in schema.names:
+                column = dict.fromkeys(["pandas_type", "numpy_type"], "int64")
+                pandas["columns"] += [column | {"name": name, "field_name": name, "metadata": None}]
+                footer = {b"pandas": json.dumps(pandas | {"index_columns": [name]})}
+                schema = schema.with_metadata(schema.metadata | footer)
+                return schema.append(pa.field(name, "int64")), {name: index}
+    return schema, {}
 
 
 def _require_complete(files: list[Listed]) -> None:
@@ -131,7 +169,8 @@ def _common_schema(schemas: dict[Location, pa.Schema]) -> pa.Schema:
                 f"{path} has other column types than {first_path} ({error}). Write every file "
                 "with one schema."
             ) from error
-    return common
+    is_promoted = common.types != schemas[first_path].types
+    return without(common, [SPARK_SCHEMA]) if is_promoted else common
 
 
 def _read_span(reader: pq.ParquetFile, span: _Span, schema: pa.Schema) -> pa.Table:
@@ -141,8 +180,12 @@ def _read_span(reader: pq.ParquetFile, span: _Span, schema: pa.Schema) -> pa.Tab
     else:
         table = pa.Table.from_batches(_batches_in(reader, span, stored))
     for name in set(schema.names) - set(stored):
-        value = pa.scalar(span.file.folder_values[name], pa.string())
-        table = table.append_column(name, pa.repeat(value, span.length))
+        value = span.file.unstored.get(name)  # A Delta table may have gained the column since.
+        if isinstance(value, range):
+            column = pa.array(value[span.rows_before + span.start :][: span.length])
+        else:
+            column = pa.repeat(pa.scalar(value, schema.field(name).type), span.length)
+        table = table.append_column(name, column)
     return table.select(schema.names).cast(schema)
 
 
