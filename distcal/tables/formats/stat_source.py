@@ -9,7 +9,6 @@ from typing import IO, Any, Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distcal.errors import InputError
@@ -32,6 +31,14 @@ _MOMENTS = {  # by how the display format begins
     ("DATETIME", "YMDHMS"): (pa.timestamp("ms"), 1000),
     ("DATE", "ADATE", "EDATE", "JDATE", "SDATE"): (pa.date32(), 1000),
 }
+_AFTER_LEAP_SECONDS = np.array(
+    [f"{year}-07" for year in (1972, 1981, 1982, 1983, 1985, 1992, 1993, 1994, 1997, 2012, 2015)]
+    + [
+        f"{year}-01"
+        for year in (*range(1973, 1981), 1988, 1990, 1991, 1996, 1999, 2006, 2009, 2017)
+    ],
+    "datetime64[ms]",
+).astype(np.int64)
 
 
 class StatSource:
@@ -59,8 +66,8 @@ class StatSource:
     def _field(self, name: str) -> pa.Field:
         described = self._described
         stored = described.readstat_variable_types[name]
-        kind, _ = self._moment(name) or (_TYPES.get(stored, pa.int32()), 0)
-        ranges = described.missing_ranges.get(name, []) if stored != "string" else []
+        kind, unit = self._moment(name) or (_TYPES.get(stored, pa.int32()), 0)
+        ranges = described.missing_ranges.get(name, []) if stored != "string" and not unit else []
         return tagged(
             pa.field(name, kind),
             value_labels=list(described.variable_value_labels.get(name, {}).items()),
@@ -68,8 +75,11 @@ class StatSource:
         )
 
     def _moment(self, name: str) -> tuple[pa.DataType, int] | None:
-        shown = (self._described.original_variable_types[name] or "").replace("%-", "%")
+        shown = self._display_format(name)
         return next((found for starts, found in _MOMENTS.items() if shown.startswith(starts)), None)
+
+    def _display_format(self, name: str) -> str:
+        return (self._described.original_variable_types[name] or "").replace("%-", "%")
 
     def _convert(self, copy: IO[bytes]) -> None:
         step, done, stated = (
@@ -91,11 +101,17 @@ class StatSource:
     def _column(self, field: pa.Field, cells: Any) -> pa.Array:
         if field.type == pa.string():
             return pa.array(cells, pa.string(), from_pandas=True)
-        values = pa.array(np.asarray(cells, np.float64), from_pandas=True)
-        if moment := self._moment(field.name):
-            since = pc.round(pc.add(pc.multiply(values, moment[1]), float(_EPOCHS[self._program])))
-            values = since.cast(pa.int64(), safe=False).cast(pa.timestamp("ms"))
-        return values.cast(field.type)
+        values = np.asarray(cells, np.float64)
+        if not (moment := self._moment(field.name)):
+            return pa.array(values, from_pandas=True).cast(field.type)
+        since = np.round(values * moment[1] + _EPOCHS[self._program])
+        for span in self._described.missing_ranges.get(field.name, []):  # A code is no date.
+            since[(span["lo"] <= values) & (values <= span["hi"])] = np.nan
+        if self._display_format(field.name).startswith("%tC"):  # It counts leap seconds.
+            starts = np.sort(_AFTER_LEAP_SECONDS) + 1000 * np.arange(len(_AFTER_LEAP_SECONDS))
+            since -= 1000 * np.searchsorted(starts, since, "right")
+        whole = pa.array(since, from_pandas=True).cast(pa.int64(), safe=False)
+        return whole.cast(pa.timestamp("ms")).cast(field.type)
 
     def _read(self, **which: Any) -> tuple[Any, Any]:
         import pyreadstat  # Only these files pay for the import.
