@@ -62,16 +62,20 @@ def check(
     inputs, kind = table.pieces.view(read_piece, columns.inputs), options.input_kind
     notes = [*tag(table.schema, "notes", []), *(targets.notes if targets else ())]
 
+    def as_numbers(index: StratumIndex | None) -> Partitions[Raw]:
+        raw = inputs.view(as_raw, columns, index, kind)
+        return raw.kept() if len(raw) == 1 or not table.cheap_to_reread else raw
+
     def scanned(table: Table, raw: Partitions[Raw]) -> Scan:
         return raw.sum(scan, table.pieces, table.first_rows, columns, index, kind).get()
 
     # A clean table takes one pass. Only one that needs mending pays for more.
-    raw = _raw(table, inputs, columns, index)
+    raw = as_numbers(index)
     found = scanned(table, raw)
     if index is not None and found.strangers:
         strata = table.pieces.view(read_piece, index.by)
         if respelled := index.respelled(strata.collect(index.spellings, table.first_rows)):
-            raw = _raw(table, inputs, columns, index := respelled)
+            raw = as_numbers(index := respelled)
             found = scanned(table, raw)
     faults, skipped = found.faults, None
     if options.on_bad_row == "refuse" or not faults.skippable:
@@ -99,10 +103,3 @@ def check(
     return Checked(
         table, inputs, raw, made.scores, made.order_source, found, notes, skipped=skipped
     )
-
-
-def _raw(
-    table: Table, inputs: Partitions[pa.Table], columns: Columns, index: StratumIndex | None
-) -> Partitions[Raw]:
-    raw = inputs.view(as_raw, columns, index)
-    return raw.kept() if len(raw) == 1 or not table.cheap_to_reread else raw

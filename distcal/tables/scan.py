@@ -19,6 +19,7 @@ from distcal.tables.text import is_text, numbers_in
 from distcal.tables.totals.stratum_index import MOST_NAMED, StratumIndex
 from distcal.tables.totals.targets import Key
 
+_NEGATIVE_NOISE = 1e-6  # of the row's sum: above what 1 - a - b leaves, even in float32
 _FIX = "Correct those rows or remove them."
 _MISSING = Cause("a score that is missing or not a number", _FIX, skippable=True)
 _INFINITE = Cause("an infinite score", _FIX, skippable=True)
@@ -43,7 +44,7 @@ _MARK = Cause(
 
 
 class Raw(NamedTuple):
-    """A piece's numbers, as the user gave them."""
+    """A piece's numbers, as the user gave them, but with 0 for noise just below it."""
 
     values: Matrix
     weight: Vector
@@ -90,11 +91,15 @@ def as_matrix(table: pa.Table, names: Sequence[str]) -> Matrix:
     return values
 
 
-def as_raw(table: pa.Table, columns: Columns, index: StratumIndex | None) -> Raw:
+def as_raw(table: pa.Table, columns: Columns, index: StratumIndex | None, kind: InputKind) -> Raw:
+    values = as_matrix(table, columns.scores)
+    if kind != "logits" and (negative := values < 0).any():
+        with np.errstate(invalid="ignore", over="ignore"):  # bad rows are reported later
+            values[negative & (values >= -_NEGATIVE_NOISE * values.sum(axis=0))] = 0.0
     weight = (
         np.ones(len(table)) if columns.weight is None else as_matrix(table, [columns.weight])[0]
     )
-    return Raw(as_matrix(table, columns.scores), weight, index.numbers(table) if index else None)
+    return Raw(values, weight, index.numbers(table) if index else None)
 
 
 def scan(
