@@ -227,6 +227,15 @@ def test_named_encodings_and_separators():
         assert distcal.verify("out.csv", TOTALS, **options).holds
 
 
+@pytest.mark.parametrize("encoding", ["cp1250", "mac-romanian", "utf-16-be"])
+def test_a_named_encoding_holds_past_a_plain_start_but_not_for_plain_targets(monkeypatch, encoding):
+    monkeypatch.setattr(text_file, "_HEAD_BYTES", 400)
+    Path("targets").write_text("class,total\na,0.5\nb,0.5\n")
+    content = "name,p_a,p_b\n" + "x,0.9,0.1\n" * 60 + "Bacău,0.4,0.6\n"
+    run(content.encode(encoding), totals="targets", encoding=encoding, weight=None)
+    assert pd.read_parquet("out.parquet")["name"][60] == "Bacău"
+
+
 def test_a_weight_that_nothing_settles_needs_the_flag():
     content = "p_a;p_b;w\n90;10;1.250\n40;60;750\n"
     job = {"totals": {"a": 0.6, "b": 0.4}, "input_kind": "percent"}

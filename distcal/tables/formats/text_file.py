@@ -20,6 +20,7 @@ from distcal.tables.numerals import Mark
 
 UTF8 = "utf-8-sig"
 _WESTERN = "cp1252"
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", _WESTERN]
 _SEPARATORS = ",;\t|"
 _HEAD_BYTES = 1 << 20
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\W*$', re.IGNORECASE)
@@ -43,7 +44,7 @@ class TextFile:
             if len(head) == _HEAD_BYTES and max(map(head.count, b"\n\r")) < 10:  # very long lines
                 head += file.read(4 * caps.LINE_BYTES)
             whole = not file.read(1)
-        self.encoding = _encoding(head, whole, options.encoding)
+        self.encoding = _encoding(name, head, whole, _given_encoding(options))
         self.notes: list[str] = []
         if self.encoding == _WESTERN and options.encoding is None:
             self.notes.append(
@@ -134,22 +135,30 @@ def _given_separator(options: Options) -> str | None:
     return separator
 
 
-def _encoding(head: bytes, whole: bool, given: str | None) -> str:
-    """Unicode shows itself. Among code pages, a guess from a few names would often be wrong."""
-    from charset_normalizer import from_bytes  # Parquet jobs do not pay for the import.
-
+def _given_encoding(options: Options) -> str | None:
+    given = options.encoding
     try:
         "".encode(given or "ascii")
     except (LookupError, UnicodeError) as error:
         raise InputError(f"--encoding must be a name such as cp1251, not {given!r}.") from error
-    # End on a whole character. Plain ASCII settles nothing, unless it is all of the file.
+    return given
+
+
+def _encoding(name: str, head: bytes, whole: bool, given: str | None) -> str:
+    """Among more code pages than one, a guess from a few names would often be wrong."""
+    from charset_normalizer import from_bytes  # Parquet jobs do not pay for the import.
+
+    # The sample ends on a whole character, and is judged on whether it decodes, not on its words.
     ends = (n for n in range(len(head) // 4 * 4, 0, -4) if head[n - 1] < 0x30)
     sample = head if whole else head[: next(ends, None)]
-    if given and sample.isascii() and (not whole or b"\0" in sample):
+    match = from_bytes(sample, 1, 1, 100, _ENCODINGS, preemptive_behaviour=False).best()
+    # The table, targets and output share the flag, so it yields to a file that is surely UTF.
+    is_plain = whole and head.isascii() and b"\0" not in head
+    if given and not (is_plain or (match and match.multi_byte_usage)):
         return given
-    found = from_bytes(sample, 1, 4, threshold=100, cp_isolation=["utf_8", "utf_16", "utf_32"])
-    match = found.best()
-    return (given or _WESTERN) if match is None else match.encoding.replace("utf_8", UTF8)
+    if match is None:
+        raise _not_text(name)
+    return match.encoding.replace("utf_8", UTF8)
 
 
 def undecodable(place: str, encoding: str) -> InputError:
