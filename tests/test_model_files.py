@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import softmax
 
 from distcal import InputError
 from distcal.api import applying
@@ -35,16 +36,21 @@ def test_stored_models_give_their_stored_outputs(folder, tmp_path):
         found = pd.read_parquet(output).filter(like="q_")
         assert_allclose(found, expected[found.columns], rtol=1e-8, atol=1e-15, err_msg=method)
         assert summary.keys() <= asdict(done).keys()
+        stored = json.loads((folder / f"{method}.json").read_text())
+        assert done.model_checksum == stored["checksum"]
 
 
 @pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
 @pytest.mark.parametrize("method", METHODS)
-def test_a_file_keeps_every_bit(method, tmp_path):
-    model = Model(fitted(method, TRAIN), ["x", "y"] * (method in GROUPED))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_keeps_every_bit(method, version, tmp_path):
+    train = TRAIN if version == 1 else TRAIN._replace(p=softmax(10 * TRAIN.z, axis=1))
+    model = Model(fitted(method, train), ["x", "y"] * (method in GROUPED))
     model.write(tmp_path / "new" / "m.json")
     read = Model.read(tmp_path / "new" / "m.json")
     assert (read.method, read.classes, read.checksum) == (method, ["0", "1", "2"], model.checksum)
-    assert np.array_equal(predicted(read.calibrator, TRAIN), predicted(model.calibrator, TRAIN))
+    assert np.array_equal(predicted(read.calibrator, train), predicted(model.calibrator, train))
+    assert json.loads((tmp_path / "new" / "m.json").read_text())["format_version"] == version
 
 
 def resigned(text, **changes):

@@ -13,6 +13,7 @@ from distcal.api.side_file import side_file
 from distcal.api.tallying import partition_by, ranking_rate, rows_of
 from distcal.api.totals import as_targets
 from distcal.errors import InputError
+from distcal.kernels.normalise import log_odds
 from distcal.metrics.measures import BINS, TOP, require_bins, require_top
 from distcal.metrics.rows import Rows
 from distcal.metrics.tally import Tally, Wanted
@@ -113,7 +114,8 @@ def evaluate(
             changes=page is not None,
         )
         progress(Progress("measuring"))
-        tally = _Reading(compared, labels, groups, wanted).tally(checked)
+        logits = settings.input_kind == "logits"
+        tally = _Reading(compared, labels, groups, wanted, logits).tally(checked)
 
     comparison = Comparison.of(
         columns.classes,
@@ -190,6 +192,7 @@ class _Reading:
     labels: LabelIndex | None
     groups: list[list[str]]
     wanted: Wanted
+    logits: bool
 
     def tally(self, checked: Checked) -> Tally:
         names = [*self.compared.columns, *(name for group in self.groups for name in group)]
@@ -211,5 +214,7 @@ class _Reading:
             faults += self.labels.faults(cells, rows.labels, numbers)
         if faults.found:
             return _Found(faults, None)
+        if self.logits and self.wanted.rate is not None:
+            rows = rows._replace(keys=log_odds(raw.values))
         partitions = [partition_by(cells, names) for names in self.groups]
         return _Found(faults, Tally.of(rows, first_row, self.wanted, partitions))

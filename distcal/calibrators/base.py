@@ -30,6 +30,9 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
     _state_is_ragged: ClassVar[bool] = False
     _needs_every_class: ClassVar[bool] = True
 
+    on_log_odds_ = False
+    """Whether the fitted scores saturated, so that knots and edges are log-odds in place of p."""
+
     def fit(
         self,
         X: ArrayLike,
@@ -71,6 +74,7 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
                 "shares one map: temperature, ets, irm or na-isotonic."
             )
         self.notes_: list[str] = []
+        self.on_log_odds_ = rows.saturate
         try:
             self._learn(rows)
         except BaseException:
@@ -80,6 +84,9 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
         for note in self.notes_:
             warnings.warn(note, CalibrationWarning, stacklevel=3)
         return self
+
+    def _scale(self, rows: Rows) -> Matrix:
+        return rows.log_odds if self.on_log_odds_ else rows.p
 
     def _forget(self) -> None:
         for name in [name for name in vars(self) if name.endswith("_")]:

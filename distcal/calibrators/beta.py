@@ -7,7 +7,7 @@ from distcal.calibrators import optimise
 from distcal.calibrators.base import Calibrator
 from distcal.calibrators.rows import Labelled, Rows
 from distcal.kernels.arrays import Matrix, Vector
-from distcal.kernels.normalise import softmax
+from distcal.kernels.normalise import CERTAIN, softmax
 
 _EDGE = float(np.finfo(np.float64).eps)  # as near 0 as p can come to 1
 
@@ -18,11 +18,17 @@ class BetaCalibration(Calibrator):
     Holding a and b at 0 or more keeps each map rising, as dropping a negative one would.
     """
 
-    _state = ("coef",)
+    @property
+    def _state(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("coef", "limit") if self.on_log_odds_ else ("coef",)
 
     def _learn(self, rows: Labelled) -> None:
-        pairs = zip(rows.p, rows.outcomes, strict=True)
-        self.coef_ = np.array([_logistic(_terms(p), outcome, rows.share) for p, outcome in pairs])
+        if self.on_log_odds_:
+            # Far past the worst error the labels teach nothing, and a mask of −1e9 would swamp all.
+            own = rows.at_label(rows.log_odds)
+            self.limit_ = max(-2 * own[own > -CERTAIN].min(initial=0), -np.log(_EDGE))
+        pairs = zip(self._scale(rows), rows.outcomes, strict=True)
+        self.coef_ = np.array([_logistic(self._terms(x), y, rows.share) for x, y in pairs])
         separated = optimise.separated_classes(expit(self._log_odds(rows)), rows)
         if separated.all():
             raise optimise.separable()
@@ -32,14 +38,17 @@ class BetaCalibration(Calibrator):
         return softmax(log_expit(self._log_odds(rows)))
 
     def _log_odds(self, rows: Rows) -> Matrix:
-        (rising, falling), (a, b, c) = _terms(rows.p), self.coef_.T[..., None]
+        (rising, falling), (a, b, c) = self._terms(self._scale(rows)), self.coef_.T[..., None]
         result: Matrix = a * rising + b * falling + c
         return result
 
-
-def _terms(p: Matrix) -> Matrix:
-    inside = np.clip(p, _EDGE, 1 - _EDGE)
-    return np.array([np.log(inside), -np.log1p(-inside)])
+    def _terms(self, x: Matrix) -> Matrix:
+        """log p and −log(1 − p)."""
+        if self.on_log_odds_:
+            inside = np.clip(x, -self.limit_, self.limit_)
+            return np.array([log_expit(inside), -log_expit(-inside)])
+        inside = np.clip(x, _EDGE, 1 - _EDGE)
+        return np.array([np.log(inside), -np.log1p(-inside)])
 
 
 def _logistic(terms: Matrix, outcome: Vector, share: Vector) -> Vector:

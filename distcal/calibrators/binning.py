@@ -5,7 +5,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betaln, softmax
+from scipy.special import betaln, expit, softmax
 
 from distcal.calibrators.base import Calibrator
 from distcal.calibrators.rows import Labelled, Rows, normalised
@@ -25,11 +25,12 @@ class Binning(Calibrator):
     def _steps(self, p: Vector, outcome: Vector, weight: Vector) -> tuple[Vector, Vector]: ...
 
     def _learn(self, rows: Labelled) -> None:
-        fits = [self._steps(*pair, rows.weight) for pair in zip(rows.p, rows.outcomes, strict=True)]
+        pairs = zip(self._scale(rows), rows.outcomes, strict=True)
+        fits = [self._steps(*pair, rows.weight) for pair in pairs]
         self.edges_, self.values_ = map(list, zip(*fits, strict=True))
 
     def _map(self, rows: Rows) -> Matrix:
-        steps = zip(rows.p, self.edges_, self.values_, strict=True)
+        steps = zip(self._scale(rows), self.edges_, self.values_, strict=True)
         return normalised([values[np.searchsorted(edges, p)] for p, edges, values in steps])
 
 
@@ -38,6 +39,9 @@ class HistogramBinning(Binning):
     """`bins` of equal width. An empty one predicts 0."""
 
     bins: int = 15
+
+    def _scale(self, rows: Rows) -> Matrix:
+        return rows.p  # Equal widths are of p, however near 0 or 1 it comes.
 
     def _steps(self, p: Vector, outcome: Vector, weight: Vector) -> tuple[Vector, Vector]:
         self._require("bins", int, 1, 10_000)
@@ -62,6 +66,8 @@ class BayesianBinning(Binning):
         seen, root = np.cumsum(counts), math.cbrt(counts.sum())
         fewest = max(1, math.floor(root / 10 + 1e-9))
         most = min(math.ceil(seen[-1] / 5 - 1e-9), math.ceil(10 * root - 1e-9))
+        # A prior as sure as saturated scores are would charge 35 nats for each further bin.
+        least = 1 / (seen[-1] + 1) if self.on_log_odds_ else 1e-15
 
         kept: list[tuple[float, Vector, Vector]] = []
         for bins in range(fewest, most + 1):
@@ -69,7 +75,8 @@ class BayesianBinning(Binning):
             edges = np.unique(p[np.searchsorted(seen, quantiles * (1 - 1e-12))])
             ends = np.concatenate([[0], np.searchsorted(p, edges, "right"), [len(p)]])
             hits, misses = np.diff(running[:, ends])
-            centres = np.clip((np.append(0, edges) + np.append(edges, 1)) / 2, 1e-15, 1 - 1e-15)
+            cuts = expit(edges) if self.on_log_odds_ else edges
+            centres = np.clip((np.append(0, cuts) + np.append(cuts, 1)) / 2, least, 1 - least)
             alpha, beta = 2 * centres / bins, 2 * (1 - centres) / bins
             score = (betaln(hits + alpha, misses + beta) - betaln(alpha, beta)).sum()
             values = np.divide(hits, hits + misses, out=centres, where=hits + misses > 0)

@@ -1,4 +1,4 @@
-"""Rising maps of p, with no other assumption: one for each class, or one that all share."""
+"""Rising maps of p or its log-odds, with no other assumption: one for each class, or for all."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -23,11 +23,12 @@ class OneVsRestIsotonic(Calibrator):
     _state_is_ragged = True
 
     def _learn(self, rows: Labelled) -> None:
-        fits = [_rising(*pair, rows.share) for pair in zip(rows.p, rows.outcomes, strict=True)]
+        pairs = zip(self._scale(rows), rows.outcomes, strict=True)
+        fits = [_rising(*pair, rows.share) for pair in pairs]
         self.knots_, self.values_ = map(list, zip(*fits, strict=True))
 
     def _map(self, rows: Rows) -> Matrix:
-        return normalised(list(map(np.interp, rows.p, self.knots_, self.values_)))
+        return normalised(list(map(np.interp, self._scale(rows), self.knots_, self.values_)))
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -41,10 +42,11 @@ class SharedIsotonic(Calibrator):
 
     def _learn(self, rows: Labelled) -> None:
         self._require("epsilon", float, 1e-15)
-        self.knots_, self.values_ = _rising_for_all(rows)
+        self.knots_, self.values_ = _rising_for_all(self._scale(rows), rows)
 
     def _map(self, rows: Rows) -> Matrix:
-        q: Matrix = np.interp(rows.p, self.knots_, self.values_) + self.epsilon * rows.p
+        q: Matrix = np.interp(self._scale(rows), self.knots_, self.values_)
+        q += self.epsilon * rows.p
         q /= q.sum(axis=0)
         return q
 
@@ -60,16 +62,17 @@ class NormalisationAwareIsotonic(Calibrator):
     _needs_every_class = False
 
     def _learn(self, rows: Labelled) -> None:
-        knots, values = _rising_for_all(rows)
+        knots, values = _rising_for_all(self._scale(rows), rows)
         rises = np.flatnonzero(np.diff(values) > 1e-12)  # and not by rounding alone
         self.edges_ = knots[rises] + np.diff(knots)[rises] / 2
-        measure = partial(_likelihood, rows, np.searchsorted(self.edges_, rows.p))
+        measure = partial(_likelihood, rows, np.searchsorted(self.edges_, self._scale(rows)))
         start = np.diff(np.log(np.maximum(values[np.append(0, rises + 1)], 1e-6)))
         self.log_values_ = np.append(0, np.cumsum(newton.minimise(measure, start, measure(start))))
 
     def _map(self, rows: Rows) -> Matrix:
         # A step that no true class fell in has no lowest likely height, so it too needs the floor.
-        return normalised(softmax(self.log_values_[np.searchsorted(self.edges_, rows.p)]))
+        steps = np.searchsorted(self.edges_, self._scale(rows))
+        return normalised(softmax(self.log_values_[steps]))
 
 
 def _likelihood(rows: Labelled, steps: Integers, jumps: Vector) -> newton.Measured:
@@ -87,10 +90,10 @@ def _likelihood(rows: Labelled, steps: Integers, jumps: Vector) -> newton.Measur
     return loss, gradient @ raises, raises.T @ hessian @ raises + _DAMPING * np.eye(count - 1)
 
 
-def _rising(p: Vector, outcome: Vector, weight: Vector) -> tuple[Vector, Vector]:
-    fitted = IsotonicRegression(y_min=0, y_max=1).fit(p, outcome, weight)
+def _rising(x: Vector, outcome: Vector, weight: Vector) -> tuple[Vector, Vector]:
+    fitted = IsotonicRegression(y_min=0, y_max=1).fit(x, outcome, weight)
     return fitted.X_thresholds_, fitted.y_thresholds_
 
 
-def _rising_for_all(rows: Labelled) -> tuple[Vector, Vector]:
-    return _rising(rows.p.ravel(), rows.outcomes.ravel(), np.tile(rows.share, len(rows.p)))
+def _rising_for_all(x: Matrix, rows: Labelled) -> tuple[Vector, Vector]:
+    return _rising(x.ravel(), rows.outcomes.ravel(), np.tile(rows.share, len(x)))

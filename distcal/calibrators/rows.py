@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, Matrix, Vector
-from distcal.kernels.normalise import softmax
+from distcal.kernels.normalise import log_odds, softmax
 
 Mask = NDArray[np.bool_]
 
+SATURATED = 1e-14  # Below this, 1 − p has under two digits of p left.
 _LOG_OF_ZERO = math.log(1e-12)
 _MOST_ROUNDING = 0.1  # in a row's sum
 
@@ -67,13 +68,27 @@ class Rows:
         return softmax(self.values) if self.are_logits else self.values
 
     @cached_property
+    def logs(self) -> Matrix:
+        """The logits as given, or log p."""
+        with np.errstate(divide="ignore"):
+            return self.values if self.are_logits else np.log(self.values)
+
+    @cached_property
+    def log_odds(self) -> Matrix:
+        return log_odds(self.logs)
+
+    @property
+    def saturate(self) -> bool:
+        """Whether some p is so near 0 or 1, without being it, that a fit to p would lose ranks."""
+        return bool(((self.p < SATURATED) & (self.logs > -np.inf)).any())
+
+    @cached_property
     def z(self) -> Matrix:
-        """The logits as given, or log p. Always finite, so that a 0 can be corrected too.
+        """`logs`, but always finite, so that a 0 can be corrected too.
 
         A 0 stands for 1e-12 of its row's largest value, or for less than its smallest if need be.
         """
-        with np.errstate(divide="ignore"):
-            z: Matrix = self.values if self.are_logits else np.log(self.values)
+        z = self.logs
         if z.min() > -np.inf:
             return z
         zero = z == -np.inf

@@ -1,11 +1,13 @@
 """Temperature scaling, alone and in an ensemble. Both keep the order within every row."""
 
+from contextlib import suppress
+
 import numpy as np
 from scipy.optimize import nnls
 
 from distcal.calibrators.base import Calibrator
 from distcal.calibrators.optimise import FitError, descend, separable
-from distcal.calibrators.rows import Labelled, Rows
+from distcal.calibrators.rows import SATURATED, Labelled, Rows
 from distcal.kernels.arrays import Matrix, Vector
 
 _ANY_TEMPERATURE = 1e-8, 1e8
@@ -86,7 +88,12 @@ def best_ensemble(rows: Labelled) -> tuple[float, Vector]:
         change = q * ((q * z).sum(axis=0) - z)  # dq/dt, times t²
         return float(rows.share @ ((q - rows.outcomes) * change).sum(axis=0))
 
-    temperature = descend(slope, *_ENSEMBLE_TEMPERATURE)
+    unit = 1.0
+    with suppress(FitError):
+        # If most rows saturate at every temperature allowed, the range moves to the likeliest.
+        if rows.share @ (tempered(z, _ENSEMBLE_TEMPERATURE[1]).min(axis=0) < SATURATED) > 0.5:
+            unit = likeliest_temperature(rows)
+    temperature = unit * descend(lambda t: slope(unit * t), *_ENSEMBLE_TEMPERATURE)
     members = tempered(z, temperature), tempered(z, 1.0), np.full(z.shape, 1 / len(z))
     errors = np.array([((q - rows.outcomes) * np.sqrt(rows.share)).ravel() for q in members])
     # The point of the errors' convex hull that is nearest 0, which Lawson and Hanson's

@@ -8,12 +8,30 @@ from distcal.kernels.arrays import Matrix
 from distcal.kernels.simplex import project_rows
 
 MOST_DECIMALS = 9
+CERTAIN = 1e15  # stands for infinite log-odds, which neither JSON nor interpolation takes
 
 
 def softmax(logits: Matrix) -> Matrix:
     """In one buffer: this is most of the work of most calibrators."""
     shifted = logits - logits.max(axis=0)
     return _divided_by_sums(np.exp(shifted, out=shifted))
+
+
+def log_odds(logits: Matrix) -> Matrix:
+    """Each class's against the rest. They keep the order that the softmax loses at 0 and 1."""
+    top = np.arange(len(logits))[:, None] == logits.argmax(axis=0)
+    with np.errstate(over="ignore", divide="ignore"):
+        margins = logits - logits.max(axis=0)
+        others = np.where(top, -np.inf, margins)
+        second = others.max(axis=0, initial=-CERTAIN)
+        terms = np.exp(others - second)
+        sums = reduce(np.add, terms)
+        odds = margins - np.where(
+            top, second + np.log(sums), np.log1p((sums - terms) * np.exp(second))
+        )
+    # The order of a sum must not break a tie.
+    rounded: Matrix = np.round(np.clip(odds, -CERTAIN, CERTAIN), 12)
+    return rounded
 
 
 def proportions(scores: Matrix) -> Matrix:

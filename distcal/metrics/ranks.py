@@ -48,8 +48,8 @@ def rank_figures(rows: Rows, weightings: Matrix, top: float) -> list[Figures]:
     for j, keys in enumerate(rows.keys):
         before = _Ranking.of(keys, rows.strata)
         tops = [before.in_top(weight, top) for weight in weightings] if rows.sets[1:] else []
-        for s, values in enumerate(rows.sets):
-            after = before if values is rows.keys else _Ranking.of(values[j], rows.strata)
+        for s, values in enumerate((rows.keys, *rows.sets[1:])):
+            after = _Ranking.of(values[j], rows.strata) if s else before
             if s > 0:
                 pairs[:, s, j] = _pairs(before, after, weightings)
                 overlap[s, j] = [

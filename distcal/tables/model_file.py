@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from distcal.calibrators import Calibrator
 
 FORMAT = "distcal model"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""That of a fit on log-odds. Any other is written as format 1, which every release opens."""
 _REMEDY = "Restore it, or write it again with `distcal fit`."
 
 
@@ -91,7 +92,7 @@ class Model:
         parameters = self.calibrator.get_params()
         return {
             "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if self.calibrator.on_log_odds_ else 1,
             "method": self.method,
             "classes": self.classes,
             "features": list(self.features),
@@ -124,6 +125,7 @@ def _restored(content: dict[str, Any]) -> Model:
     from distcal.calibrators.base import restore
 
     calibrator = METHODS[content["method"]](**content["parameters"])
+    calibrator.on_log_odds_ = content["format_version"] > 1
     restore(calibrator, content["classes"], content["fitted"], content["notes"])
     return Model(calibrator, tuple(content["features"]))
 
