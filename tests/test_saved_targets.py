@@ -34,8 +34,8 @@ def saved(content):
     return "targets"
 
 
-def read(content, columns=(), **options):
-    found = as_targets(saved(content), Options(**options), columns=columns)
+def read(content, names=(), **options):
+    found = as_targets(saved(content), Options(**options), columns=names)
     rows = (dict(zip(found.classes, row, strict=True)) for row in found.totals.tolist())
     return dict(zip(found.strata, rows, strict=True))
 
@@ -204,3 +204,86 @@ def test_limits(monkeypatch, cap, content, message):
     monkeypatch.setattr(caps, cap, 2)
     with pytest.raises(InputError, match=message):
         read(content, by="g")
+
+
+def three_rows(totals, weight, **options):
+    table = samples.frame(samples.softmax(3, 3)).assign(w=weight / 3)
+    content = totals if isinstance(totals, dict) else saved(f"a,b,c\n{totals}\n")
+    return distcal.calibrate(table, content, "w", min_spread=0, **options)
+
+
+@pytest.mark.parametrize(
+    ("totals", "weight"),
+    [
+        (".4,.3,3", 1),
+        (".4,.3,.03", 3),
+        ({"a": 0.4, "b": 0.3, "c": 0.03}, 3),
+        ("0.40,0.30,0.20", 1),
+        ("40%,30%,20%", 1),
+        ("20.5,20.5,21.5", 60),
+        ("20,20,24", 60),
+    ],
+)
+def test_a_typing_error_is_not_rounding(totals, weight):
+    with pytest.raises(InputError, match="do not fit"):
+        three_rows(totals, weight)
+
+
+@pytest.mark.parametrize(
+    ("totals", "weight"),
+    [
+        ("20,20,23", 60),
+        ("20.0,20.0,21.0", 60),
+        ("20.1,20.1,20.1", 60),
+        ({"a": 0.1 + 0.2, "b": 1.3, "c": 1.3}, 3),
+        (".333,.333,.325", 3),
+        ("33.3,33.3,32.5", 3),
+        ("33333.33,33333.33,33340.33", 1e5),
+    ],
+)
+def test_rounding_is_rescaled(totals, weight):
+    assert "as rounding explains" in three_rows(totals, weight).warnings[0]
+
+
+def test_each_stratum_has_its_own_finest_digit():
+    table = samples.frame(samples.softmax(40, 2)).assign(g=["x", "y"] * 20)
+    assert distcal.calibrate(table, saved("g,a,b\nx,10,11\ny,0.45,0.55\n"), by="g").converged
+
+
+RESULTS = (
+    "county,year,a,b,total_votes,margin,a_pct\nx,2020,60,40,{},20,60%\ny,2020,45,55,100,-10,\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        (["p_a", "p_b"], {}),
+        (["a", "b"], {}),
+        (["p_a", "p_b", "year", "total_votes", "margin"], {}),
+        (["a", "b", "total_votes"], {"weight": "total_votes"}),
+        (["a", "b", "year"], {"columns": ["a", "b"]}),
+    ],
+)
+@pytest.mark.parametrize("header", ["a,b", "P_a,P_b"])
+def test_a_results_file(columns, options, header):
+    content = RESULTS.format(100).replace("a,b", header)
+    found = read(content, ["county", *columns], by="county", **options)
+    assert found == {("x",): {"a": 60, "b": 40}, ("y",): {"a": 45, "b": 55}}
+
+
+def test_votes_for_minor_parties_need_rescaling():
+    table = samples.frame(samples.softmax(200, 2)).assign(county=["x", "y"] * 100)
+    with pytest.raises(InputError, match=r"as 107, but .* sum to 100, .*add --rescale-targets"):
+        distcal.calibrate(table, saved(RESULTS.format(107)), by="county")
+    result = distcal.calibrate(table, "targets", by="county", rescale_targets=True)
+    assert result.q["q_a"][::2].sum() == pytest.approx(60)
+    assert "'year', 'margin', 'a_pct' matched no class" in result.warnings[0]
+    assert "'total_votes' as 107" in result.warnings[1]
+    with pytest.raises(InputError, match=r"as 93, .*delete it\.$"):
+        distcal.calibrate(table, saved(RESULTS.format(93)), by="county", rescale_targets=True)
+
+
+def test_a_refusal_names_the_column_that_was_left_out():
+    with pytest.raises(InputError, match=r"sum to 30, for 40 rows.*'other' matched no class"):
+        distcal.calibrate(samples.frame(samples.softmax(40, 2)), saved("a,b,other\n15,15,10\n"))

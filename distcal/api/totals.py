@@ -27,8 +27,14 @@ def as_targets(
 ) -> Targets:
     """`classes` name the items of a plain sequence. Without them, totals must carry names.
 
-    `columns` are the table's, which tell a class named Total from a sum.
+    `columns` are the table's, which tell a class from a sum or a remark.
     """
+    return _read(totals, options, classes, columns).chosen_by(options, columns or ())
+
+
+def _read(
+    totals: Any, options: Options, classes: Sequence[str] | None, columns: Sequence[str] | None
+) -> Targets:
     if isinstance(totals, str | PathLike):
         return read_targets(totals, options, columns)
     by = options.by or ()

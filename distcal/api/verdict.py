@@ -14,8 +14,8 @@ from distcal.tables.totals.reconcile import some
 _LOW_SPREAD = 0.7
 _FLATTENING = (
     "Kept in order, one shrinking class flattens them all. Check its total, relax the order "
-    "{relax}, or leave the class out with --columns and --input-kind scores, which renormalises "
-    "the rest and changes their order."
+    "{relax}, or leave the class out with {flags}, which renormalises the rest and changes their "
+    "order."
 )
 
 
@@ -77,9 +77,11 @@ def conclude(verdicts: list[Verdict], spread: float, options: Options) -> tuple[
         warnings.append(f"{some([_about(v, v.shortfall) for v in short])}. {short[0].remedy}")
     if flat := [_about(v, v.loss) for v in verdicts if v.flattened]:
         relax = "with --bands" if strict else "further" if options.method == "project" else None
+        kind = "" if options.input_kind in ("logits", "scores") else ", --input-kind scores"
+        flags = f"--columns{kind}" + " and --rescale-targets" * (not options.rescale_targets)
         warnings.append(
             f"Under --min-spread {options.min_spread:g}: {some(flat)}. "
-            + (_FLATTENING.format(relax=relax) if relax else "Check the totals.")
+            + (_FLATTENING.format(relax=relax, flags=flags) if relax else "Check the totals.")
         )
     return "flattened" if spread < options.min_spread else status, warnings
 

@@ -97,8 +97,8 @@ class LabelIndex:
     def faults(self, table: pa.Table, numbers: Integers, rows: RowNumbers) -> Faults:
         cause = Cause(
             "a label that is not one of the classes",
-            f"The classes are {listed(self._classes)}. Make the names agree, and leave the cell "
-            "empty where the class is not known.",
+            f"The classes are {listed(self._classes)}. Make the names agree, or set "
+            "--input-prefix, and leave the cell empty where the class is not known.",
         )
 
         def describe(row: int) -> str:

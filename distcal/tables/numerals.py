@@ -52,6 +52,12 @@ def first_mark(cells: Iterable[str]) -> Mark | None:
     return next(filter(None, map(mark_shown, cells)), None)
 
 
+def decimals_shown(cell: str, mark: Mark) -> int:
+    """0.40 and 40% both show two. 40.0 shows none, since that is how a float prints 40."""
+    digits = cell.partition(mark)[2].rstrip(f"%{_SPACES}")
+    return (len(digits) if digits.isdecimal() and digits != "0" else 0) + 2 * ("%" in cell)
+
+
 def parse_numbers(column: pa.ChunkedArray, mark: Mark | None = None) -> pa.ChunkedArray:
     """As float64, with null for whatever is not a number."""
     with suppress(pa.ArrowException):

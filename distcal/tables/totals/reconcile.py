@@ -2,13 +2,16 @@
 
 import math
 import re
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
+from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
 
 from distcal.errors import InputError
-from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.arrays import Vector
 from distcal.options import Options
 from distcal.tables.columns import Columns, is_numeric
 from distcal.tables.scan import Scan, as_matrix
@@ -64,11 +67,12 @@ def reconcile(
     losses: Losses | None,
 ) -> list[str]:
     """Notes on how the targets were rescaled, or a refusal if they do not fit the table."""
-    readings = _readings(targets.totals, found, losses)
+    readings = _readings(targets, found, losses)
     _require_settled(targets, readings, found, losses, options.rescale_targets)
     rounded: list[str] = []
     forced: list[str] = []
     refused: list[str] = []
+    empty: list[str] = []
     for s, reading in readings.items():
         total, weight = math.fsum(targets.totals[s]), float(found.stratum_weights[s])
         stated = f"in stratum {targets.describe(s)} they sum" if targets.by else "they sum"
@@ -82,12 +86,18 @@ def reconcile(
         if losses and losses.rows[s]:
             held += f" ({weight + losses.weights[s]:,.10g} with the skipped rows)"
         mismatch = f"{stated}, for {held}"
-        (forced if options.rescale_targets and total > 0 else refused).append(mismatch)
+        (empty if total == 0 else forced if options.rescale_targets else refused).append(mismatch)
 
     totals = f"The totals in {targets.name}"
+    assumed = "".join(f"{note} " for note in targets.notes)  # A column left out may be the cause.
+    if empty:
+        raise InputError(
+            f"{totals} do not fit {table.name}: {some(empty)}. {assumed}Totals of 0 have no "
+            "proportions. Give those rows a positive total, or remove them."
+        )
     if refused:
         raise InputError(
-            f"{totals} do not fit {table.name}: {some(refused)}. "
+            f"{totals} do not fit {table.name}: {some(refused)}. {assumed}"
             f"{_weight_hint(table, columns, targets, found)}Totals must be counts that sum to the "
             "weight of their rows, shares that sum to 1, or percentages that sum to 100. To use "
             "only their proportions, add --rescale-targets."
@@ -107,32 +117,35 @@ def some(items: Sequence[str], counted: bool = True) -> str:
     return "; ".join(items[:MOST_NAMED]) + more
 
 
-def _readings(totals: Matrix, found: Scan, losses: Losses | None) -> dict[int, _Reading | None]:
+def _readings(targets: Targets, found: Scan, losses: Losses | None) -> dict[int, _Reading | None]:
     """For each stratum that has rows."""
-    readings = {}
+    readings, totals = {}, targets.totals
     for s in np.flatnonzero(found.stratum_rows).tolist():
         total, weight, gross = math.fsum(totals[s]), float(found.stratum_weights[s]), None
         if losses and losses.rows[s]:
             # A row with no usable weight may have had any, up to the heaviest row's.
             least = weight + float(losses.weights[s])
             gross = min(max(total, least), least + int(losses.unweighed[s]) * losses.heaviest)
-        readings[s] = _reading(total, weight, totals.shape[1], gross)
+        readings[s] = _reading(totals[s], weight, targets.decimals.get(targets.strata[s], 0), gross)
     return readings
 
 
 def _reading(
-    total: float, weight: float, classes: int, gross: float | None = None
+    totals: Vector, weight: float, decimals: int, gross: float | None = None
 ) -> _Reading | None:
     """None if no reading fits. `gross` is the weight with that of the skipped rows."""
-    if total == weight:
+    if (total := math.fsum(totals)) == weight:
         return _Reading("counts", weight)
+    # Each count may be off by one unit of the finest digit shown. Past 15, digits are noise.
+    exponents = (int(Decimal(f"{value:.15g}").as_tuple().exponent) for value in totals.tolist())
+    rounding = len(totals) * 10.0 ** min(-decimals, *exponents)
     readings = [
-        ("counts", weight, max(1e-4 * weight, classes)),
+        ("counts", weight, max(1e-4 * weight, rounding)),
         ("shares", 1.0, 0.01),
         ("percentages", 100.0, 1.0),
     ]
     if gross is not None:
-        readings.append((_WITH_SKIPPED, gross, max(1e-4 * gross, classes)))
+        readings.append((_WITH_SKIPPED, gross, max(1e-4 * gross, rounding)))
     fitting = [
         _Reading(unit, whole)
         for unit, whole, slack in readings
@@ -152,7 +165,8 @@ def _require_settled(
     if targets.doubt is None:
         return
     ours, other = targets.totals, targets.doubt.other_totals
-    fits, other_fits = all(readings.values()), all(_readings(other, found, losses).values())
+    other_readings = _readings(replace(targets, totals=other, decimals={}), found, losses)
+    fits, other_fits = all(readings.values()), all(other_readings.values())
     same_shares = np.allclose(ours.T * other.sum(axis=1), other.T * ours.sum(axis=1), 1e-12, 0)
     if not ((fits and not other_fits) or (same_shares and (fits or rescale or not other_fits))):
         raise InputError(targets.doubt.complaint)
@@ -181,10 +195,10 @@ def _treatment(
 
 def _weight_hint(table: Table, columns: Columns, targets: Targets, found: Scan) -> str:
     def fits(weight: float) -> bool:
-        return _reading(float(targets.totals.sum()), weight, targets.totals.size) is not None
+        return _reading(targets.totals.ravel(), weight, 0) is not None
 
     if columns.weight is not None and fits(found.rows):
-        return f"They fit the {found.rows:,} rows unweighted: did you mean to give --weight? "
+        return f"They fit the {found.rows:,} rows unweighted: try leaving --weight out. "
     unused = [
         field.name
         for field in table.schema
@@ -193,7 +207,8 @@ def _weight_hint(table: Table, columns: Columns, targets: Targets, found: Scan) 
     sums = dict(zip(unused, table.pieces.sum(_sums, unused).get(), strict=True)) if unused else {}
     matching = [name for name, total in sums.items() if total > 0 and fits(total)]
     for name in matching + [name for name in unused if _WEIGHT_NAME.search(name)]:
-        return f"The unused column {name!r} sums to {sums[name]:,.10g}: try --weight {name}. "
+        flag = f"--weight {shlex.quote(name)}"
+        return f"The unused column {name!r} sums to {sums[name]:,.10g}: try {flag}. "
     return ""
 
 

@@ -16,14 +16,21 @@ from distcal.tables.formats.header import SEARCHED_ROWS, given_mark, score_heade
 from distcal.tables.formats.text_file import Record, TextFile
 from distcal.tables.formats.workbook import Typed, Workbook, open_workbook
 from distcal.tables.names import folded, is_total, listed
-from distcal.tables.numerals import Mark, first_mark, is_doubtful, is_numeral, parse_numbers
+from distcal.tables.numerals import (
+    Mark,
+    decimals_shown,
+    first_mark,
+    is_doubtful,
+    is_numeral,
+    parse_numbers,
+)
 from distcal.tables.totals.target_rows import (
     Entry,
     read_entries,
     require_few_strata,
     targets_header,
 )
-from distcal.tables.totals.targets import Doubt, Targets
+from distcal.tables.totals.targets import Doubt, Key, Targets
 from distcal.tables.totals.total_rows import Figure, without_sums
 
 
@@ -58,9 +65,14 @@ def from_records(
     _require_one_unit(name, entries)
 
     def read(mark: Mark) -> Targets:
-        figures = without_sums(name, _figures(entries, mark), columns, options.input_prefix)
+        figures, excess = without_sums(name, _figures(entries, mark), columns, options)
         lines = [(*f.entry.stratum, f.entry.label, _total(name, f, mark)) for f in figures]
-        return replace(Targets.from_lines(name, options.by or (), lines), notes=notes)
+        decimals: dict[Key, int] = {}
+        for (_, stratum, _, text), _ in figures:
+            if places := decimals_shown(text, mark):
+                decimals[stratum] = max(places, decimals.get(stratum, 0))
+        targets = Targets.from_lines(name, options.by or (), lines)
+        return replace(targets, notes=notes + excess, decimals=decimals)
 
     written = [entry for entry in entries if type(entry.text) is not Typed]
     doubtful = [e for e in written if is_doubtful(e.text) and (separator != "," or "," in e.text)]

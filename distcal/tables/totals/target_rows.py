@@ -12,9 +12,9 @@ from distcal.tables import caps
 from distcal.tables.formats import header
 from distcal.tables.formats.header import Recognise, Row, extent, filled
 from distcal.tables.formats.text_file import Record
-from distcal.tables.names import Names, as_seen, folded, is_total, listed, without_prefix
+from distcal.tables.names import as_seen, folded, is_total, listed, without_prefix
 from distcal.tables.text import plain_cell
-from distcal.tables.totals.targets import Key
+from distcal.tables.totals.targets import Key, scored
 
 _FOOTNOTE = re.compile(r"(?i)\s*((sources?|notes?|n\.?b)\b|[*#†`]|.*: )")
 _NO_VALUE = re.compile(r"(?i)\W*(n/?a|nan|null|none|inf|infinity|x)?\W*$|#")
@@ -50,11 +50,7 @@ def read_entries(
     """`columns` are the table's."""
     grid, rows, at, rest = _headed(name, records, options)
     body = grid.body(rest)
-    found = (
-        grid.long(body)
-        if "class" in grid.places
-        else grid.wide(body, rows[at + 1 :], Names("The table", columns))
-    )
+    found = grid.long(body) if "class" in grid.places else grid.wide(body, rows[at + 1 :], columns)
     entries, strata, labels = [], set(), set()
     for entry in found:
         entries.append(entry)
@@ -132,11 +128,14 @@ class _Grid:
                 )
             yield entry
 
-    def wide(self, body: Iterable[Record], sample: Sequence[Row], table: Names) -> Iterator[Entry]:
+    def wide(
+        self, body: Iterable[Record], sample: Sequence[Row], columns: Sequence[str]
+    ) -> Iterator[Entry]:
         caps.require_few_classes(self._name, len(self._names) - len(self.by))
         rest = [k for k in range(len(self._names)) if k not in self.by]
         rows = [row for row in sample if filled(row) > 1]
-        titles = [k for k in rest if self._is_title(k, rows, table)]
+        known = scored([self._names[k] for k in rest], columns, self._options)
+        titles = [k for k in rest if self._is_title(k, rows, known)]
         labels = {k: self._names[k] for k in rest if k not in titles}
         classes = [k for k, label in labels.items() if not is_total(label)]
         if not rows or len(labels) < 2 or not classes:
@@ -145,7 +144,9 @@ class _Grid:
         if all(bare[k] for k in classes):  # headed as the table's own columns are
             labels = {k: bare[k] or label for k, label in labels.items()}
         if unused := [self._names[k] for k in titles if self._names[k]]:
-            self.notes.append(f"In {self._name}, the text in {listed(unused)} went unused.")
+            self.notes.append(
+                f"In {self._name}, {listed(unused)} matched no class and went unused."
+            )
         first: dict[Key, int] = {}
         for line, cells in body:
             if first and any(is_total(cells[k]) for k in titles):
@@ -158,13 +159,14 @@ class _Grid:
                 )
             yield from (Entry(line, key, label, cells[k]) for k, label in labels.items())
 
-    def _is_title(self, k: int, rows: Sequence[Row], table: Names) -> bool:
-        """Whether a column only says what the rows are. One of mistyped totals does not."""
+    def _is_title(self, k: int, rows: Sequence[Row], known: set[str]) -> bool:
+        """Whether a column holds something other than totals. `known` are the table's classes."""
         name = self._names[k]
+        if len(known) > 1 and name not in known and not is_total(name):
+            return True
         cells = [row[k] for row in rows if k < len(row) and not _NO_VALUE.match(row[k])]
         is_words = bool(cells) and not any(re.match(r"\W*\d", cell) for cell in cells)
-        spellings = (self._options.input_prefix + name, name)
-        return not name or (is_words and not any(map(table.find, spellings)))
+        return not name or (is_words and name not in known)
 
     def _plain(self, cell: str) -> str:
         """Names that look the same become the first of them."""

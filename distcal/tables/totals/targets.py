@@ -1,8 +1,8 @@
 """The known totals, for each class in each stratum."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ import pandas as pd
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
+from distcal.options import Options
 from distcal.tables import caps
-from distcal.tables.names import listed
+from distcal.tables.names import folded, listed, without_prefix
 
 Key = tuple[str, ...]
 """A stratum's value in each `by` column. A table without strata is the one stratum ()."""
@@ -35,6 +36,8 @@ class Targets:
     notes: Sequence[str] = ()
     """What was assumed in reading them."""
     doubt: Doubt | None = None
+    decimals: Mapping[Key, int] = field(default_factory=dict)
+    """The most that each stratum's totals were written with. Their values lose trailing zeros."""
 
     @classmethod
     def from_lines(cls, name: str, by: Sequence[str], lines: Iterable[Sequence[Any]]) -> "Targets":
@@ -65,12 +68,46 @@ class Targets:
         table = np.array([[found[key][label] for label in classes] for key in strata])
         return cls(name, tuple(by), strata, classes, table)
 
+    def chosen_by(self, options: Options, columns: Sequence[str]) -> "Targets":
+        """Less the classes that the table has `columns` for, but --columns leaves out."""
+        if options.columns is None:
+            return self
+        prefix = options.input_prefix
+        omitted = _named(self.classes, columns, prefix)
+        omitted -= _named(self.classes, options.columns, prefix)
+        kept = [j for j, label in enumerate(self.classes) if label not in omitted]
+        if not omitted or len(kept) < 2:
+            return self
+        note = f"In {self.name}, {listed(sorted(omitted))} went unused, as --columns asks."
+        return replace(
+            self,
+            classes=[self.classes[j] for j in kept],
+            totals=self.totals[:, kept],
+            notes=[*self.notes, note],
+            doubt=self.doubt and self.doubt._replace(other_totals=self.doubt.other_totals[:, kept]),
+        )
+
     def in_order_of(self, classes: Sequence[str]) -> Matrix:
         places = {label: j for j, label in enumerate(self.classes)}
         return self.totals.take([places[label] for label in classes], axis=1)
 
     def describe(self, stratum: int) -> str:
         return describe(self.by, self.strata[stratum])
+
+
+def scored(labels: Collection[str], columns: Sequence[str], options: Options) -> set[str]:
+    """The labels that the table has scores for. Beside p_dem and p_rep, `year` is no class."""
+    prefix = options.input_prefix
+    taken = {folded(name) for name in (options.weight, *(options.by or ())) if name}
+    offered = [name for name in columns if folded(name) not in taken]
+    prefixed = [name for name in offered if prefix and without_prefix(name, prefix)]
+    found = _named(labels, [*prefixed, *(options.columns or ())], prefix)
+    return found if len(found) > 1 else _named(labels, offered, prefix)
+
+
+def _named(labels: Iterable[str], columns: Iterable[str], prefix: str) -> set[str]:
+    names = {folded(without_prefix(name, prefix) or name) for name in columns}
+    return {label for label in labels if folded(without_prefix(label, prefix) or label) in names}
 
 
 def describe(by: Sequence[str], key: Key) -> str:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from distcal.errors import InputError
+from distcal.options import Options
 from distcal.tables.names import Names, is_plain_total, is_total
 from distcal.tables.totals.target_rows import Entry
-from distcal.tables.totals.targets import Key
+from distcal.tables.totals.targets import Key, scored
 
 
 class Figure(NamedTuple):
@@ -18,16 +19,18 @@ class Figure(NamedTuple):
 
 
 def without_sums(
-    name: str, figures: list[Figure], columns: Sequence[str] | None, prefix: str
-) -> list[Figure]:
-    """`columns` are the table's, if they are known: it may truly have a class named Total."""
+    name: str, figures: list[Figure], columns: Sequence[str] | None, options: Options
+) -> tuple[list[Figure], list[str]]:
+    """The rest, and notes. The table's `columns`, if known, may truly have a class named Total."""
     figures = _without_sums_of_strata(figures)
-    table = Names("The table", columns or ())
+    table, prefix = Names("The table", columns or ()), options.input_prefix
     labels = {f.entry.label for f in figures}
+    known = scored(labels, columns or (), options)
     sums = {c for c in labels if is_total(c) and not (prefix and table.find(prefix + c))}
-    sums = {c for c in sums if is_plain_total(c) or not table.find(c)}
+    sums = {c for c in sums if is_plain_total(c) or c not in known}
     if not sums or len(labels - sums) < 2:
-        return figures
+        return figures, []
+    notes: list[str] = []
     parts: dict[Key, list[float]] = defaultdict(list)
     for entry, value in figures:
         if entry.label not in sums:
@@ -36,14 +39,23 @@ def without_sums(
         terms = parts.get(entry.stratum) if entry.label in sums else None
         if not terms or math.isnan(value + sum(terms)) or _adds_up(value, terms):
             continue
-        if columns is not None and not table.find(entry.label):
+        if columns is None or entry.label in known:
+            sums.remove(entry.label)
+            continue
+        mismatch = (
+            f"Line {entry.line:,} of {name} gives {entry.label!r} as {entry.text.strip()}, but "
+            f"the classes beside it sum to {sum(terms):,.10g}"
+        )
+        has_more = value > sum(terms)  # as when minor parties have no column
+        if not (has_more and options.rescale_targets):
             raise InputError(
-                f"Line {entry.line:,} of {name} gives {entry.label!r} as {entry.text.strip()}, but "
-                f"the classes beside it sum to {sum(terms):,.10g}, and the table has no such "
-                "class. Check that none is missing, and correct the sum or delete it."
+                f"{mismatch}, and the table has no such class. Check that none is missing, and "
+                "correct the sum or delete it."
+                + " To use only these classes' proportions, add --rescale-targets."
+                * has_more
             )
-        sums.remove(entry.label)
-    return [figure for figure in figures if figure.entry.label not in sums]
+        notes = notes or [f"{mismatch}. Any such excess is left out, as --rescale-targets asks."]
+    return [figure for figure in figures if figure.entry.label not in sums], notes
 
 
 def _without_sums_of_strata(figures: list[Figure]) -> list[Figure]:
