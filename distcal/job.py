@@ -20,13 +20,14 @@ def read_job(path: PathName, command: str = "run", /, **overrides: Any) -> dict[
     if command not in TABLE_COMMANDS:
         raise InputError(f"Job files serve {', '.join(TABLE_COMMANDS)}, and not {command!r}.")
     chosen = TABLE_COMMANDS[command]
-    settings = JobFile.read(path, TABLE_COMMANDS).settings_for(chosen)
+    job = JobFile.read(path, TABLE_COMMANDS)
     known, context = parameters(chosen), click.Context(chosen)
     set_here = {name: value for name, value in overrides.items() if value is not None}
     keywords = {}
-    for name, value in without_rivals(settings, set_here).items():
+    for name, value in without_rivals(job.settings_for(chosen), set_here).items():
         try:
             keywords[name] = known[name].process_value(context, value)
         except click.BadParameter as error:
             raise InputError(f"{shown(path)}: {name}: {error.message}") from error
+    job.require_spared(chosen, keywords | overrides)
     return keywords | overrides

@@ -174,6 +174,13 @@ def test_a_choice_keeps_its_companions(parsed):
         ("weight = w", "is not TOML in UTF-8: Invalid value (at line 4"),
         ('format_version = "1"', "format_version must be a whole number"),
         ("format_version = 999\nnovelty = 1", "Upgrade distcal"),
+        pytest.param("by = " + "[\n" * 2000 + "]" * 2000, "8 levels", id="arrays"),
+        pytest.param("by = " + "{a = " * 2000 + "1" + "}" * 2000, "8 levels", id="tables"),
+        pytest.param("a." * 2000 + "a = 1", "line 4: a job file is limited", id="dotted key"),
+        pytest.param("[" + "'=' . " * 2000 + "a]", "8 levels", id="dotted title"),
+        pytest.param("seed = " + "1" * 5000, "100 characters", id="integer"),
+        pytest.param("gap = 0x" + "f" * 400, "100 characters", id="float"),
+        pytest.param("#" * 256_000, "over 256 kB", id="size"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(cli, text, complaint):
@@ -182,6 +189,14 @@ def test_a_bad_file_is_named_with_its_fault(cli, text, complaint):
     assert outcome.status == 2
     assert "job.toml" in outcome.err
     assert complaint in outcome.err
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_the_limits_leave_text_comments_and_long_lists_alone(parsed, quote):
+    odd = "[{." * 20 + "x" * 200
+    text = f"{JOB}weight = {quote}{odd}{quote} # {odd}\ncolumns = {[0.5] * 10_000}"
+    arguments = parsed(text)
+    assert (arguments["weight"], len(arguments["columns"])) == (odd, 10_000)
 
 
 def test_what_is_missing_or_contradictory_is_refused(cli, table):

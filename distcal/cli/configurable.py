@@ -40,6 +40,8 @@ class Configurable(click.Command):
                 raise
             advice = f"Or set {error.param.name} in {job.name}, under [{self.name}]."
             raise click.MissingParameter(advice, ctx, error.param) from error
+        if job is not None:
+            job.require_spared(self, ctx.params)
         ctx.params.pop("config", None)
         return rest
 

@@ -5,6 +5,7 @@ The top level serves every command that has the option, and a table such as [fit
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -19,9 +20,19 @@ FORMAT_VERSION = 1
 
 Settings = dict[str, Any]
 
+# `tomllib` recurses on brackets, and takes memory as the square of a dotted key's length.
+_MOST_BYTES, _MOST_LEVELS, _LONGEST_WORD = 256_000, 8, 100
+# A string may lack its end, so that no text is scanned twice.
+_TOKEN = re.compile(
+    r'"""(?:\\.?|[^\\])*?(?:"{3,5}|\Z)|"(?:\\.|[^"\\\n])*"?'
+    r"|'''.*?(?:'{3,5}|\Z)|'[^'\n]*'?|#[^\n]*|(?P<word>[\w-]+)|[][{}.,=\n]",
+    re.DOTALL,
+)
+
 # At the top level these are `run`'s alone, so that no other command writes over its results.
 _RUN_ONLY = {"output", "summary", "report", "overwrite", "method"}
 _ALSO_VERIFIED = {"output", "method"}  # `verify` checks what `run` wrote, and promised.
+_WRITTEN = {"output", "summary", "report", "model"}
 
 _STARTED = {"workers", "memory_limit"}
 _JOINED = {"client", "scheduler", "scheduler_file"}
@@ -97,6 +108,13 @@ class JobFile:
             if value != [] or key.startswith("try_")  # To try none is not the default.
         }
 
+    def require_spared(self, command: click.Command, arguments: Settings) -> None:
+        """With --overwrite, a result could otherwise replace the job file."""
+        for key in _WRITTEN & parameters(command).keys():
+            path = arguments.get(key)
+            if isinstance(path, str | os.PathLike) and locate(path) == locate(self.path):
+                raise InputError(f"--{key} {shown(path)} is the job file. Choose another path.")
+
     def _checked(self, parameter: click.Parameter, value: Any) -> Any:
         if not parameter.multiple and parameter.nargs == 1:
             return self._item(parameter, value)
@@ -127,7 +145,15 @@ class JobFile:
 def _document(path: PathName) -> Settings:
     name = shown(path)
     try:
-        document = tomllib.loads(locate(path).read_bytes().decode("utf-8-sig"))
+        with locate(path).open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise InputError(
+                f"{name} is over {_MOST_BYTES // 1000} kB, the limit for a job file. Check the "
+                "path, or replace a long list of columns with input_prefix."
+            )
+        _require_shallow(text := content.decode("utf-8-sig"), name)
+        document = tomllib.loads(text)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"There is no job file to read at {name}.") from error
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
@@ -138,6 +164,21 @@ def _document(path: PathName) -> Settings:
     if version > FORMAT_VERSION:
         raise InputError(f"{name} has format {version}, from a later release. Upgrade distcal.")
     return document
+
+
+def _require_shallow(text: str, name: str) -> None:
+    depth = dots = 0
+    for token in _TOKEN.finditer(text):
+        mark = token[0]
+        depth += (mark in ("[", "{")) - (mark in ("]", "}"))
+        dots = 0 if mark in (",", "=", "\n") else dots + (mark == ".")
+        if max(depth, dots + 1) > _MOST_LEVELS or len(token["word"] or "") > _LONGEST_WORD:
+            line = text.count("\n", 0, token.start()) + 1
+            raise InputError(
+                f"{name}, line {line}: a job file is limited to {_MOST_LEVELS} levels of brackets "
+                f"or dotted keys, and {_LONGEST_WORD} characters in a key or a number. Write each "
+                "option as name = value, with text in quotes."
+            )
 
 
 def _settings(table: Settings, known: Collection[str], place: str) -> Settings:
