@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +59,7 @@ def written_whole(
     draft = folder / f".{uuid.uuid4().hex[:12]}.partial"
     try:
         with draft.open("wb") as file:
+            inherit_access(draft, path)
             yield file
             if durable:
                 file.flush()
@@ -65,6 +67,22 @@ def written_whole(
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def inherit_access(new: Path, old: Path) -> None:
+    """Give `new` the mode and the group of `old`, which it is to replace, if that exists."""
+    try:
+        wanted = old.stat()
+    except FileNotFoundError:
+        return
+    found, mode = new.stat(), stat.S_IMODE(wanted.st_mode)
+    if found.st_gid != wanted.st_gid:
+        try:
+            os.chown(new, -1, wanted.st_gid)
+        except OSError:  # We are not in that group, and ours must not gain its rights.
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    if mode != stat.S_IMODE(found.st_mode):  # A disk that has no modes may refuse the call.
+        new.chmod(mode)
 
 
 @contextmanager
@@ -91,6 +109,7 @@ def move(file: Location, target: Location) -> None:
         file.replace(target)
     else:
         assert isinstance(target, Path)
+        inherit_access(file, target)
         file.replace(target)
 
 

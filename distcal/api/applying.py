@@ -46,6 +46,7 @@ class Applied:
     input_fingerprint: str
     version: str
     output: str
+    output_parts: list[str] | None = None
     format_version: int = FORMAT_VERSION
 
     def to_json(self) -> str:
@@ -101,6 +102,7 @@ def apply(
             input_fingerprint=f"{checked.scan.fingerprint:016x}",
             version=__version__,
             output=shown(output),
+            output_parts=destination.part_names(staged),
         )
         destination.publish(staged, result.to_json())
         return result

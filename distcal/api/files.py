@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from distcal.api.job_request import JobRequest
@@ -67,7 +68,8 @@ def run(
                 with written_job(output, targets, options, progress) as (job, q):
                     page.write(reporter.page(job, q, stored).encode() + report_mark(stored, label))
             note = f"Reused {shown(output)}, which was made from the same input and options."
-            return replace(stored, output=shown(output), warnings=[note, *stored.warnings])
+            notes = [note, *stored.warnings, *_idle_label(label, report)]
+            return replace(stored, output=shown(output), warnings=notes)
         _check_paths(request, targets, destination, saved)
     with (
         storage_errors(),
@@ -80,18 +82,21 @@ def run(
         writer = Writer(staging, destination.kind, request.columns, request.source.from_text)
         q, result = job.solve(Store(scratch / "state", lasting, checkpoint_every), writer)
         staged = writer.finish(job.prepared.table) if result.converged or keep_unconverged else None
-        if staged is not None:
-            result = replace(result, output=shown(output), job_key=job_key(identity, staged))
-        elif destination.output.exists():
-            result.warnings.append(f"{shown(output)} is still an earlier run's.")
-        result = replace(result, seconds=time.perf_counter() - began)
         if staged is None:
-            destination.write_summary(result.to_json())
+            result = replace(result, seconds=time.perf_counter() - began)
+            destination.record_attempt(partial(_attempt, result, destination.output))
         else:
+            result = replace(
+                result,
+                output=shown(output),
+                output_parts=destination.part_names(staged),
+                job_key=job_key(identity, staged),
+                seconds=time.perf_counter() - began,
+            )
             destination.publish(staged, result.to_json())
         if page is not None:  # last, so that its failure cannot lose the result
             page.write(reporter.page(job, q, result).encode() + report_mark(result, label))
-        return result
+        return replace(result, warnings=result.warnings + _idle_label(label, report))
 
 
 def plan(
@@ -130,7 +135,22 @@ def plan(
             checkpoints.require_same_job(saved, job.identity)
         Reporter(progress, label if report else None).check(job)
         found = _plan(job, request, destination)
-    return replace(found, warnings=notes + found.warnings)
+    return replace(found, warnings=notes + found.warnings + _idle_label(label, report))
+
+
+def _attempt(result: Summary, output: Location, place: Location) -> str:
+    if output.exists():
+        result.warnings.append(
+            f"{output} is still an earlier run's. The summary of this attempt is {place}."
+        )
+    return result.to_json()
+
+
+def _idle_label(label: str | None, report: PathName | None) -> list[str]:
+    """A note and not an error, since a job file may share its label with `fit`."""
+    if label is None or report is not None:
+        return []
+    return [f"--label {label} was not used: only a report reads it. Add --report FILE.html."]
 
 
 def _plan(job: Job, request: JobRequest, destination: Destination) -> Plan:

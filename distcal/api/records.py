@@ -17,6 +17,6 @@ def read_record(path: PathName, kind: str, latest: int, build: Callable[..., T])
         version = stored["format_version"]
         if version <= latest:
             return build(**stored)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{shown(path)} is not a distcal {kind} ({error}).") from error
     raise InputError(f"{shown(path)} has format {version}, from a later release. Upgrade distcal.")

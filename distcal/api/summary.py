@@ -51,6 +51,7 @@ class Summary:
     order_promise: Promise = "strict"
     largest_reversal: float | None = None
     output: str | None = None
+    output_parts: list[str] | None = None
     skipped_rows: int = 0
     job_key: str | None = None
     format_version: int = FORMAT_VERSION

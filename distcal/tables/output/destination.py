@@ -1,11 +1,11 @@
 """Where results go. An output appears whole or not at all, and replaces nothing unasked.
 
-A disk gives that with a rename. At a URL, the summary marks an output as complete: the old one
-goes before anything else is touched, and the new one is written last.
+A disk gives that with a lock and a rename. At a URL, the summary marks an output as complete: the
+old one goes before anything else is touched, and the new one is written last.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -13,15 +13,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from distcal.errors import InputError, ResourceError
-from distcal.storage import Location, entries, for_each, move, write_bytes
+from distcal.storage import Location, entries, for_each, inherit_access, move, write_bytes
 from distcal.tables.formats.listing import list_files
 from distcal.tables.formats.parquet_file import SUMMARY_NAME, is_output_part
 from distcal.tables.output import reach
-from distcal.tables.output.folders import require_writable, temporary_folder, within
+from distcal.tables.output.folders import locked, require_writable, temporary_folder, within
 
 _LITTER = ("_SUCCESS", ".*.crc", ".DS_Store")  # that other programs leave in a folder
 # Any of these would be a folder of Parquet, under a name that promises something else.
 _UNWRITTEN = (".xlsx", ".xls", ".dta", ".sav", ".zsav", ".tsv", ".txt", ".json", ".gz", ".zip")
+_IN_EVERY_SUMMARY = {"format_version", "input_fingerprint", "totals_after"}
 
 Kind = Literal["parquet", "csv", "folder"]
 
@@ -45,8 +46,9 @@ class Destination:
                 "--output a name that ends in .csv or .parquet, or a plain name for a folder."
             )
         _require_apart(self.output, inputs)
-        self._require_output_replaceable()
-        self._require_summary_free(inputs)
+        with locked(self.output):
+            self._require_output_replaceable()
+            self._require_summary_free(inputs)
 
     @contextmanager
     def staging(self, job: Location | None = None) -> Iterator[Location]:
@@ -57,40 +59,52 @@ class Destination:
         ):
             yield folder
 
-    def publish(self, staged: Location, summary: str) -> None:
-        """Put a finished output in place."""
-        self._require_output_replaceable()  # Another job may have written it meanwhile.
-        outer = self._outer_summary
-        if isinstance(self.output, Path) and isinstance(outer, Path):
-            # All writing comes first, so only renames can fail.
-            with _on_success(outer, summary) if self._has_outer_summary else nullcontext():
-                self._place(staged, summary)
-        else:
-            if self.kind != "folder":
-                write_bytes(self._unfinished_mark, b"")
-            if self._has_outer_summary:
-                outer.unlink(missing_ok=True)
-            self._place(staged, summary)
-            if self._has_outer_summary:
-                self.write_summary(summary)
-            if self.kind != "folder":
-                self._unfinished_mark.unlink()
-        if self.kind == "folder" and _records_no_output(outer):
-            outer.unlink()  # an earlier attempt's, and now untrue
+    def part_names(self, staged: Location) -> list[str] | None:
+        """For the summary, from which a later --overwrite learns what it may delete."""
+        return [part.name for part in list_files(staged)] if self.kind == "folder" else None
 
-    def write_summary(self, summary: str) -> None:
-        self._outer_summary.parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(self._outer_summary, summary.encode())
+    def publish(self, staged: Location, summary: str) -> None:
+        """Put a finished output in place, with its summary."""
+        outer = self._outer_summary
+        with locked(self.output):
+            self._require_output_replaceable()  # Another job may have written it meanwhile.
+            if self._has_outer_summary:
+                self._require_summary_replaceable(outer)
+            if isinstance(self.output, Path) and isinstance(outer, Path):
+                # All writing comes first, so only renames can fail.
+                with _on_success(outer, summary) if self._has_outer_summary else nullcontext():
+                    self._place(staged, summary)
+            else:
+                if self.kind != "folder":
+                    write_bytes(self._unfinished_mark, b"")
+                if self._has_outer_summary:
+                    outer.unlink(missing_ok=True)
+                self._place(staged, summary)
+                if self._has_outer_summary:
+                    _write(outer, summary)
+                if self.kind != "folder":
+                    self._unfinished_mark.unlink()
+            self._forget_attempts()
+            default = self._default_summary
+            if self.overwrite and outer != default and _read(default):
+                default.unlink()  # It describes the output that was just replaced.
+
+    def record_attempt(self, summary_at: Callable[[Location], str]) -> None:
+        """Store the summary of a run that wrote nothing, where it displaces no output's own.
+
+        `summary_at` is told that place, and gives the text.
+        """
+        with locked(self.output):
+            path = self._failed_summary if self._is_paired() else self._outer_summary
+            self._require_summary_replaceable(path)
+            _write(path, summary_at(path))
 
     def renew_outer_summary(self, summary: str, inputs: Sequence[Location]) -> None:
         """An output is being reused, so no other run's record may stand for it."""
-        outer = self._outer_summary
-        if self.summary is None:
-            if _records_no_output(outer):
-                outer.unlink()
-        elif _read(outer) != json.loads(summary):
+        if self.summary is not None and _read(self.summary) != json.loads(summary):
             self._require_summary_free(inputs)
-            self.write_summary(summary)
+            _write(self.summary, summary)
+        self._forget_attempts()
 
     def stored_summary(self) -> dict[str, Any] | None:
         """The record that an earlier run left with the output."""
@@ -111,12 +125,29 @@ class Destination:
 
     @property
     def _outer_summary(self) -> Location:
-        return self.summary or self.output.with_name(f"{self.output.name}.summary.json")
+        return self.summary or self._default_summary
+
+    @property
+    def _default_summary(self) -> Location:
+        return self.output.with_name(f"{self.output.name}.summary.json")
+
+    @property
+    def _failed_summary(self) -> Location:
+        outer = self._outer_summary
+        return outer.with_name(f"{outer.name.removesuffix('.json')}.failed.json")
 
     @property
     def _unfinished_mark(self) -> Location:
         """Shows that a file with no summary is ours. A folder's parts show that themselves."""
         return self.output.with_name(f".{self.output.name[:200]}.unfinished")
+
+    def _is_paired(self) -> bool:
+        return self.output.exists() and bool((_read(self._outer_summary) or {}).get("output"))
+
+    def _forget_attempts(self) -> None:
+        for path in self._default_summary, self._failed_summary:
+            if _records_no_output(path):
+                path.unlink(missing_ok=True)
 
     def _is_unfinished(self) -> bool:
         output = self.output
@@ -138,8 +169,20 @@ class Destination:
             )
         if outer.is_dir() or within(self.output, outer):
             raise InputError(f"{outer} is a folder. Give --summary the path of a file.")
-        if outer.exists() and not self.overwrite and not _records_no_output(outer):
-            raise InputError(f"{outer} exists. Add --overwrite, or choose another --summary.")
+        self._require_summary_replaceable(outer)
+        if self._is_paired():
+            self._require_summary_replaceable(self._failed_summary)
+
+    def _require_summary_replaceable(self, path: Location) -> None:
+        if not path.exists() or _records_no_output(path):
+            return
+        if _read(path) is None and (path.is_dir() or path.stat().st_size):
+            raise InputError(
+                f"{path} exists and is not a distcal summary, so even --overwrite will not "
+                "replace it. Move it away, or choose another --summary."
+            )
+        if not self.overwrite:
+            raise InputError(f"{path} exists. Add --overwrite, or choose another --summary.")
 
     def _require_output_replaceable(self) -> None:
         output, as_folder = self.output, self.kind == "folder"
@@ -149,10 +192,16 @@ class Destination:
             return
         if not self.overwrite:
             raise InputError(f"{output} exists. Add --overwrite, or choose another --output.")
-        if output.is_dir() != as_folder or (as_folder and not _is_output_folder(output)):
+        if output.is_dir() != as_folder:
             raise InputError(
                 f"{output} holds something other than an earlier output of this kind, so "
                 "--overwrite will not delete it. Remove it yourself, or choose another --output."
+            )
+        if as_folder and (foreign := _foreign_names(output)):
+            more = f" (and {len(foreign) - 1:,} more)" * (len(foreign) > 1)
+            raise InputError(
+                f"{output} holds {foreign[0]}{more}, which no distcal summary there accounts for, "
+                "so --overwrite will not delete it. Move it away, or choose another --output."
             )
 
 
@@ -169,15 +218,20 @@ def _require_apart(written: Location, inputs: Sequence[Location]) -> None:
 def _on_success(path: Path, summary: str) -> Iterator[None]:
     with temporary_folder(path.parent, ".summary") as folder:
         (folder / SUMMARY_NAME).write_text(summary, encoding="utf-8")
+        inherit_access(folder / SUMMARY_NAME, path)
         yield
         (folder / SUMMARY_NAME).replace(path)
 
 
 def _swap_folder(staged: Path, output: Path) -> None:
     replaced = staged.with_name("replaced")
+    first_part = min(output.glob("part-*.parquet"), default=None)
+    for new in staged.iterdir():
+        old = output / new.name
+        inherit_access(new, old if old.exists() else first_part or old)
     try:
         if output.exists():
-            output.rename(replaced)
+            inherit_access(staged, output.rename(replaced))
         staged.rename(output)
     finally:
         if replaced.exists() and not output.exists():
@@ -200,10 +254,20 @@ def _is_named(path: Location, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(path.name, pattern) for pattern in patterns)
 
 
-def _is_output_folder(folder: Location) -> bool:
-    ours = (SUMMARY_NAME, "part-*.parquet", *_LITTER)
-    known = for_each(lambda e: _is_named(e, ours) and e.is_file(), entries(folder), at=folder)
-    return all(known) and (folder / SUMMARY_NAME).is_file()
+def _foreign_names(folder: Location) -> list[str]:
+    """What the folder's summary does not list. If it has no list, a part's own tag decides."""
+    summary, found = _read(folder / SUMMARY_NAME), entries(folder)
+    if summary is None:
+        return sorted(entry.name for entry in found)
+    listed = set(summary.get("output_parts") or ())
+
+    def is_ours(entry: Location) -> bool:
+        if entry.name in listed or _is_named(entry, (SUMMARY_NAME, *_LITTER)):
+            return entry.is_file()
+        return not listed and is_output_part(entry)
+
+    ours = for_each(is_ours, found, at=folder)
+    return sorted(entry.name for entry, known in zip(found, ours, strict=True) if not known)
 
 
 def _records_no_output(path: Location) -> bool:
@@ -211,9 +275,14 @@ def _records_no_output(path: Location) -> bool:
     return (_read(path) or {}).get("output", "") is None
 
 
+def _write(path: Location, summary: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_bytes(path, summary.encode())
+
+
 def _read(summary: Location) -> dict[str, Any] | None:
     try:
         stored = json.loads(summary.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
-    return stored if isinstance(stored, dict) and "format_version" in stored else None
+    return stored if isinstance(stored, dict) and stored.keys() >= _IN_EVERY_SUMMARY else None

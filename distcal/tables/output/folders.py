@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar, cast
 
+import locket  # type: ignore[import-untyped]
+
 from distcal.errors import InputError
 from distcal.storage import Location, discard, entries, write_bytes
 from distcal.urls import Url
@@ -41,6 +43,28 @@ def temporary_folder(parent: Place, stem: str, job: Location | None = None) -> I
         with suppress(OSError):
             for path in made:
                 path.rmdir()
+
+
+@contextmanager
+def locked(path: Location) -> Iterator[None]:
+    """One process at a time checks or replaces `path`, on a disk. A killed one holds no lock."""
+    if not isinstance(path, Path) or not path.parent.is_dir():
+        yield
+        return
+    lock = path.with_name(f".{path.name[:100]}.lock")
+    while True:
+        with lock.open("ab") as opened, locket.lock_file(lock):
+            try:  # Each holder removes the file, and a lock on a removed file keeps nobody out.
+                if not os.path.samestat(os.fstat(opened.fileno()), lock.stat()):
+                    continue
+            except FileNotFoundError:
+                continue
+            try:
+                yield
+                return
+            finally:
+                with suppress(OSError):
+                    lock.unlink()
 
 
 def free_bytes(path: Path) -> int:

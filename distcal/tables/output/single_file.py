@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from distcal.errors import InputError
-from distcal.storage import Location, PathName, locate, storage_errors, written_whole
-from distcal.tables.output.folders import require_writable, within
+from distcal.storage import Location, PathName, locate, storage_errors, write_bytes
+from distcal.tables.output.folders import locked, require_writable, within
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,9 @@ class SingleFile:
                 raise InputError(f"{path} exists. Add --overwrite, or choose another {self.flag}.")
 
     def write(self, content: bytes) -> None:
-        self.require_free()  # Another job may have written it meanwhile.
         with storage_errors():
+            require_writable(self.path)
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with written_whole(self.path, durable=True) as file:
-                file.write(content)
+            with locked(self.path):
+                self.require_free()  # Another job may have written it meanwhile.
+                write_bytes(self.path, content)
