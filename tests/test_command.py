@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
+from distcal.cli.main import commands
 from distcal.engines.cluster import Cluster
 from tests.processes import DISTCAL, distcal, started
 
@@ -21,6 +23,40 @@ def test_bad_input_prints_no_traceback(table, tmp_path):
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.startswith("Error: in.csv has no column 'wt'")
     assert len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("name", commands.commands)
+def test_every_command_names_the_values_that_a_repeated_flag_displaces(cli, name):
+    single = [p for p in commands.commands[name].params if p.param_type_name == "option"]
+    flags = [p.opts[0] for p in single if not (p.is_flag or p.multiple)]
+    errors = cli(name, *(word for flag in flags for word in (flag, "a", f"{flag}=b")), "--?").err
+    assert flags
+    for flag in flags:
+        assert f"Warning: {flag} was repeated. Using 'b', and ignoring 'a'." in errors
+
+
+def test_the_last_value_wins_and_an_ignored_one_keeps_its_secret(cli, table):
+    ignored = "--targets memory://user:hunter2@x/a.csv"
+    outcome = cli(f"run in.csv {ignored} --targets targets.csv --output out")
+    assert outcome.status == 0
+    assert "ignoring 'memory://user:***@x/a.csv'" in outcome.err
+
+
+def test_a_repeat_that_loses_nothing_is_not_remarked_on(cli):
+    assert "Warning" not in cli("run --seed 1 --seed 1 --reuse --reuse --weight --seed").err
+    assert "Warning" not in cli("evaluate --group a --group b").err
+    errors = cli("fit --parameter bins=5 --parameter l2=1 --parameter bins=9").err
+    assert errors.count("Warning") == 1
+    assert "--parameter bins was repeated. Using '9', and ignoring '5'." in errors
+
+
+def test_a_label_without_a_report_is_noted(cli, table):
+    table.assign(truth=["a", "b"] * 30).to_parquet("in.parquet")
+    job = "run in.parquet --targets targets.csv --output out --reuse --label truth"
+    for flag in "--dry-run", "", "":  # The last is reused.
+        outcome = cli(f"{job} {flag}")
+        assert (outcome.status, outcome.out.count("--label truth was not used")) == (0, 1)
+    assert "not used" not in cli(f"{job} --report r.html").out
 
 
 def test_a_terminal_gets_a_live_line(table, tmp_path):

@@ -10,11 +10,14 @@ import click
 import distcal
 from distcal.cli import calibrate, measure, models, samples
 from distcal.cli.configurable import Configurable
+from distcal.cli.repeats import Commands
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(distcal.__version__, prog_name="distcal")
 def commands() -> None:
     """Move class probabilities to known totals, keeping the order within every class."""
