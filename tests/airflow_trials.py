@@ -33,6 +33,12 @@ with DAG("trials", default_args={"retries": 2, "retry_delay": timedelta(0), "pyt
     )
     calibrate("unconverged", {"solver": "dykstra", "momentum": "{{ False }}", "max_iter": 2})
     calibrate("misspelt", {"wieght": "w"}, input_path="memory://user:{{ 'pass' * 3 }}@x/in.csv")
+    CalibrateOperator.partial(
+        task_id="mapped",
+        targets_path="memory://user:{{ 'word' * 3 }}@x/targets.csv",
+        output_path=f"{FOLDER}/mapped/out",
+        options={"wieght": "w", "scratch": "memory://x/scratch?key={{ 'sign' * 3 }}"},
+    ).expand(input_path=["memory://user:{{ 'open' * 3 }}@x/in.csv"])
     written = {"output_path": f"{FOLDER}/stale/out"}
     (
         calibrate("stale", {"checkpoint": f"{FOLDER}/checkpoints"})

@@ -207,8 +207,11 @@ def test_what_a_retry_cannot_mend_is_not_retried(trials, task, cause):
     assert cause in trials.log
 
 
-def test_a_password_in_a_url_is_neither_logged_nor_stored(airflow, trials):
-    sql = "select rendered_fields from rendered_task_instance_fields where task_id = 'misspelt'"
-    ((rendered,),) = airflow.query(sql)
+@pytest.mark.parametrize(
+    ("task", "secrets"), [("misspelt", ["pass"]), ("mapped", ["word", "sign", "open"])]
+)
+def test_a_password_in_a_url_is_neither_logged_nor_stored(airflow, trials, task, secrets):
+    sql = "select rendered_fields from rendered_task_instance_fields where task_id = ?"
+    ((rendered,),) = airflow.query(sql, task)
     assert "wieght" in rendered
-    assert "passpasspass" not in rendered + trials.log
+    assert not [secret for secret in secrets if secret * 3 in rendered + trials.log]

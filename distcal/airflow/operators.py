@@ -23,6 +23,8 @@ from distcal.tables.output.destination import Destination
 
 _WORTH_A_RETRY = {ResourceError.exit_status, 128 + signal.SIGINT, 128 + signal.SIGTERM}
 _UNCONVERGED = {3: "It reached the iteration limit.", 4: "The result is flattened."}
+# An XCom is a row of Airflow's database, and there may be a million strata.
+_LONG_LISTS = {"strata", "output_parts"}
 
 
 class _DistcalOperator(BaseOperator):
@@ -46,9 +48,12 @@ class _DistcalOperator(BaseOperator):
         self.options = {} if options is None else options
         self.python = python
 
-    def render_template_fields(self, context: Context, jinja_env: Any = None) -> None:
-        """Airflow stores and shows what was rendered, so it must learn which URLs hold secrets."""
-        super().render_template_fields(context, jinja_env)
+    def _do_render_template_fields(self, *args: Any, **kwargs: Any) -> None:
+        """Airflow stores and shows what was rendered, so it must learn which URLs hold secrets.
+
+        A mapped task calls only this method, and never `render_template_fields`.
+        """
+        super()._do_render_template_fields(*args, **kwargs)
         fields = [getattr(self, name) for name in self.template_fields]
         for value in [*fields, *self.options.values()]:
             if isinstance(value, str) and shown(value) != value:
@@ -75,7 +80,7 @@ class _DistcalOperator(BaseOperator):
 
 
 class CalibrateOperator(_DistcalOperator):
-    """Calibrate a table, and return the summary without its list of strata.
+    """Calibrate a table, and return the summary without its lists of strata and parts.
 
     `config` is a job file. The three paths override it, and so does `options`, which holds any
     other keywords of `distcal.run`. `python` is the interpreter whose distcal matches the
@@ -99,8 +104,7 @@ class CalibrateOperator(_DistcalOperator):
             written = Destination(locate(job["output"]), locate_if_given(job.get("summary")), False)
             if (summary := written.stored_summary()) is None:
                 raise AirflowException(f"The summary of {written.output} cannot be read.")
-        # An XCom is a row of Airflow's database, and there may be a million strata.
-        return {name: value for name, value in summary.items() if name != "strata"}
+        return {name: value for name, value in summary.items() if name not in _LONG_LISTS}
 
     def _resume(self, job: Settings) -> Ending:
         job = {**job, "checkpoint": _checkpoint_of(job)}
