@@ -79,6 +79,7 @@ class Cluster:
         with ExitStack() as stack:
             if self.is_joined:
                 client = self.client or stack.enter_context(self._joined())
+                stack.enter_context(Workers(client).at_least_one(self.timeout))
                 Workers(client).require_same_versions()
                 yield DaskRunner(client, self.timeout)
             elif self.workers is not None or self.memory_limit is not None or large:

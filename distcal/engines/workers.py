@@ -2,7 +2,8 @@
 
 import asyncio
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -27,6 +28,24 @@ class Workers:
     def of(cls, runner: Runner) -> "Workers":
         assert isinstance(runner, DaskRunner)
         return cls(runner.client)
+
+    @contextmanager
+    def at_least_one(self, timeout: float) -> Iterator[None]:
+        """An adaptive cluster starts a worker only for a task, and keeps it for the result."""
+        try:
+            with cluster_errors():
+                demand = self.client.submit(int, pure=False)
+                self.client.wait_for_workers(1, timeout=timeout)
+        except TimeoutError as error:
+            place = self.client.scheduler_info()["address"]
+            raise ResourceError(
+                f"The scheduler at {place} had no workers after {timeout:g} s. Start some with "
+                f"`dask worker {place}`, or raise --timeout if the cluster starts its own."
+            ) from error
+        try:
+            yield
+        finally:
+            demand.release()
 
     def require_same_versions(self) -> None:
         """Asked through a standard function, which a process without distcal can load too."""
