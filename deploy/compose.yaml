@@ -3,8 +3,10 @@
 #
 #   export COMPOSE_FILE=path/to/deploy/compose.yaml DISTCAL_USER="$(id -u):$(id -g)"
 #   docker compose up --detach --scale worker=4
-#   docker compose run --rm job
+#   docker compose run --rm --no-deps job
 #   docker compose down
+#
+# Without --no-deps, `run` brings the workers back to the `replicas` below.
 
 name: distcal
 

@@ -129,6 +129,13 @@ def test_compose(data):
     run_as_processes(commands, "scheduler", data)
 
 
+@pytest.mark.parametrize("page", ["deploy/compose.yaml", "docs/operations.md"])
+def test_the_compose_recipe_leaves_the_workers_as_scaled(page):
+    """`run` otherwise brings the services that a job depends on to their declared replicas."""
+    (flags,) = re.findall(r"docker compose run (.*) job", (CHECKOUT / page).read_text("utf-8"))
+    assert "--no-deps" in flags.split()
+
+
 def test_kubernetes(data):
     succeeds([program("kubernetes-validate"), "--strict", *MANIFESTS])
     objects = [found for path in MANIFESTS for found in yaml.safe_load_all(path.read_text())]
