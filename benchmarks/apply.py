@@ -9,9 +9,9 @@ import numpy as np
 import distcal
 from benchmarks.cluster import peak_memory, time_copy, two_workers, workspace
 from benchmarks.common import softmax_table
-from distcal.api.applying import apply
+from distcal.api.apply import apply
 from distcal.calibrators import TemperatureScaling
-from distcal.tables.model_file import Model
+from distcal.storage.model_file import Model
 
 
 @click.command(help=__doc__)

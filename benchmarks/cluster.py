@@ -16,8 +16,8 @@ from distributed import Client
 
 import distcal
 from benchmarks.common import timed
-from distcal.engines.cluster import Cluster
-from distcal.engines.dask_runner import DaskRunner
+from distcal.execution.cluster import Cluster
+from distcal.execution.dask_runner import DaskRunner
 
 
 @contextmanager

@@ -13,15 +13,16 @@ import click
 import numpy as np
 
 from benchmarks.common import SHARES, softmax_table, timed
-from distcal.engines.partitions import Partitions
-from distcal.engines.runner import InlineRunner
-from distcal.engines.whole import WholeEngine
+from distcal.execution.partitions import Partitions
+from distcal.execution.runner import InlineRunner
+from distcal.execution.whole import WholeEngine
 from distcal.kernels.arrays import Matrix
-from distcal.kernels.order import Order
-from distcal.solvers import splitting
+from distcal.problem.chunks import Scores
+from distcal.problem.euclidean import Euclidean
+from distcal.problem.problem import Problem
+from distcal.projections.orders import Strict
+from distcal.solvers import admm
 from distcal.solvers.certificate import zero_per_row
-from distcal.solvers.engine import Scores
-from distcal.solvers.problem import Problem
 
 SWEEPS = 20  # an epoch, whose set-up is timed with it
 RHO = 3.0
@@ -30,14 +31,12 @@ RHO = 3.0
 def epochs_of(problem: Problem) -> Callable[[], None]:
     """A function that runs one more epoch each time it is called."""
     problem.keep_rows()
-    state = problem.affine_table().map(splitting.start_at)
-    m = splitting.penalties(problem, problem.rows.view(zero_per_row), RHO)
+    state = problem.affine_table().map(admm.start_at)
+    m = admm.penalties(problem, problem.rows.view(zero_per_row), RHO)
 
     def run() -> None:
         nonlocal state
-        state, x = splitting.run_sweeps(
-            problem, problem.rows.view(attrgetter("p")), state, m, SWEEPS
-        )
+        state, x = admm.run_sweeps(problem, problem.rows.view(attrgetter("p")), state, m, SWEEPS)
         x.sum(len).get()
 
     return run
@@ -70,7 +69,7 @@ def main(rows: int, study: str | None) -> None:
             np.copyto(spare, p)
 
     contenders = {
-        "distcal": epochs_of(Problem(WholeEngine(chunks, Order("free")), SHARES)),
+        "distcal": epochs_of(Problem(WholeEngine(chunks, Strict("free")), Euclidean(), SHARES)),
         "copy": copies,
     }
     if study:
@@ -84,7 +83,7 @@ def main(rows: int, study: str | None) -> None:
         print(f"study / distcal: {each['study'] / each['distcal']:.2f}")
 
     tracemalloc.start()
-    epochs_of(Problem(WholeEngine(chunks, Order("free")), SHARES))()
+    epochs_of(Problem(WholeEngine(chunks, Strict("free")), Euclidean(), SHARES))()
     print(
         f"peak memory besides the table: {tracemalloc.get_traced_memory()[1] / p.nbytes:.1f} tables"
     )

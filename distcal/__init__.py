@@ -6,18 +6,16 @@ overtakes another within any class. The public API is the names below, and those
 `distcal.calibrators`, `distcal.metrics` and `distcal.airflow`.
 """
 
-from distcal.api.applying import Applied, apply
-from distcal.api.estimating import Estimate, estimate_targets
-from distcal.api.evaluate import evaluate
-from distcal.api.evaluation import Evaluation
-from distcal.api.files import plan, run
-from distcal.api.fitting import fit
-from distcal.api.memory import Result, calibrate
-from distcal.api.planning import Plan
-from distcal.api.summary import Summary
-from distcal.api.synthesis import synth
+from distcal.api.apply import Applied, apply
+from distcal.api.calibrate import Result, calibrate
+from distcal.api.estimate_targets import Estimate, estimate_targets
+from distcal.api.evaluate import Evaluation, evaluate
+from distcal.api.fit import fit
+from distcal.api.run import plan, run
+from distcal.api.synth import synth
 from distcal.api.tradeoff import Tradeoff, tradeoff
-from distcal.api.verification import Verification, verify
+from distcal.api.verify import Verification, verify
+from distcal.cli.configurable import read_job
 from distcal.errors import (
     CalibrationWarning,
     CertificateError,
@@ -25,10 +23,11 @@ from distcal.errors import (
     InputError,
     ResourceError,
 )
-from distcal.job import read_job
 from distcal.options import Options
+from distcal.pipeline.planning import Plan
+from distcal.pipeline.summary import Summary
 from distcal.progress import Progress
-from distcal.tables.model_file import Model
+from distcal.storage.model_file import Model
 from distcal.version import __version__
 
 __all__ = [

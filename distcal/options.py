@@ -4,10 +4,10 @@ import difflib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Self, get_args
+from numbers import Integral, Real
+from typing import Any, Literal, Self, TypeVar, get_args
 
 from distcal.errors import InputError
-from distcal.ranges import require_number
 
 InputKind = Literal["probabilities", "percent", "logits", "scores"]
 Method = Literal["project", "rake"]
@@ -141,3 +141,18 @@ class Options:
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+Number = TypeVar("Number", int, float)
+
+
+def require_number(
+    name: str, value: Any, kind: type[Number], low: float, high: float = math.inf
+) -> Number:
+    """Returns it as a plain `kind`, since NumPy scalars do not serialise as JSON."""
+    is_number = isinstance(value, Integral if kind is int else Real)
+    if is_number and low <= value <= high:
+        return kind(value)
+    noun = "a whole number" if kind is int else "a number"
+    span = f"of at least {low:,g}" if high == math.inf else f"from {low:,g} to {high:,g}"
+    raise InputError(f"{name} must be {noun} {span}, not {value!r}.")

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from distcal.engines.partitions import Partitions
-from distcal.engines.runner import InlineRunner
-from distcal.solvers.engine import Scores
+from distcal.execution.partitions import Partitions
+from distcal.execution.runner import InlineRunner
+from distcal.problem.chunks import Scores
 
 TIES = ("free", "equal", "stable")
 SHARES = np.array([0.18, 0.22, 0.27, 0.33])

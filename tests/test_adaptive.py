@@ -4,7 +4,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import distcal
-from distcal.engines.cluster import Cluster
+from distcal.execution.cluster import Cluster
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pandas.testing import assert_frame_equal
 
 import distcal
-from distcal.api import memory
+from distcal.api import calibrate as memory
 from tests import samples
 from tests.samples import CLASSES, SHARES
 

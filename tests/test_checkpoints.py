@@ -1,5 +1,7 @@
 """Resuming, in process: stop a job at a chosen point, and repeat the command."""
 
+import json
+import zlib
 from pathlib import Path
 
 import pandas as pd
@@ -7,7 +9,8 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import distcal
-from distcal.engines import strata
+from distcal.solvers import qp
+from distcal.solvers.epochs import AdmmSolver
 from tests import samples
 
 JOB = {"input": "in.parquet", "targets": "targets.csv", "weight": "w"}
@@ -66,14 +69,57 @@ def test_a_resumed_job_gives_the_undisturbed_result(table, stage, sweeps, option
     assert_frame_equal(pd.read_parquet("out"), pd.read_parquet("plain"), check_exact=True)
 
 
-def test_finished_strata_are_not_solved_again(table, monkeypatch):
-    totals = {s: dict(zip("abcd", samples.shares(4, s), strict=True)) for s in range(3)}
-    table.assign(state=[0, 1, 2] * 100).to_parquet("in.parquet")
+@pytest.mark.parametrize("count", [3, 75])  # a task for each, and several to a task
+def test_finished_strata_are_not_solved_again(table, monkeypatch, count):
+    totals = {s: dict(zip("abcd", samples.shares(4, s), strict=True)) for s in range(count)}
+    table.assign(state=table.index % count).to_parquet("in.parquet")
     first = distcal.run("in.parquet", totals, "first", by="state", **SAVING)
-    monkeypatch.setattr(strata.placement, "solve", None)
+    monkeypatch.setattr(qp, "solve", None)
+    monkeypatch.setattr(AdmmSolver, "solve", None)
     second = distcal.run("in.parquet", totals, "second", by="state", **SAVING)
     assert second.strata == first.strata
     assert_frame_equal(pd.read_parquet("second"), pd.read_parquet("first"), check_exact=True)
+
+
+def flip_a_bit(name):
+    content = bytearray((file := next(Path("saved").rglob(name))).read_bytes())
+    content[-5] ^= 1
+    file.write_bytes(content)
+
+
+def raise_the_bound(checksum=False):
+    record = json.loads((file := Path("saved/state/state.json")).read_text())
+    record["facts"]["bound"][0] = record["facts"]["cost"]
+    if checksum:
+        del record["checksum"]
+        record["checksum"] = zlib.crc32(json.dumps(record, sort_keys=True).encode())
+    file.write_text(json.dumps(record))
+
+
+def test_a_stored_bound_is_never_believed(table):
+    plain = distcal.run(**JOB, output="plain", solver="admm")
+    interrupt("solving with admm", 60, solver="admm")
+    raise_the_bound(checksum=True)
+    resumed = distcal.run(**JOB, output="out", solver="admm", **SAVING)
+    assert (resumed.cost, resumed.lower_bound) == (plain.cost, plain.lower_bound)
+
+
+@pytest.mark.parametrize("options", [{"solver": "admm"}, {"solver": "dykstra", "tol": 1e-4}])
+@pytest.mark.parametrize("by", [None, "state"])
+def test_a_higher_limit_goes_on_from_the_checkpoint(table, options, by):
+    table.assign(state="all").to_parquet("in.parquet")
+    totals = dict(zip("abcd", samples.SHARES, strict=True))
+    job = JOB | options | {"targets": {"all": totals} if by else totals, "by": by}
+    stopped = distcal.run(**job, output="out", checkpoint="saved", max_iter=60)
+    assert (stopped.status, "higher --max-iter" in stopped.warnings[-1]) == (
+        "iteration_limit",
+        True,
+    )
+    again = distcal.run(**job, output="out", checkpoint="saved", max_iter=60)
+    assert (again.iterations, again.gap) == (60, stopped.gap)
+    resumed = distcal.run(**job, output="out", checkpoint="saved")
+    assert resumed.converged, resumed.warnings
+    assert "Resumed" in resumed.warnings[0]
 
 
 RUN = (
@@ -90,6 +136,9 @@ RUN = (
         (lambda _: None, "--ties equal", "--ties"),
         (lambda _: None, "--gap 0.01 --dry-run", "--gap"),
         (lambda _: next(Path("saved").rglob("z-0.npy")).write_bytes(b""), "", "damaged"),
+        (lambda _: flip_a_bit("z-0.npy"), "", "damaged"),
+        (lambda _: flip_a_bit("u_bound-0.npy"), "", "damaged"),
+        (lambda _: raise_the_bound(), "", "damaged"),
         (lambda _: Path("saved/checkpoint.json").write_text("{"), "", "damaged"),
     ],
 )

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from distcal.cli.main import commands
-from distcal.engines.cluster import Cluster
+from distcal.execution.cluster import Cluster
 from tests.processes import DISTCAL, distcal, started
 
 CHECKOUT = Path(__file__).parents[1]

@@ -8,29 +8,30 @@ import pytest
 from numpy.testing import assert_allclose
 
 import distcal
-from distcal.engines.dask_runner import DaskRunner
-from distcal.engines.partitioned import PartitionedEngine
-from distcal.engines.whole import WholeEngine
-from distcal.kernels.order import Order
-from distcal.solvers import dykstra, splitting
+from distcal.execution.dask_runner import DaskRunner
+from distcal.execution.partitioned import PartitionedEngine
+from distcal.execution.whole import WholeEngine
+from distcal.problem.euclidean import Euclidean
+from distcal.problem.problem import Problem
+from distcal.projections.orders import Strict
+from distcal.solvers import admm, dykstra
 from distcal.solvers.certificate import lower_bound, zero_per_row
-from distcal.solvers.problem import Problem
 from tests import oracles, samples
 from tests.processes import wait_until
 from tests.samples import SHARES, joined, scores
 
 
 def admm_iterate(problem):
-    state, u = problem.affine_table().map(splitting.start_at), problem.rows.map(zero_per_row)
+    state, u = problem.affine_table().map(admm.start_at), problem.rows.map(zero_per_row)
     for _ in range(2):
-        m = splitting.penalties(problem, u, 3.0)
-        state, x = splitting.run_sweeps(problem, problem.rows.view(attrgetter("p")), state, m, 4)
+        m = admm.penalties(problem, u, 3.0)
+        state, x = admm.run_sweeps(problem, problem.rows.view(attrgetter("p")), state, m, 4)
         u = state.view(attrgetter("u"))
     return x, u
 
 
 def dykstra_iterate(problem):
-    return dykstra.run_sweeps(problem, dykstra.first_row_step(problem), True, 5)[1:]
+    return dykstra.run_sweeps(problem, problem.rows.view(dykstra.no_correction), True, 5)[1:]
 
 
 @pytest.mark.parametrize("iterate", [admm_iterate, dykstra_iterate])
@@ -43,8 +44,12 @@ def test_distributed_iterate_equals_the_in_process_one(client, make, ties, itera
     if make is samples.votes:
         p[:2100] = np.column_stack([np.zeros(2100), samples.votes(2100, 3)])
     edges = [600, 1200, 1800, 2400]
-    here = Problem(WholeEngine(scores(p, w), Order(ties)), shares)
-    there = Problem(PartitionedEngine(scores(p, w, edges, DaskRunner(client)), Order(ties)), shares)
+    here = Problem(WholeEngine(scores(p, w), Strict(ties)), Euclidean(), shares)
+    there = Problem(
+        PartitionedEngine(scores(p, w, edges, DaskRunner(client)), Strict(ties)),
+        Euclidean(),
+        shares,
+    )
     (x, u), (their_x, their_u) = iterate(here), iterate(there)
     assert_allclose(joined(their_x), joined(x), atol=1e-10, rtol=0)
     assert_allclose(joined(their_u), joined(u), atol=1e-10, rtol=0)

@@ -20,7 +20,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import distcal
-from distcal.engines import cluster
+from distcal.execution import cluster
 from tests import oracles, samples
 from tests.processes import wait_until
 from tests.tools import CHECKOUT, activated, program, succeeds, with_descendants

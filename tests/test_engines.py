@@ -5,12 +5,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import distcal
-from distcal.engines import base, clip_join, runner
-from distcal.engines.merge import DistinctRows
-from distcal.engines.partitioned import PartitionedEngine
-from distcal.engines.shelf import Shelf
-from distcal.engines.whole import WholeEngine
-from distcal.kernels.order import Order
+from distcal.execution import clip_join, runner
+from distcal.execution.disk_cache import DiskCache
+from distcal.execution.merge import DistinctRows
+from distcal.execution.partitioned import PartitionedEngine
+from distcal.execution.whole import WholeEngine
+from distcal.projections import orders
+from distcal.projections.orders import Strict
 from tests import oracles, samples
 from tests.samples import TIES, chunked, joined, scores
 
@@ -31,13 +32,13 @@ def random_edges(rng, rows):
 @pytest.mark.parametrize("kind", KEYS)
 @pytest.mark.parametrize("seed", range(5))
 def test_partitioned_projection_equals_the_whole_one(monkeypatch, seed, kind, ties):
-    monkeypatch.setattr(base, "find_grid", lambda scores: None)  # so few scores are sorted too
+    monkeypatch.setattr(orders, "find_grid", lambda scores: None)  # so few scores are sorted too
     rng = np.random.default_rng(seed)
     rows = (1, 7, 100, 1500, 6000)[seed]
     p, mass, edges = KEYS[kind](rows, seed), samples.weights(rows, seed), random_edges(rng, rows)
-    whole = WholeEngine(scores(p), Order(ties)).isotonic(chunked(mass))
-    engine = PartitionedEngine(scores(p, None, edges), Order(ties), seed)
-    apart = engine.isotonic(chunked(mass, edges))
+    whole = WholeEngine(scores(p), Strict(ties)).column_step(chunked(mass))
+    engine = PartitionedEngine(scores(p, None, edges), Strict(ties), seed)
+    apart = engine.column_step(chunked(mass, edges))
     noise = rng.normal(size=p.shape)
     # Nearly in order, noisy, one block over every partition, and a low outlier at the top.
     for values in p + 1e-4 * noise, p + noise, -p, p - 300.0 * (p == p.max(axis=0)):
@@ -57,7 +58,7 @@ def test_sketches_sharpen_when_a_cut_lands_deep_in_a_partition(monkeypatch):
     monkeypatch.setattr(clip_join, "find_cuts", recording)
     p, edges = np.linspace(0, 1, 40_000)[:, None], [10_000, 20_000, 30_000]
     values = p - 2000.0 * (p == 1)
-    project = PartitionedEngine(scores(p, None, edges), Order("free")).isotonic(
+    project = PartitionedEngine(scores(p, None, edges), Strict("free")).column_step(
         chunked(np.ones(40_000), edges)
     )
     expected = oracles.isotonic_regression(values[:, 0]).x
@@ -76,7 +77,7 @@ def test_partitioned_violations_match_a_count_over_all_pairs(seed, kind, ties):
     p, edges = KEYS[kind](200, seed), random_edges(rng, 200)
     values = p + rng.normal(size=p.shape) * (rng.random(p.shape) < 0.02)
     found = (
-        PartitionedEngine(scores(p, None, edges), Order(ties))
+        PartitionedEngine(scores(p, None, edges), Strict(ties))
         .disorder(chunked(values, edges))
         .violations
     )
@@ -93,15 +94,17 @@ def test_merging_keeps_weight_and_expands_back(seed):
     assert_array_equal(joined(distinct.expand(distinct.scores.map(lambda s: s.p))), p)
 
 
-def test_shelved_state_gives_the_same_projection_and_is_cleared_away(tmp_path):
+def test_cached_state_gives_the_same_projection_and_is_cleared_away(tmp_path):
     p, mass, edges = samples.votes(500), samples.weights(500), [0, 200]
     values = chunked(np.random.default_rng(0).normal(size=p.shape), edges)
-    held = PartitionedEngine(scores(p, None, edges), Order("free")).isotonic(chunked(mass, edges))
-    engine = PartitionedEngine(scores(p, None, edges), Order("free"), shelf=Shelf(tmp_path))
-    shelved = engine.isotonic(chunked(mass, edges))
-    assert_array_equal(joined(shelved(values)), joined(held(values)))
+    held = PartitionedEngine(scores(p, None, edges), Strict("free")).column_step(
+        chunked(mass, edges)
+    )
+    engine = PartitionedEngine(scores(p, None, edges), Strict("free"), cache=DiskCache(tmp_path))
+    cached = engine.column_step(chunked(mass, edges))
+    assert_array_equal(joined(cached(values)), joined(held(values)))
     files = len(list(tmp_path.iterdir()))
-    del shelved
+    del cached
     assert len(list(tmp_path.iterdir())) == files - 3 > 0
 
 

@@ -9,8 +9,7 @@ import pandas as pd
 import pytest
 
 from distcal import InputError
-from distcal.api.evaluate import evaluate
-from distcal.api.evaluation import Evaluation
+from distcal.api.evaluate import Evaluation, evaluate
 from distcal.metrics import groups, measure
 from tests import samples
 from tests.test_metrics import flat, labelled

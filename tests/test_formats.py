@@ -8,10 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import distcal
-from distcal.api import summary
+from distcal.pipeline import summary
+from distcal.storage import checkpoint
 from distcal.tables.output import write
 
-SAMPLES = sorted((Path(__file__).parent / "formats").iterdir())
+FORMATS = Path(__file__).parent / "formats"
+SAMPLES = sorted(output.parent for output in FORMATS.glob("*/output"))
+CHECKPOINTS = sorted(saved.parent for saved in FORMATS.glob("*/checkpoint"))
 
 
 def test_the_current_formats_have_a_sample():
@@ -41,18 +44,41 @@ def test_a_later_format_is_refused(tmp_path):
         distcal.verify(tmp_path / "t.parquet", SAMPLES[0] / "targets.csv")
 
 
-@pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda folder: folder.name)
 def test_stored_checkpoints_resume(folder, tmp_path):
     """Two were stopped part-way through `admm`, and one holds a finished batch of strata."""
     shares = {"a": 0.05, "b": 0.45, "c": 0.5}
     jobs = {
         "checkpoint": (shares, {"solver": "admm", "gap": 1e-8}),
         "checkpoint_with_bands": (shares, {"solver": "admm", "gap": 1e-8, "bands": 4}),
-        "checkpoint_by_stratum": (folder / "stratum_targets.csv", {"by": "g"}),
+        "checkpoint_by_stratum": (SAMPLES[0] / "stratum_targets.csv", {"by": "g"}),
     }
     for name, (targets, options) in jobs.items():
         saved = shutil.copytree(folder / name, tmp_path / name)
-        table, output = folder / "checkpoint_input.csv", tmp_path / f"{name}.csv"
+        table, output = SAMPLES[0] / "checkpoint_input.csv", tmp_path / f"{name}.csv"
         resumed = distcal.run(table, targets, output, checkpoint=saved, **options)
         assert resumed.converged
         assert "Resumed" in resumed.warnings[0]
+
+
+def test_the_current_checkpoint_format_has_a_sample():
+    stored = json.loads((CHECKPOINTS[-1] / "checkpoint/checkpoint.json").read_text())
+    assert stored["format_version"] == checkpoint.FORMAT_VERSION
+
+
+@pytest.mark.parametrize("harm", ["bound", "z", "u", "c", "u_smooth"])
+def test_a_checkpoint_without_checksums_is_only_a_warm_start(tmp_path, harm):
+    saved = shutil.copytree(SAMPLES[0] / "checkpoint", tmp_path / "saved")
+    if harm == "bound":
+        record = json.loads((saved / "state/state.json").read_text())
+        record["facts"]["bound"][0] = record["facts"]["cost"]
+        (saved / "state/state.json").write_text(json.dumps(record))
+    else:  # The top bit of the last number's exponent.
+        content = bytearray((file := next(saved.rglob(f"{harm}-0.npy"))).read_bytes())
+        content[-1] ^= 0x40
+        file.write_bytes(content)
+    job = SAMPLES[0] / "checkpoint_input.csv", {"a": 0.05, "b": 0.45, "c": 0.5}
+    best = distcal.run(*job, tmp_path / "best")
+    resumed = distcal.run(*job, tmp_path / "out", checkpoint=saved, solver="admm", gap=1e-8)
+    assert (resumed.status, "Resumed" in resumed.warnings[0]) == ("converged", True)
+    assert resumed.cost == pytest.approx(best.cost, rel=2e-8)

@@ -8,7 +8,7 @@ from scipy.special import softmax
 from distcal import CalibrationWarning, InputError
 from distcal.calibrators import METHODS, FitError, GroupTemperature
 from distcal.calibrators.group import gate_loss
-from distcal.calibrators.rows import Labelled, Rows
+from distcal.calibrators.rows import CalibratorInput, Labelled
 from tests.labelled import fitted, nll, overconfident, predicted
 
 TRAIN, TEST = overconfident(2000), overconfident(2000, seed=1)
@@ -52,7 +52,7 @@ def test_it_finds_the_overconfident_rows_and_keeps_every_argmax(method, base):
 def test_the_gates_loss_and_its_gradient():
     random, few = np.random.default_rng(0), TRAIN.take(slice(50))
     weight, variables = random.lognormal(size=50), random.standard_normal(9)
-    rows = Labelled.label(Rows.of(few.z, "logits", few.features), few.y, weight, None)
+    rows = Labelled.label(CalibratorInput.of(few.z, "logits", few.features), few.y, weight, None)
 
     def stated(variables):
         table = variables.reshape(3, 3)

@@ -6,11 +6,11 @@ import pytest
 
 import distcal
 from distcal.cli import job_file
-from distcal.cli.main import TABLE_COMMANDS, commands
-from distcal.job import read_job
+from distcal.cli.configurable import TABLE_COMMANDS, read_job
+from distcal.cli.main import commands
 
 JOB = 'input = "in.csv"\ntargets = "targets.csv"\noutput = "out"\n'
-FORMATS = sorted((Path(__file__).parent / "formats").iterdir())
+FORMATS = sorted(job.parent for job in (Path(__file__).parent / "formats").glob("*/job.toml"))
 
 
 @pytest.fixture

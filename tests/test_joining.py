@@ -14,9 +14,9 @@ import pytest
 from distributed import Client
 
 import distcal
-from distcal.api.opening import Request
+from distcal.pipeline.request import Request
 from distcal.progress import ignore
-from distcal.storage import locate, write_bytes
+from distcal.storage.paths import locate, write_bytes
 from distcal.tables.output.destination import Destination
 from tests import certificates, oracles
 from tests.processes import dask_cluster
@@ -150,11 +150,11 @@ def test_a_folder_of_the_same_name_is_not_enough(table, admin, private, role, st
     assert [event.stage for event in seen] == ["starting"]
 
 
-def test_an_output_that_is_staged_after_joining_is_checked_too(table, admin, private):
+def test_an_output_is_checked_as_the_table_is_opened(table, admin, private):
     with (
-        Request.of("in.parquet", {"client": admin}).opened(4, ignore),
+        Destination(private / "out", None, False).staging() as staging,
         pytest.raises(distcal.InputError, match="cannot write the output"),
-        Destination(private / "out", None, False).staging(),
+        Request.of("in.parquet", {"client": admin}).opened(4, ignore, staging),
     ):
         pass
 

@@ -4,11 +4,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import isotonic_regression
 
 from distcal.kernels import hashing, normalise
-from distcal.kernels.cuts import find_cuts, sketch
+from distcal.kernels.chains import chain_of
 from distcal.kernels.disorder import measure
 from distcal.kernels.isotonic import Blocks, fit_chain
-from distcal.kernels.order import chain_of
-from distcal.kernels.simplex import project_rows
+from distcal.kernels.normalise import project_rows
+from distcal.kernels.sketches import find_cuts, sketch
 from tests import oracles, samples
 from tests.samples import TIES
 

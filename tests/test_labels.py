@@ -4,11 +4,11 @@ import pyarrow as pa
 import pytest
 
 from distcal import InputError, Options
-from distcal.api.opening import Request
+from distcal.pipeline.request import Request
 from distcal.progress import ignore
-from distcal.tables.check import check
-from distcal.tables.labels import MISSING, LabelIndex, read_labels, scored_columns
-from distcal.tables.tags import tagged
+from distcal.tables.formats.tags import tagged
+from distcal.tables.validation.check import check
+from distcal.tables.validation.labels import MISSING, LabelIndex, read_labels, scored_columns
 
 
 def test_classes_come_from_the_prefix_or_the_columns_in_the_tables_order():

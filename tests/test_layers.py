@@ -1,14 +1,25 @@
 """Each layer imports only those before it, and the mathematics imports no machinery."""
 
 import ast
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import distcal
 
-MATHEMATICS = ["kernels", "solvers", "metrics", "calibrators"]
-LAYERS = [*MATHEMATICS, "engines", "tables", "report", "api", "cli", "airflow"]
+MATHEMATICS = ["kernels", "problem", "projections", "solvers", "metrics", "calibrators"]
+LAYERS = [
+    *MATHEMATICS,
+    "storage",
+    "execution",
+    "tables",
+    "report",
+    "pipeline",
+    "api",
+    "cli",
+    "airflow",
+]
 MACHINERY = {"click", "dask", "distributed", "os", "pandas", "pathlib", "pyarrow", "rich", "upath"}
 
 
@@ -31,3 +42,11 @@ def test_no_layer_imports_a_later_one(layer):
 @pytest.mark.parametrize("layer", MATHEMATICS)
 def test_mathematics_knows_nothing_of_dask_files_or_the_command_line(layer):
     assert not {name.split(".")[0] for name in imports(layer)} & MACHINERY
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(p.read_bytes()) for p in Path(distcal.__file__).parent.rglob("*.py"))
+    classes = (node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    counts = Counter(node.name.lstrip("_") for node in classes)
+    assert len(counts) > 100
+    assert [name for name, count in counts.items() if count > 1] == []

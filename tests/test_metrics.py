@@ -11,7 +11,7 @@ from sklearn import metrics as sk
 from distcal import InputError
 from distcal.metrics import measure
 from distcal.metrics.groups import Partition
-from distcal.metrics.rows import Rows
+from distcal.metrics.rows import Observations
 from distcal.metrics.tally import Tally, Wanted
 from tests import samples
 
@@ -27,7 +27,9 @@ def labelled(rows, make=samples.softmax, seed=0):
 
 def as_rows(p, q, y, w, strata=None):
     sets = tuple(np.ascontiguousarray(values.T) for values in (p, q))
-    return Rows(sets, sets[0], w, y, strata)
+    return Observations(
+        sets, sets[0], w, y, np.zeros(len(w), np.uint32) if strata is None else strata
+    )
 
 
 def flat(measures):

@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose
 from scipy.special import softmax
 
 from distcal import InputError
-from distcal.api import applying
+from distcal.api import apply as applying
 from distcal.calibrators import METHODS, TemperatureScaling
-from distcal.tables import model_file
-from distcal.tables.model_file import Model
+from distcal.storage import model_file
+from distcal.storage.model_file import Model
 from tests.labelled import GROUPED, fitted, overconfident, predicted
 
 SAMPLES = sorted((Path(__file__).parent / "formats").glob("*/models"))

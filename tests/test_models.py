@@ -13,13 +13,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 from distcal import InputError
-from distcal.api import fitting
-from distcal.api.applying import apply
-from distcal.api.estimating import estimate_targets
-from distcal.api.fitting import fit
+from distcal.api import fit as fitting
+from distcal.api.apply import apply
+from distcal.api.estimate_targets import estimate_targets
+from distcal.api.fit import fit
 from distcal.calibrators import METHODS
 from distcal.cli import layout
-from distcal.tables.model_file import Model
+from distcal.storage.model_file import Model
 from tests.labelled import CLASSES, GROUPED, fitted, overconfident, predicted
 
 pytestmark = pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")

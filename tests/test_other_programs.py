@@ -16,7 +16,7 @@ from deltalake import DeltaTable, write_deltalake
 
 import distcal
 from distcal import InputError, Options
-from distcal.storage import locate, written_whole
+from distcal.storage.paths import locate, written_whole
 from distcal.tables.formats.opening import open_table
 from tests import samples
 

@@ -10,13 +10,14 @@ import pandas as pd
 import pytest
 
 import distcal
-from distcal.api import planning
-from distcal.engines import cluster, placement
-from distcal.engines.runner import InlineRunner, Resources
-from distcal.engines.sizing import IDLE_WORKER, limits_for, require_tasks_fit
-from distcal.solvers import sample
-from distcal.tables import synth
+from distcal.api import synth
+from distcal.execution import cluster, placement
+from distcal.execution.runner import InlineRunner, Resources
+from distcal.execution.sizing import IDLE_WORKER, limits_for, require_tasks_fit
+from distcal.pipeline import planning
+from distcal.solvers import methods, sample
 from distcal.tables.formats import parquet_source
+from tests import samples
 
 RUN = "run in.parquet --targets targets.csv --output deep/out"
 
@@ -119,3 +120,24 @@ def test_synth_is_seeded_and_prints_a_command_that_works(cli):
     assert (len(table), table["p_c0"].nunique(), table["stratum"].nunique()) == (600, 20, 4)
     assert cli(suggestion.removeprefix("distcal")).status == 0
     assert cli("synth a --rows 5").status == cli("synth d --rows 0").status == 2
+
+
+@pytest.mark.parametrize(
+    ("p", "options"),
+    [
+        (samples.softmax(200), {}),
+        (samples.softmax(6000), {"bands": 20, "gap": 5e-4}),
+        (samples.softmax(3000), {"partition_rows": 1500, "gap": 0.01}),
+        (samples.softmax(6000).round(2), {"partition_rows": 3000, "gap": 0.01}),
+    ],
+)
+def test_a_dry_run_names_the_solvers_that_run_tries(tmp_path, monkeypatch, p, options):
+    monkeypatch.setattr(methods, "_CUTS_PAY_ROWS", 5000)
+    monkeypatch.setattr(cluster.Cluster, "runner", lambda *_: nullcontext(InlineRunner()))
+    samples.frame(p).to_parquet(tmp_path / "in.parquet")
+    job = tmp_path / "in.parquet", samples.write_targets(tmp_path / "t.csv"), tmp_path / "out"
+    steps = " ".join(distcal.plan(*job, **options).steps)
+    tried = distcal.run(*job, max_iter=20, **options).path
+    assert len(tried) > 2
+    assert all(solver.words in steps for solver in methods.SOLVERS if solver.name in tried)
+    assert ("cuts" in steps) == ("cuts" in tried)

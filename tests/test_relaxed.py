@@ -7,12 +7,13 @@ from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 
 import distcal
-from distcal.engines import partitioned, placement
-from distcal.engines.banding import order_for
-from distcal.engines.whole import WholeEngine
-from distcal.solvers import cuts, sampling, strategy
+from distcal.execution import partitioned, placement
+from distcal.execution.whole import WholeEngine
+from distcal.problem.euclidean import Euclidean
+from distcal.problem.problem import Problem
+from distcal.projections import order_for
+from distcal.solvers import cuts, methods, sampling
 from distcal.solvers.certificate import lower_bound
-from distcal.solvers.problem import Problem
 from tests import relaxed_oracles as oracles
 from tests import samples
 from tests.samples import SHARES, TIES
@@ -86,7 +87,11 @@ def test_dykstra_reaches_the_same_optimum(options):
 def test_any_multipliers_give_a_true_bound(options):
     p, w, shares = samples.votes(50), samples.weights(50), hard_shares(4)
     chunks = samples.scores(p, w)
-    problem = Problem(WholeEngine(chunks, order_for(chunks, distcal.Options(**options))), shares)
+    problem = Problem(
+        WholeEngine(chunks, order_for(distcal.Options(**options)).fitted_to(chunks)),
+        Euclidean(),
+        shares,
+    )
     _, cost = oracles.optimum(p, shares, w, **options)
     for scale in 0, 0.01, 0.1, 10:
         u = samples.chunked(scale * np.random.default_rng(0).normal(size=50))
@@ -245,7 +250,7 @@ def test_sweeps_go_on_from_the_cuts_when_they_fall_short():
 
 
 def test_a_large_table_in_one_task_takes_the_cuts_too_and_resumes_after_them(cli, monkeypatch):
-    monkeypatch.setattr(strategy, "_CUTS_PAY_ROWS", 5000)
+    monkeypatch.setattr(methods, "_CUTS_PAY_ROWS", 5000)
     samples.frame(samples.softmax(6000)).to_parquet("in.parquet")
     totals = dict(zip("abcd", SHARES, strict=True))
     job = {"input": "in.parquet", "targets": totals, "bands": 20, "gap": 5e-4}
@@ -260,3 +265,16 @@ def test_a_large_table_in_one_task_takes_the_cuts_too_and_resumes_after_them(cli
         distcal.run(**job, **saving, progress=stop)
     assert distcal.run(**job, **saving).converged
     assert_frame_equal(*map(pd.read_parquet, ["out.parquet", "plain.parquet"]), check_exact=True)
+
+
+@pytest.mark.parametrize("seed", [0, 22, 76, 92, 98])
+def test_slack_is_certified_with_a_target_near_zero_and_uneven_weights(seed):
+    rng = np.random.default_rng(seed)
+    rows, classes = rng.integers(5, 40), rng.integers(2, 5)
+    p = rng.dirichlet(np.full(classes, 0.5), rows).round(1)
+    p, w = p / p.sum(axis=1, keepdims=True), 10 ** rng.uniform(-2.5, 2.5, rows)
+    shares = np.append(1e-12, rng.dirichlet(np.ones(classes))[1:])
+    shares /= shares.sum()
+    result = distcal.calibrate(p, shares, w, slack=0.01, min_spread=0, max_iter=100)
+    assert_promise(p, result, shares, w, {"slack": 0.01})
+    assert result.lower_bound <= result.cost * (1 + 1e-8)

@@ -5,13 +5,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from distcal import Options
-from distcal.engines import hinge_join, partitioned
-from distcal.engines.banding import find_bands, order_for
-from distcal.engines.partitioned import PartitionedEngine
-from distcal.engines.whole import WholeEngine
+from distcal.execution import hinge_join, partitioned
+from distcal.execution.partitioned import PartitionedEngine
+from distcal.execution.whole import WholeEngine
 from distcal.kernels.hinge import duals_of, pull_taut
-from distcal.kernels.order import Order
-from distcal.solvers.engine import Use
+from distcal.problem.engine import Use
+from distcal.projections import order_for
+from distcal.projections.banding import find_bands
+from distcal.projections.orders import Strict
 from tests import relaxed_oracles as oracles
 from tests import samples
 from tests.samples import TIES, chunked, joined, scores
@@ -26,9 +27,9 @@ RELAXATIONS = [
 
 def step(p, mass, edges, use, **options):
     chunks = scores(p, mass, edges)
-    order = order_for(chunks, Options(**options))
+    order = order_for(Options(**options)).fitted_to(chunks)
     engine = PartitionedEngine(chunks, order) if len(edges) else WholeEngine(chunks, order)
-    project = engine.isotonic(chunked(mass, edges), use)
+    project = engine.column_step(chunked(mass, edges), use)
     floor = -np.inf if use is Use.SIGNED else 0.0
     return lambda values: np.maximum(joined(project(chunked(values, edges))), floor)
 
@@ -116,7 +117,7 @@ def test_bands_are_the_exact_weighted_quantiles_under_any_partitioning(kind, cou
 def test_few_scores_give_the_sorted_answer_with_no_sort(monkeypatch, edges):
     p, mass = samples.votes(2000), samples.weights(2000)
     values = p + np.random.default_rng(0).normal(0, 0.2, p.shape)
-    by_sorting = WholeEngine(scores(p), Order("free"))._along_columns(chunked(mass), Use.SIGNED)
+    by_sorting = WholeEngine(scores(p), Strict("free")).isotonic(chunked(mass))
     expected = joined(by_sorting(chunked(values)))
     monkeypatch.setattr(partitioned, "SortedColumns", None)
     monkeypatch.setattr(WholeEngine, "_chains", None)
@@ -129,9 +130,11 @@ def test_disorder_matches_a_look_at_every_pair(kind, ties):
     for seed in range(4):
         rng = np.random.default_rng(seed)
         p, edges = KEYS[kind](120, seed), random_edges(rng, 120)
-        values, order = p + rng.normal(0, 0.05, p.shape), Order(ties, slack=0.04)
-        whole = WholeEngine(scores(p), order).disorder(chunked(values))
-        apart = PartitionedEngine(scores(p, None, edges), order).disorder(chunked(values, edges))
+        values, order = p + rng.normal(0, 0.05, p.shape), Strict(ties)
+        whole = WholeEngine(scores(p), order).disorder(chunked(values), 0.04)
+        apart = PartitionedEngine(scores(p, None, edges), order).disorder(
+            chunked(values, edges), 0.04
+        )
         too_low = 0
         for keys, column in zip(p.T, values.T, strict=True):
             rank = np.unique(keys, return_inverse=True)[1]

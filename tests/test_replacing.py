@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import distcal
+from distcal.storage.single_file import SingleFile
 from distcal.tables.output.destination import Destination
-from distcal.tables.output.single_file import SingleFile
 
 RUN = "run in.parquet --targets targets.csv"
 RELEASED = Path(__file__).parent / "formats" / "1" / "output"

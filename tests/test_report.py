@@ -12,10 +12,10 @@ import pytest
 import distcal
 from distcal import InputError, Progress
 from distcal.api.evaluate import evaluate
-from distcal.api.job_request import JobRequest
-from distcal.api.reporting import Reporter
 from distcal.api.tradeoff import tradeoff
 from distcal.metrics.tally import Tally, Wanted
+from distcal.pipeline.reporting import Reporter
+from distcal.pipeline.request import JobRequest
 from distcal.progress import ignore
 from distcal.report import charts, verdicts, wording
 from distcal.report.comparison import Comparison
@@ -82,7 +82,7 @@ def test_a_page_made_on_workers_shows_what_one_made_here_does(tmp_path, client):
 def test_a_bad_label_is_refused_before_the_solve(tmp_path):
     write(tmp_path, 50)
     request = JobRequest.with_targets(tmp_path / "t.parquet", tmp_path / "targets.csv", {})
-    with request.job(ignore) as (job, _), pytest.raises(InputError, match="row 1: s is 0"):
+    with request.job(ignore) as job, pytest.raises(InputError, match="row 1: s is 0"):
         Reporter(ignore, "s").check(job)
 
 

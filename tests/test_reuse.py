@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import distcal
-from distcal.api import reuse
-from distcal.engines.cluster import Cluster
+from distcal.execution.cluster import Cluster
+from distcal.pipeline import reuse
 from tests import samples
 
 

@@ -6,18 +6,19 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import distcal
-from distcal.engines import partitioned, placement
-from distcal.engines.partitioned import PartitionedEngine
-from distcal.engines.whole import WholeEngine, open_engine
+from distcal.execution import partitioned, placement
+from distcal.execution.partitioned import PartitionedEngine
+from distcal.execution.whole import WholeEngine, open_engine
 from distcal.kernels.bins import Marks
+from distcal.kernels.disorder import Levels
 from distcal.kernels.hashing import DistinctCounter, hash_rows
-from distcal.kernels.levels import Levels
-from distcal.kernels.order import Order
+from distcal.problem.euclidean import Euclidean
+from distcal.problem.problem import Problem
 from distcal.progress import ignore
+from distcal.projections.orders import Strict
 from distcal.solvers import sample, sampling
 from distcal.solvers.certificate import lower_bound
 from distcal.solvers.incumbent import Goal, Incumbent
-from distcal.solvers.problem import Problem
 from tests import oracles, samples
 from tests.samples import SHARES, TIES, chunked, scores
 
@@ -48,7 +49,7 @@ def test_a_sample_holds_the_whole_tables_extremes_and_stands_for_its_weight():
     assert_array_equal(sampled[:200], ranked[:200])
     assert_array_equal(sampled[-200:], ranked[-200:])
     assert len(sampled) < 6000
-    assert drawn.standing_weights(rate).sum() == pytest.approx(w.sum(), rel=0.05)
+    assert drawn.design_weights(rate).sum() == pytest.approx(w.sum(), rel=0.05)
 
 
 @pytest.mark.parametrize("ties", TIES)
@@ -56,7 +57,7 @@ def test_a_sample_holds_the_whole_tables_extremes_and_stands_for_its_weight():
 def test_the_sample_bound_is_below_the_optimum_and_above_the_plain_one(monkeypatch, make, ties):
     monkeypatch.setattr(sampling, "_EXTREMES", 5)
     p, w = make(300), samples.weights(300)
-    problem = Problem(PartitionedEngine(scores(p, w, [70, 200]), Order(ties)), SHARES)
+    problem = Problem(PartitionedEngine(scores(p, w, [70, 200]), Strict(ties)), Euclidean(), SHARES)
     best = Incumbent(problem, Goal(1e-3, 1e-9, 300))
     plain = best.bound.value
     sample.certify(best, 150, 0, ignore)
@@ -67,7 +68,7 @@ def test_the_sample_bound_is_below_the_optimum_and_above_the_plain_one(monkeypat
 @pytest.mark.parametrize("make", [samples.softmax, samples.votes])
 def test_binning_loses_little_of_the_exact_column_steps_bound(make, ties):
     p, w = make(8000), samples.weights(8000)
-    problem = Problem(WholeEngine(scores(p, w), Order(ties)), SHARES)
+    problem = Problem(WholeEngine(scores(p, w), Strict(ties)), Euclidean(), SHARES)
     table = problem.scores.collect(lambda chunk: chunk)[0]
     drawn = sampling.Sample.draw(table, 0, 0.2, [0])
     u = np.zeros(8000)
@@ -78,7 +79,8 @@ def test_binning_loses_little_of_the_exact_column_steps_bound(make, ties):
     )
     columns = [
         sample._Column(
-            open_engine(sample._points(drawn.scores, j, marks[j], bins[j]), Order(ties)),
+            open_engine(sample._points(drawn.scores, j, marks[j], bins[j]), Strict(ties)),
+            Euclidean(),
             np.full(len(drawn.row), 0.25),
             SHARES[j],
         )
@@ -155,7 +157,7 @@ def test_verify_believes_a_stored_map_only_value_by_value(tmp_path, client):
 def test_threads_change_no_bit(monkeypatch):
     p, results = samples.softmax(60_001), []
     for threads in 1, 3:
-        monkeypatch.setattr("distcal.api.memory.CPU_COUNT", threads)
+        monkeypatch.setattr("distcal.api.calibrate.CPU_COUNT", threads)
         results.append(distcal.calibrate(p, SHARES, gap=0.2))
     assert results[0].iterations > 0
     assert_array_equal(results[0].q, results[1].q)

@@ -18,13 +18,12 @@ from pandas.testing import assert_frame_equal
 
 import distcal
 from distcal import InputError, Options
-from distcal.api.job_request import JobRequest
+from distcal.pipeline.request import JobRequest
 from distcal.progress import ignore
-from distcal.storage import locate, written_whole
-from distcal.tables import caps
-from distcal.tables.formats import csv_source, stat_source, text_file
+from distcal.storage.paths import locate, written_whole
+from distcal.tables.formats import caps, csv_source, stat_source, text_file
+from distcal.tables.formats.numerals import parse_numbers
 from distcal.tables.formats.opening import open_table
-from distcal.tables.numerals import parse_numbers
 from tests import samples
 
 HEADER = ["id", "serial", "name", "income", "p_a", "p_b", "p_c", "w"]
@@ -151,8 +150,8 @@ def test_the_demo_table_is_one_input_however_it_is_saved():
     pyreadstat.write_sav(table, "t.sav")
     found = []
     for path in Path().iterdir():
-        with JobRequest.with_targets(path, demo / "anes96.targets.csv", {}).job(ignore) as (job, _):
-            found.append(job.prepared.scan.fingerprint)
+        with JobRequest.with_targets(path, demo / "anes96.targets.csv", {}).job(ignore) as job:
+            found.append(job.scan.fingerprint)
     assert found == [found[0]] * 6
 
 

@@ -9,9 +9,9 @@ import pytest
 
 import distcal
 from distcal import InputError, Options
-from distcal.api.totals import as_targets
-from distcal.tables import caps
-from distcal.tables.text import plain_cell, safe_cell
+from distcal.tables.formats import caps
+from distcal.tables.formats.text import plain_cell, safe_cell
+from distcal.tables.targets.given import as_targets
 from tests import samples
 from tests.test_saved_tables import workbook
 

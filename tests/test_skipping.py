@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import distcal
 from distcal import InputError
-from distcal.api.job_request import JobRequest
+from distcal.pipeline.request import JobRequest
 from distcal.progress import ignore
 from tests import oracles, samples
 from tests.samples import CLASSES, SHARES
@@ -83,8 +83,8 @@ def test_other_columns_stay_row_for_row(spoilt, client):
     request = JobRequest.with_targets(
         "in.csv", TOTALS, SKIP | {"partition_rows": 10, "client": client}
     )
-    with request.job(ignore) as (job, _):
-        checked, good = job.prepared, spoilt.drop(BAD)
+    with request.job(ignore) as job:
+        checked, good = job, spoilt.drop(BAD)
         assert (checked.skipped_rows, checked.scan.rows, checked.table.sizes) == (
             32,
             28,

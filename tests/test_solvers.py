@@ -7,11 +7,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 import distcal
-from distcal.engines.whole import WholeEngine
-from distcal.kernels.order import Order
-from distcal.solvers import incumbent, strategy
+from distcal.execution.whole import WholeEngine
+from distcal.problem.euclidean import Euclidean
+from distcal.problem.problem import Problem
+from distcal.projections.orders import Strict
+from distcal.solvers import incumbent, methods
 from distcal.solvers.certificate import lower_bound, relative_gap
-from distcal.solvers.problem import Problem
 from tests import oracles, samples
 from tests.samples import SHARES, TIES
 
@@ -59,7 +60,7 @@ def test_sweeping_solvers_are_within_their_gap(seed, solver, ties):
 @pytest.mark.parametrize("ties", TIES)
 def test_any_multipliers_give_a_true_bound(ties, size):
     p, w = samples.votes(60), samples.weights(60)
-    problem = Problem(WholeEngine(samples.scores(p, w), Order(ties)), SHARES)
+    problem = Problem(WholeEngine(samples.scores(p, w), Strict(ties)), Euclidean(), SHARES)
     u = size * np.random.default_rng(0).normal(size=60)
     bound = lower_bound(problem, samples.chunked(u))
     assert bound.value <= oracles.optimum(p, SHARES, w, ties)[1] * (1 + 1e-9)
@@ -68,7 +69,9 @@ def test_any_multipliers_give_a_true_bound(ties, size):
 @pytest.mark.parametrize("offset", [1e10, 1e14, -1e15, 1e17])
 def test_huge_multipliers_that_cancel_give_a_true_bound(offset):
     p, w = samples.softmax(60), samples.weights(60)
-    problem = Problem(WholeEngine(samples.scores(p, w), Order("free")), w @ p / w.sum())
+    problem = Problem(
+        WholeEngine(samples.scores(p, w), Strict("free")), Euclidean(), w @ p / w.sum()
+    )
     assert lower_bound(problem, samples.chunked(offset * w / w.mean())).value <= 0
 
 
@@ -120,7 +123,7 @@ def test_auto_takes_the_first_method_that_meets_the_gap(p, options, path):
 
 
 def test_auto_goes_on_with_admm_when_qp_fails(monkeypatch):
-    monkeypatch.setattr(strategy.qp, "solve", lambda best, observe: None)
+    monkeypatch.setattr(methods.qp, "solve", lambda best, observe: None)
     result = distcal.calibrate(samples.softmax(50), SHARES, gap=5e-4)
     assert (result.status, result.path[-2:]) == ("converged", ["qp", "admm"])
 
@@ -130,7 +133,7 @@ def test_auto_goes_on_with_admm_when_qp_fails(monkeypatch):
     [(5000, "auto", 1e-8), (5000, "admm", 1e-3), (5001, "qp", 1e-3), (500_001, "auto", 1e-2)],
 )
 def test_default_gap(cells, solver, gap):
-    assert strategy.default_gap(cells, solver) == gap
+    assert methods.default_gap(cells, distcal.Options(solver=solver)) == gap
 
 
 def test_met_targets_leave_the_table_alone():
@@ -157,7 +160,7 @@ def test_a_solver_that_breaks_the_order_is_not_believed(monkeypatch):
         table = best.problem.rows.map(lambda rows: (rows.p * SHARES[:, None]) / (SHARES @ rows.p))
         best.impose_table(table, "qp")
 
-    monkeypatch.setattr(strategy.qp, "solve", cheat)
+    monkeypatch.setattr(methods.qp, "solve", cheat)
     with pytest.warns(distcal.CalibrationWarning, match="out of order"):
         result = distcal.calibrate(samples.softmax(50), SHARES, solver="qp", gap=1.0)
     assert not result.converged

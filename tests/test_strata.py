@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import distcal
-from distcal.engines.grouping import Grouping
-from distcal.engines.sizing import Limits
+from distcal.execution.grouping import ShuffledGrouping
+from distcal.execution.sizing import Limits
 from tests import oracles, samples
 from tests.samples import CLASSES, TIES, chunked, joined
 
@@ -31,7 +31,7 @@ def test_grouping_orders_rows_by_stratum_and_sends_them_back(seed):
         np.sort(rng.choice(np.arange(1, 900), 5, replace=False)),
         np.arange(900.0)[:, None],
     )
-    grouping = Grouping(chunked(strata, edges), np.bincount(strata), Limits(40, 60, 0))
+    grouping = ShuffledGrouping(chunked(strata, edges), np.bincount(strata), Limits(40, 60, 0))
     binned = grouping.gather(chunked(rows, edges))
     assert_array_equal(joined(binned)[:, 0], np.argsort(strata, kind="stable"))
     assert binned.collect(np.size) == [sum(b.sizes) for b in grouping.bins]

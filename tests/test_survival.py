@@ -13,7 +13,7 @@ import pytest
 from distributed import Client, WorkerPlugin
 
 import distcal
-from distcal.engines import placement
+from distcal.execution import placement
 from tests import oracles, samples
 from tests.processes import DISTCAL, dask_cluster, started, wait_until
 from tests.samples import SHARES
@@ -73,8 +73,8 @@ class DieOnce(WorkerPlugin):
 @pytest.mark.parametrize("cramped", [False, True])
 def test_workers_killed_in_the_sort_a_sweep_and_the_write(job, tmp_path, monkeypatch, cramped):
     monkeypatch.setattr(placement, "sweeps_fit_in_memory", lambda *_: not cramped)
-    moments = {"pack_keys": 2, "row_step": 2 * 25, "tally": 2}  # `tally` measures and writes a part
-    if cramped:  # Only sweeps read shelves.
+    moments = {"pack_keys": 2, "row_step": 2 * 25, "in_one_pass": 2}
+    if cramped:  # Only sweeps read the disk cache.
         moments = {"row_step": moments["row_step"]}
     with (
         dask_cluster(tmp_path, workers=len(moments) + 1) as cluster,

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import distcal
-from distcal.api.job_request import JobRequest
-from distcal.api.miniature import Miniature
 from distcal.api.tradeoff import tradeoff
 from distcal.metrics import measure
+from distcal.pipeline.request import JobRequest
+from distcal.pipeline.subsample import Subsample
 from distcal.progress import ignore
 from tests import samples
 from tests.test_metrics import labelled
@@ -95,8 +95,8 @@ def test_a_sample_says_so_and_comes_near_the_whole_table(tmp_path):
 
 def miniature(path, totals, **options):
     request = JobRequest.with_targets(path, totals, {"by": "s", "weight": "w"} | options)
-    with request.job(ignore) as (job, _):
-        return Miniature.of(job.prepared, None, 1_000, 0)
+    with request.job(ignore) as job:
+        return Subsample.of(job, None, 1_000, 0)
 
 
 def test_small_strata_are_sampled_whole_whatever_the_partitioning(tmp_path, client):

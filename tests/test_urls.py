@@ -17,8 +17,9 @@ from werkzeug import Request, Response
 from werkzeug.utils import send_file
 
 import distcal
-from distcal.engines import placement, strata
-from distcal.storage import locate, shown, written_whole
+from distcal.execution import placement
+from distcal.solvers import qp
+from distcal.storage.paths import locate, shown, written_whole
 from tests import samples, stores
 from tests.processes import dask_cluster
 
@@ -73,9 +74,10 @@ def s3(server, table):
 @pytest.fixture
 def in_process(monkeypatch):
     """However many parts a job has."""
-    runner = distcal.engines.cluster.Cluster.runner
+    runner = distcal.execution.cluster.Cluster.runner
     monkeypatch.setattr(
-        "distcal.engines.cluster.Cluster.runner", lambda self, _, spill: runner(self, False, spill)
+        "distcal.execution.cluster.Cluster.runner",
+        lambda self, _, spill: runner(self, False, spill),
     )
 
 
@@ -92,7 +94,9 @@ def test_s3_to_s3_on_real_workers(s3, server, tmp_path, monkeypatch):
     rows = samples.frame(p).assign(state=[0, 1, 2] * 100)
     for k in range(2):
         server.fs.pipe_file(s3 / f"in/day={k}/a.parquet", rows[150 * k :][:150].to_parquet())
-    monkeypatch.setattr(placement, "sweeps_fit_in_memory", lambda *_: False)  # asks for a shelf
+    monkeypatch.setattr(
+        placement, "sweeps_fit_in_memory", lambda *_: False
+    )  # asks for a disk cache
 
     def interrupt(progress):
         if progress.sweeps == 40:
@@ -137,7 +141,7 @@ def test_finished_strata_are_read_back(s3, table, monkeypatch):
     table.assign(state=[0, 1] * 30).to_parquet("in.parquet")
     totals = {s: dict(zip("abcd", samples.shares(4, s), strict=True)) for s in range(2)}
     distcal.run("in.parquet", totals, "first", by="state", checkpoint=s3 / "saved")
-    monkeypatch.setattr(strata.placement, "solve", None)
+    monkeypatch.setattr(qp, "solve", None)
     distcal.run("in.parquet", totals, "second", by="state", checkpoint=s3 / "saved")
     assert_frame_equal(pd.read_parquet("second"), pd.read_parquet("first"), check_exact=True)
 

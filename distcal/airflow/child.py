@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import click
 
+from distcal.cli.configurable import TABLE_COMMANDS
 from distcal.cli.job_file import Settings, parameters, require_known
-from distcal.cli.main import TABLE_COMMANDS
 from distcal.errors import InputError
-from distcal.storage import shown
+from distcal.storage.paths import shown
 
 _SECONDS_TO_CLEAN_UP = 30
 

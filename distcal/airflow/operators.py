@@ -15,10 +15,10 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from airflow.sdk.log import mask_secret
 
 from distcal.airflow.child import Child, Ending, arguments
+from distcal.cli.configurable import read_job
 from distcal.cli.job_file import Settings
 from distcal.errors import InputError, ResourceError
-from distcal.job import read_job
-from distcal.storage import PathName, discard, locate, locate_if_given, shown
+from distcal.storage.paths import PathName, discard, locate, locate_if_given, shown
 from distcal.tables.output.destination import Destination
 
 _WORTH_A_RETRY = {ResourceError.exit_status, 128 + signal.SIGINT, 128 + signal.SIGTERM}

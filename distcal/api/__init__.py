@@ -1,1 +1,1 @@
-"""The Python API. Import its names from `distcal`."""
+"""One file for each command. Import its names from `distcal`."""

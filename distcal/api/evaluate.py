@@ -1,43 +1,75 @@
 """`evaluate`: sets of probabilities measured against each other, labels and targets."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from distcal.api.compared import Compared
-from distcal.api.evaluation import Evaluation
-from distcal.api.opening import Request
-from distcal.api.side_file import side_file
-from distcal.api.tallying import partition_by, ranking_rate, rows_of
-from distcal.api.totals import as_targets
 from distcal.errors import InputError
+from distcal.kernels.arrays import Mergeable
 from distcal.kernels.normalise import log_odds
-from distcal.metrics.measures import BINS, TOP, require_bins, require_top
-from distcal.metrics.rows import Rows
+from distcal.metrics.measures import BINS, TOP, Measures, require_bins, require_top
+from distcal.metrics.rows import Observations
 from distcal.metrics.tally import Tally, Wanted
+from distcal.options import require_number
+from distcal.pipeline.job import with_totals
+from distcal.pipeline.reporting import observations_of, partition_by, ranking_rate
+from distcal.pipeline.request import Request
 from distcal.progress import Observer, Progress, ignore
-from distcal.ranges import require_number
 from distcal.report.comparison import Comparison
 from distcal.report.pages import evaluation_page
-from distcal.storage import PathName, locate, shown, storage_errors
-from distcal.tables.beside import beside
-from distcal.tables.check import Checked, check
-from distcal.tables.columns import Columns, match_columns
-from distcal.tables.faults import Faults, RowNumbers
+from distcal.storage.paths import PathName, locate, shown, storage_errors
+from distcal.storage.single_file import read_record, side_file
+from distcal.tables.formats.beside import beside
+from distcal.tables.formats.names import find_column
 from distcal.tables.formats.opening import open_table
-from distcal.tables.labels import LabelIndex, require_categories, scored_columns
-from distcal.tables.names import find_column
-from distcal.tables.prepare import prepare
-from distcal.tables.scan import Raw
-from distcal.tables.tags import tag
-from distcal.tables.totals.targets import Targets
+from distcal.tables.formats.tags import tag
+from distcal.tables.targets.given import as_targets
+from distcal.tables.targets.targets import Targets
+from distcal.tables.validation.check import Checked, check
+from distcal.tables.validation.columns import Columns, match_columns
+from distcal.tables.validation.compared import Compared
+from distcal.tables.validation.faults import Faults, RowNumbers
+from distcal.tables.validation.labels import LabelIndex, require_categories, scored_columns
+from distcal.tables.validation.scan import Raw
 from distcal.version import __version__
 
 _RANKED_ROWS = 250_000
 _RANKED_CELLS = 4_000_000
 _USED = {"columns", "weight", "by", "input_kind", "on_bad_row", "rescale_targets", "tol", "seed"}
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """docs/evaluation.md describes each field."""
+
+    rows: int
+    labelled_rows: int
+    skipped_rows: int
+    sample_rows: int | None
+    classes: list[str]
+    targets: list[float] | None
+    sets: dict[str, Measures]
+    """The scores come first, and the others are measured against them."""
+    options: dict[str, Any]
+    warnings: list[str]
+    version: str
+    format_version: int = FORMAT_VERSION
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2, allow_nan=False) + "\n"
+
+    @staticmethod
+    def read(path: PathName) -> "Evaluation":
+        """Open an evaluation that this or any earlier release wrote."""
+        return read_record(path, "evaluation", FORMAT_VERSION, _rebuilt)
+
+
+def _rebuilt(sets: dict[str, Any], **fields: Any) -> Evaluation:
+    return Evaluation(**fields, sets={name: Measures(**found) for name, found in sets.items()})
 
 
 @storage_errors()
@@ -103,8 +135,10 @@ def evaluate(
         for path, source, names in zip(later, sources[1:], compared.borrowed, strict=True):
             pieces = request.pieces_beside(table, scratch, source, locate(path))
             table = beside(table, source, pieces, names)
-        prepared = None if totals is None else prepare(table, columns, totals, settings)
-        checked = prepared or check(table, columns, settings)
+        checked, shares = check(table, columns, settings, totals), None
+        if totals is not None:
+            checked = job = with_totals(checked, columns, totals, settings)
+            shares = job.strata.shares
         wanted = Wanted(
             strata=len(checked.scan.stratum_weights),
             bins=bins,
@@ -115,14 +149,10 @@ def evaluate(
         )
         progress(Progress("measuring"))
         logits = settings.input_kind == "logits"
-        tally = _Reading(compared, labels, groups, wanted, logits).tally(checked)
+        tally = _Pass(compared, labels, groups, wanted, logits).tally(checked)
 
     comparison = Comparison.of(
-        columns.classes,
-        [settings.input_prefix or "scores", *compared.sets],
-        tally,
-        wanted,
-        None if prepared is None else prepared.shares,
+        columns.classes, [settings.input_prefix or "scores", *compared.sets], tally, wanted, shares
     )
     assumed = [note for source in sources[1:] for note in tag(source.schema, "notes", [])]
     own = {"label": label, "group": groups, "bins": bins, "top": top, "ranks": ranks}
@@ -175,17 +205,13 @@ def _columns(
 
 
 @dataclass(frozen=True)
-class _Found:
+class _PassResult(Mergeable):
     faults: Faults
     tally: Tally | None  # unless there are faults
 
-    def __add__(self, other: "_Found") -> "_Found":
-        both = self.tally + other.tally if self.tally and other.tally else None
-        return _Found(self.faults + other.faults, both)
-
 
 @dataclass(frozen=True)
-class _Reading:
+class _Pass:
     """One pass both checks the other columns and measures."""
 
     compared: Compared
@@ -199,7 +225,7 @@ class _Reading:
         names += [self.labels.column] if self.labels else []
         cells = checked.read(list(dict.fromkeys(names))) if names else checked.inputs
         labels = cells.view(self.labels.numbers) if self.labels else None
-        rows = rows_of(checked, cells.view(self.compared.values), labels)
+        rows = observations_of(checked, cells.view(self.compared.values), labels)
         table = checked.table
         found = rows.sum(self._piece, cells, checked.raw, table.first_rows, table.row_numbers).get()
         found.faults.refuse(table.name)
@@ -207,14 +233,14 @@ class _Reading:
         return found.tally
 
     def _piece(
-        self, rows: Rows, cells: pa.Table, raw: Raw, first_row: int, numbers: RowNumbers
-    ) -> _Found:
+        self, rows: Observations, cells: pa.Table, raw: Raw, first_row: int, numbers: RowNumbers
+    ) -> _PassResult:
         faults = self.compared.faults(cells, rows.sets[1:], raw, numbers)
         if self.labels is not None and rows.labels is not None:
             faults += self.labels.faults(cells, rows.labels, numbers)
         if faults.found:
-            return _Found(faults, None)
+            return _PassResult(faults, None)
         if self.logits and self.wanted.rate is not None:
             rows = rows._replace(keys=log_odds(raw.values))
         partitions = [partition_by(cells, names) for names in self.groups]
-        return _Found(faults, Tally.of(rows, first_row, self.wanted, partitions))
+        return _PassResult(faults, Tally.of(rows, first_row, self.wanted, partitions))

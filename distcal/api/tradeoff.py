@@ -9,24 +9,23 @@ from typing import Any, Literal
 
 import numpy as np
 
-from distcal.api.job_request import JobRequest
-from distcal.api.memory import calibrate
-from distcal.api.miniature import Miniature
-from distcal.api.side_file import side_file
-from distcal.api.summary import Status
+from distcal.api.calibrate import calibrate
 from distcal.errors import CalibrationWarning, InputError
 from distcal.kernels import disorder
-from distcal.kernels.order import chain_of
+from distcal.kernels.chains import chain_of
 from distcal.metrics.measures import TOP, require_top
-from distcal.metrics.rows import Rows
+from distcal.metrics.rows import Observations
 from distcal.metrics.tally import Tally, Wanted
-from distcal.options import Options
+from distcal.options import Options, require_number
+from distcal.pipeline.request import JobRequest
+from distcal.pipeline.subsample import Subsample
+from distcal.pipeline.summary import Status
 from distcal.progress import Observer, Progress, ignore
-from distcal.ranges import require_number
 from distcal.report import wording
 from distcal.report.pages import tradeoff_page
-from distcal.storage import PathName, shown, storage_errors
-from distcal.tables.labels import read_labels, require_categories
+from distcal.storage.paths import PathName, shown, storage_errors
+from distcal.storage.single_file import side_file
+from distcal.tables.validation.labels import read_labels, require_categories
 from distcal.version import __version__
 
 GAP = 0.01
@@ -36,14 +35,14 @@ _SOLVED_CELLS = 100_000
 _SLACKS = (0.001, 0.01, 0.1)  # times the classes' typical shift
 _PENALTIES = (30, 3, 0.3)  # likewise
 
-Order = Literal["strict", "bands", "slack", "penalty", "rake"]
+OrderName = Literal["strict", "bands", "slack", "penalty", "rake"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
     """One row of the table. The measures are those of `evaluate`."""
 
-    order: Order
+    order: OrderName
     setting: float | None
     status: Status
     spread_kept: float | None
@@ -121,10 +120,9 @@ def tradeoff(
     if label is not None:
         label = require_categories(request.source.name, request.source.schema, label, "--label")
 
-    with request.job(progress) as (job, _):
-        prepared = job.prepared
-        labels = None if label is None else read_labels(prepared, label, classes)
-        small = Miniature.of(prepared, labels, most_rows, settings.seed)
+    with request.job(progress) as job:
+        labels = None if label is None else read_labels(job, label, classes)
+        small = Subsample.of(job, labels, most_rows, settings.seed)
     wanted = Wanted(strata=len(small.shares), top=top)
     trials = _trials(tried, small.shift)
     choices = []
@@ -136,11 +134,11 @@ def tradeoff(
     found = Tradeoff(
         choices=choices,
         input_brier=Tally.of(small.rows, 0, unranked).measures(unranked)[0].brier,
-        rows=prepared.scan.rows,
-        skipped_rows=prepared.skipped_rows,
+        rows=job.scan.rows,
+        skipped_rows=job.skipped_rows,
         sample_rows=len(small.rows.weight) if small.is_sample else None,
         options=asdict(settings) | {"label": label, "top": top},
-        warnings=prepared.notes + _caveats(choices, small, len(prepared.shares), settings),
+        warnings=job.notes + _caveats(choices, small, len(job.strata.shares), settings),
         version=__version__,
     )
     if page is not None:
@@ -150,7 +148,7 @@ def tradeoff(
     return found
 
 
-def _settings(options: Options, given: dict[Order, Any]) -> dict[Order, list[float]]:
+def _settings(options: Options, given: dict[OrderName, Any]) -> dict[OrderName, list[float]]:
     """Those that were chosen, each checked as `run` would check it."""
     if options.method != "project" or any(getattr(options, name) is not None for name in given):
         raise InputError("tradeoff tries each order itself. Use try_bands, try_slack, try_penalty.")
@@ -164,10 +162,12 @@ def _settings(options: Options, given: dict[Order, Any]) -> dict[Order, list[flo
     }
 
 
-def _trials(chosen: dict[Order, list[float]], shift: float) -> list[tuple[Order, float | None]]:
+def _trials(
+    chosen: dict[OrderName, list[float]], shift: float
+) -> list[tuple[OrderName, float | None]]:
     """Slack and penalty act on one step of a column, so their scale is that of the move."""
     shift = max(shift, 1e-4)
-    usual: dict[Order, Sequence[float]] = {
+    usual: dict[OrderName, Sequence[float]] = {
         "bands": _BANDS,
         "slack": [float(f"{factor * shift:.0e}") for factor in _SLACKS],
         "penalty": [float(f"{factor * shift:.0e}") for factor in _PENALTIES],
@@ -177,9 +177,9 @@ def _trials(chosen: dict[Order, list[float]], shift: float) -> list[tuple[Order,
 
 
 def _try(
-    order: Order,
+    order: OrderName,
     setting: float | None,
-    small: Miniature,
+    small: Subsample,
     options: Options,
     wanted: Wanted,
 ) -> Choice:
@@ -192,10 +192,7 @@ def _try(
         keywords |= {} if setting is None else {order: setting}
     table, totals = small.arguments()
     with warnings.catch_warnings(action="ignore", category=CalibrationWarning):  # It has a status.
-        if small.rows.strata is None:
-            result = calibrate(table, totals[0], **keywords)
-        else:
-            result = calibrate(table, totals, by="stratum", **keywords)
+        result = calibrate(table, totals, by="stratum", **keywords)
     q = np.array([column.to_numpy() for column in result.q.columns])
     rows = small.rows._replace(sets=(*small.rows.sets, q))
     measures = Tally.of(rows, 0, wanted).measures(wanted)[1]
@@ -210,10 +207,9 @@ def _try(
     )
 
 
-def _largest_reversal(rows: Rows) -> float:
+def _largest_reversal(rows: Observations) -> float:
     """Between rows of one stratum whose scores differ. A banded run does not report it."""
-    strata = [] if rows.strata is None else np.unique(rows.strata).tolist()
-    parts = [rows.select(np.flatnonzero(rows.strata == s)) for s in strata] or [rows]
+    parts = [rows.select(np.flatnonzero(rows.strata == s)) for s in np.unique(rows.strata)]
     return max(
         disorder.measure(values, chain_of(keys, "free"), 0.0).largest_reversal
         for part in parts
@@ -221,13 +217,13 @@ def _largest_reversal(rows: Rows) -> float:
     )
 
 
-def _caveats(choices: list[Choice], small: Miniature, strata: int, options: Options) -> list[str]:
+def _caveats(choices: list[Choice], small: Subsample, strata: int, options: Options) -> list[str]:
     notes = []
     if small.is_sample:
         some = f" from {len(small.shares):,} of {strata:,} strata" * (len(small.shares) < strata)
         notes.append(
             f"Solved on a sample of {len(small.rows.weight):,} rows{some}, with the totals moved "
-            "to match. More rows leave an order less room, so the whole table may keep somewhat "
+            "to match. More rows bind an order more tightly, so the whole table may keep somewhat "
             "less spread. Another --seed shows the sampling error."
         )
     if not all(choice.transfers for choice in choices):

@@ -11,10 +11,10 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from distcal.calibrators.optimise import FitError
-from distcal.calibrators.rows import Labelled, Rows
+from distcal.calibrators.rows import CalibratorInput, Labelled
 from distcal.errors import CalibrationWarning, InputError
 from distcal.kernels.arrays import Matrix
-from distcal.ranges import require_number
+from distcal.options import require_number
 
 _BLOCK_CELLS = 1 << 16  # A block's temporaries stay in the cache.
 
@@ -45,7 +45,9 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
 
         Raises `FitError` if these rows cannot support the method, and leaves it unfitted.
         """
-        return self._fit(Labelled.label(Rows.of(X, self.input_kind), y, sample_weight, classes))
+        return self._fit(
+            Labelled.label(CalibratorInput.of(X, self.input_kind), y, sample_weight, classes)
+        )
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """Rows × classes, each row summing to 1."""
@@ -61,7 +63,7 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
         """Set the state, from rows whose weights are all positive."""
 
     @abstractmethod
-    def _map(self, rows: Rows) -> Matrix: ...
+    def _map(self, rows: CalibratorInput) -> Matrix: ...
 
     def _fit(self, rows: Labelled) -> Self:
         self._forget()
@@ -85,23 +87,23 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
             warnings.warn(note, CalibrationWarning, stacklevel=3)
         return self
 
-    def _scale(self, rows: Rows) -> Matrix:
+    def _scale(self, rows: CalibratorInput) -> Matrix:
         return rows.log_odds if self.on_log_odds_ else rows.p
 
     def _forget(self) -> None:
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
 
-    def _rows(self, X: ArrayLike, features: ArrayLike | None = None) -> Rows:
+    def _rows(self, X: ArrayLike, features: ArrayLike | None = None) -> CalibratorInput:
         check_is_fitted(self)
-        rows = Rows.of(X, self.input_kind, features)
+        rows = CalibratorInput.of(X, self.input_kind, features)
         if len(rows.values) != len(self.classes_):
             raise InputError(
                 f"X has {len(rows.values)} columns, but {len(self.classes_)} classes were fitted."
             )
         return rows
 
-    def _predict(self, rows: Rows) -> NDArray[np.float64]:
+    def _predict(self, rows: CalibratorInput) -> NDArray[np.float64]:
         q = np.empty(rows.values.shape)
         step = max(256, _BLOCK_CELLS // len(q))
         with np.errstate(over="ignore", invalid="ignore"):  # reported below

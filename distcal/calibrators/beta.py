@@ -5,7 +5,7 @@ from scipy.special import expit, log_expit
 
 from distcal.calibrators import optimise
 from distcal.calibrators.base import Calibrator
-from distcal.calibrators.rows import Labelled, Rows
+from distcal.calibrators.rows import CalibratorInput, Labelled
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.normalise import CERTAIN, softmax
 
@@ -34,10 +34,10 @@ class BetaCalibration(Calibrator):
             raise optimise.separable()
         self.notes_ += optimise.overconfidence_notes(separated, rows)
 
-    def _map(self, rows: Rows) -> Matrix:
+    def _map(self, rows: CalibratorInput) -> Matrix:
         return softmax(log_expit(self._log_odds(rows)))
 
-    def _log_odds(self, rows: Rows) -> Matrix:
+    def _log_odds(self, rows: CalibratorInput) -> Matrix:
         (rising, falling), (a, b, c) = self._terms(self._scale(rows)), self.coef_.T[..., None]
         result: Matrix = a * rising + b * falling + c
         return result

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import betaln, expit, softmax
 
 from distcal.calibrators.base import Calibrator
-from distcal.calibrators.rows import Labelled, Rows, normalised
+from distcal.calibrators.rows import CalibratorInput, Labelled, normalised
 from distcal.kernels.arrays import Matrix, Vector
 
 _MOST_COUNTED = 1e8  # Beyond this, whole weights are taken for units of measure and not counts.
@@ -29,7 +29,7 @@ class Binning(Calibrator):
         fits = [self._steps(*pair, rows.weight) for pair in pairs]
         self.edges_, self.values_ = map(list, zip(*fits, strict=True))
 
-    def _map(self, rows: Rows) -> Matrix:
+    def _map(self, rows: CalibratorInput) -> Matrix:
         steps = zip(self._scale(rows), self.edges_, self.values_, strict=True)
         return normalised([values[np.searchsorted(edges, p)] for p, edges, values in steps])
 
@@ -40,7 +40,7 @@ class HistogramBinning(Binning):
 
     bins: int = 15
 
-    def _scale(self, rows: Rows) -> Matrix:
+    def _scale(self, rows: CalibratorInput) -> Matrix:
         return rows.p  # Equal widths are of p, however near 0 or 1 it comes.
 
     def _steps(self, p: Vector, outcome: Vector, weight: Vector) -> tuple[Vector, Vector]:

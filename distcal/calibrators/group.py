@@ -14,7 +14,7 @@ from scipy import optimize
 
 from distcal.calibrators.base import Calibrator
 from distcal.calibrators.optimise import FitError
-from distcal.calibrators.rows import Labelled, Mask, Rows
+from distcal.calibrators.rows import CalibratorInput, Labelled, Mask
 from distcal.calibrators.temperature import best_ensemble, likeliest_temperature, mixed, tempered
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, Matrix, Vector
@@ -64,7 +64,9 @@ class GroupCalibration(Calibrator):
         self._require("partitions", int, 1, 10_000)
         self._require("gate_penalty", float, 0)
         self._require("random_state", int, 0, np.inf)
-        rows = Labelled.label(Rows.of(X, self.input_kind, features), y, sample_weight, classes)
+        rows = Labelled.label(
+            CalibratorInput.of(X, self.input_kind, features), y, sample_weight, classes
+        )
         if not len(rows.features):
             raise InputError("Group calibration needs features, an array of rows × features.")
         chosen = self._random_half(rows) if holdout is None else np.asarray(holdout)
@@ -119,7 +121,7 @@ class GroupCalibration(Calibrator):
         except FitError:
             return None
 
-    def _map(self, rows: Rows) -> Matrix:
+    def _map(self, rows: CalibratorInput) -> Matrix:
         plain, total = tempered(rows.margins, 1.0), np.zeros(rows.values.shape)
         for partition, gate in enumerate(self.gates_):
             place = partition, _assign(gate, rows)
@@ -198,7 +200,7 @@ def _learn_gate(start: Matrix, rows: Labelled, penalty: float) -> Matrix:
     return gate
 
 
-def _assign(gate: Matrix, rows: Rows) -> Integers:
+def _assign(gate: Matrix, rows: CalibratorInput) -> Integers:
     # Not `@`: the rounding of BLAS depends on its number of threads.
     result: Integers = np.einsum("kd,di->ki", gate, rows.features).argmax(axis=0)
     return result

@@ -9,7 +9,7 @@ from sklearn.isotonic import IsotonicRegression
 
 from distcal.calibrators import newton, optimise
 from distcal.calibrators.base import Calibrator
-from distcal.calibrators.rows import Labelled, Rows, normalised
+from distcal.calibrators.rows import CalibratorInput, Labelled, normalised
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.normalise import softmax
 
@@ -27,7 +27,7 @@ class OneVsRestIsotonic(Calibrator):
         fits = [_rising(*pair, rows.share) for pair in pairs]
         self.knots_, self.values_ = map(list, zip(*fits, strict=True))
 
-    def _map(self, rows: Rows) -> Matrix:
+    def _map(self, rows: CalibratorInput) -> Matrix:
         return normalised(list(map(np.interp, self._scale(rows), self.knots_, self.values_)))
 
 
@@ -44,7 +44,7 @@ class SharedIsotonic(Calibrator):
         self._require("epsilon", float, 1e-15)
         self.knots_, self.values_ = _rising_for_all(self._scale(rows), rows)
 
-    def _map(self, rows: Rows) -> Matrix:
+    def _map(self, rows: CalibratorInput) -> Matrix:
         q: Matrix = np.interp(self._scale(rows), self.knots_, self.values_)
         q += self.epsilon * rows.p
         q /= q.sum(axis=0)
@@ -69,7 +69,7 @@ class NormalisationAwareIsotonic(Calibrator):
         start = np.diff(np.log(np.maximum(values[np.append(0, rises + 1)], 1e-6)))
         self.log_values_ = np.append(0, np.cumsum(newton.minimise(measure, start, measure(start))))
 
-    def _map(self, rows: Rows) -> Matrix:
+    def _map(self, rows: CalibratorInput) -> Matrix:
         # A step that no true class fell in has no lowest likely height, so it too needs the floor.
         steps = np.searchsorted(self.edges_, self._scale(rows))
         return normalised(softmax(self.log_values_[steps]))

@@ -8,7 +8,7 @@ import numpy as np
 
 from distcal.calibrators import optimise
 from distcal.calibrators.base import Calibrator
-from distcal.calibrators.rows import Labelled, Rows
+from distcal.calibrators.rows import CalibratorInput, Labelled
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.normalise import softmax
 
@@ -23,10 +23,10 @@ class LinearScaling(Calibrator):
 
     _state = ("coef", "intercept")
 
-    def _inputs(self, rows: Rows) -> Matrix:
+    def _inputs(self, rows: CalibratorInput) -> Matrix:
         return rows.z
 
-    def _map(self, rows: Rows) -> Matrix:
+    def _map(self, rows: CalibratorInput) -> Matrix:
         # Not `@`: the rounding of BLAS depends on its number of threads.
         product = "j,ji->ji" if self.coef_.ndim == 1 else "jk,ki->ji"
         return softmax(
@@ -105,7 +105,7 @@ class DirichletCalibration(MatrixScaling):
     off_diagonal_penalty: float = 0.01
     intercept_penalty: float = 0.01
 
-    def _inputs(self, rows: Rows) -> Matrix:
+    def _inputs(self, rows: CalibratorInput) -> Matrix:
         log_p: Matrix = rows.margins - np.log(np.exp(rows.margins).sum(axis=0))
         return log_p
 

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from distcal.calibrators import newton
 from distcal.calibrators.base import Calibrator
 from distcal.calibrators.optimise import FitError
-from distcal.calibrators.rows import Labelled, Rows, named, row_weights
+from distcal.calibrators.rows import CalibratorInput, Labelled, named, row_weights
 from distcal.errors import CalibrationWarning, InputError
 from distcal.kernels.arrays import Matrix, Vector
 
@@ -51,7 +51,7 @@ class PriorCorrection(Calibrator):
     def _estimate(self, mean: Mean) -> Vector:
         """The population's shares, up to a factor."""
 
-    def _map(self, rows: Rows) -> Matrix:
+    def _map(self, rows: CalibratorInput) -> Matrix:
         q: Matrix = rows.p * (self.shares_ / self.source_shares_)[:, None]
         q[:, ~q.any(axis=0)] = self.shares_[:, None]  # All that the row allows is thought absent.
         q /= q.sum(axis=0)

@@ -27,13 +27,15 @@ def normalised(frequencies: ArrayLike) -> Matrix:
 
 
 @dataclass(frozen=True)
-class Rows:
+class CalibratorInput:
     values: Matrix
     are_logits: bool
     features: Matrix  # features × rows; most methods have none
 
     @classmethod
-    def of(cls, X: ArrayLike, input_kind: str, features: ArrayLike | None = None) -> "Rows":
+    def of(
+        cls, X: ArrayLike, input_kind: str, features: ArrayLike | None = None
+    ) -> "CalibratorInput":
         if input_kind not in ("probabilities", "logits"):
             raise InputError(f"input_kind must be probabilities or logits, not {input_kind!r}.")
         values = _numbers("X", X, "rows × classes", 2).T
@@ -103,14 +105,18 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Labelled(Rows):
+class Labelled(CalibratorInput):
     y: Integers
     weight: Vector
     classes: NDArray[Any]
 
     @classmethod
     def label(
-        cls, rows: Rows, y: ArrayLike, weight: ArrayLike | None, classes: ArrayLike | None
+        cls,
+        rows: CalibratorInput,
+        y: ArrayLike,
+        weight: ArrayLike | None,
+        classes: ArrayLike | None,
     ) -> "Labelled":
         count = len(rows.values)
         names = np.arange(count) if classes is None else np.asarray(classes)

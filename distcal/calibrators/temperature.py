@@ -7,7 +7,7 @@ from scipy.optimize import nnls
 
 from distcal.calibrators.base import Calibrator
 from distcal.calibrators.optimise import FitError, descend, separable
-from distcal.calibrators.rows import SATURATED, Labelled, Rows
+from distcal.calibrators.rows import SATURATED, CalibratorInput, Labelled
 from distcal.kernels.arrays import Matrix, Vector
 
 _ANY_TEMPERATURE = 1e-8, 1e8
@@ -27,7 +27,7 @@ class TemperatureScaling(Calibrator):
     def _learn(self, rows: Labelled) -> None:
         self.temperature_ = likeliest_temperature(rows)
 
-    def _map(self, rows: Rows) -> Matrix:
+    def _map(self, rows: CalibratorInput) -> Matrix:
         return tempered(rows.margins, self.temperature_)
 
 
@@ -42,7 +42,7 @@ class EnsembleTemperature(Calibrator):
         if self.temperature_ in _ENSEMBLE_TEMPERATURE:
             self.notes_.append(f"The temperature stopped at its limit of {self.temperature_:g}.")
 
-    def _map(self, rows: Rows) -> Matrix:
+    def _map(self, rows: CalibratorInput) -> Matrix:
         members = tempered(rows.margins, self.temperature_), tempered(rows.margins, 1.0)
         return mixed(*members, self.mixture_)
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import click
 
-import distcal
-from distcal.cli import cluster_flags, flags
+from distcal.api.run import plan, run
+from distcal.api.verify import verify
+from distcal.cli import flags
 from distcal.cli.closing import describe_plan, describe_run, describe_verification
 from distcal.cli.watch import watching
-from distcal.engines.store import Store
-from distcal.storage import shown
+from distcal.storage.journals import Store
+from distcal.storage.paths import shown
 
 
 @click.command()
@@ -18,7 +19,7 @@ from distcal.storage import shown
 @click.option("--output", required=True, metavar="OUT", help="FILE.parquet, FILE.csv or a folder.")
 @click.option("--summary", metavar="FILE", help="Where the JSON summary goes, if not with OUT.")
 @click.option("--overwrite", is_flag=True, help="Replace an existing output.")
-@cluster_flags.reuse
+@flags.reuse
 @click.option("--keep-unconverged", is_flag=True, help="Write OUT whatever the status.")
 @click.option("--dry-run", is_flag=True, help="Check the input, print the plan, and stop.")
 @click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
@@ -37,9 +38,9 @@ from distcal.storage import shown
 @flags.order
 @flags.relaxation
 @flags.solver
-@cluster_flags.cluster
+@flags.cluster
 @flags.partitions
-def run(dry_run: bool, **arguments: Any) -> None:
+def run_command(dry_run: bool, **arguments: Any) -> None:
     """Calibrate INPUT, a Parquet, CSV, xlsx, Stata or SPSS table.
 
     Exits 0 if converged, 2 on bad input, 3 at the iteration limit, 4 if flattened, and 5 if the
@@ -49,8 +50,8 @@ def run(dry_run: bool, **arguments: Any) -> None:
         sys.exit(run_and_describe(**arguments))
     del arguments["keep_unconverged"], arguments["checkpoint_every"]
     with watching() as progress:
-        plan = distcal.plan(**arguments, progress=progress)
-    click.echo(describe_plan(plan))
+        planned = plan(**arguments, progress=progress)
+    click.echo(describe_plan(planned))
 
 
 @click.command()
@@ -59,23 +60,23 @@ def run(dry_run: bool, **arguments: Any) -> None:
 @flags.table
 @flags.order
 @flags.relaxation
-@cluster_flags.cluster
+@flags.cluster
 @flags.partitions
-def verify(**arguments: Any) -> None:
+def verify_command(**arguments: Any) -> None:
     """Measure a written table's guarantees afresh. Exits 1 if one is broken."""
     with watching() as progress:
-        found = distcal.verify(**arguments, progress=progress)
+        found = verify(**arguments, progress=progress)
     click.echo(describe_verification(found))
     sys.exit(0 if found.holds else 1)
 
 
 def run_and_describe(**arguments: Any) -> int:
     with watching() as progress:
-        summary = distcal.run(**arguments, progress=progress)
+        summary = run(**arguments, progress=progress)
     click.echo(describe_run(summary))
     if report := arguments.get("report"):
         click.echo(f"report       {shown(report)}")
     return summary.exit_status
 
 
-COMMANDS = [run, verify]
+COMMANDS = [run_command, verify_command]

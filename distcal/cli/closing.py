@@ -2,11 +2,16 @@
 
 import math
 
-from distcal import Plan, Summary, Verification
+from distcal.api.evaluate import Evaluation
+from distcal.api.tradeoff import Tradeoff
+from distcal.api.verify import Verification
 from distcal.cli import layout
-from distcal.engines.sizing import in_units
+from distcal.execution.sizing import in_units
+from distcal.pipeline.planning import Plan
+from distcal.pipeline.summary import Summary
 from distcal.report import wording
-from distcal.tables.totals.reconcile import some
+from distcal.report.wording import percent, score
+from distcal.tables.targets.reconcile import some
 
 
 def describe_run(summary: Summary) -> str:
@@ -109,3 +114,41 @@ def _gap(summary: Summary) -> str:
         f"{gap:.1e}: {wording.further(gap)},\n"
         f"             and within {100 * math.sqrt(gap):.2g}% of that move from the best table"
     )
+
+
+def describe_evaluation(found: Evaluation) -> str:
+    labelled = f" ({found.labelled_rows:,} labelled)" if found.options["label"] else ""
+    rows = [["", *map(wording.name, found.sets)]] + [
+        [figure.title, *map(figure.of, found.sets.values())]
+        for figure in wording.measured(found.sets)
+    ]
+    heading = f"{found.rows:,} rows{labelled}, {len(found.classes):,} classes"
+    return _laid_out(heading, rows, found.warnings)
+
+
+def describe_tradeoff(found: Tradeoff) -> str:
+    rows = [
+        ["", "spread", "distance", "pairs", "now", "top", "largest", "Brier", ""],
+        ["", "kept", "moved", "kept", "tied", "overlap", "reversal", "score", "status"],
+    ] + [
+        [
+            wording.choice(choice.order, choice.setting) + " *" * (not choice.transfers),
+            percent(choice.spread_kept),
+            score(choice.distance),
+            *map(percent, (choice.pairs_kept, choice.pairs_tied, choice.top_overlap)),
+            *map(score, (choice.largest_reversal, choice.brier)),
+            choice.status,
+        ]
+        for choice in found.choices
+    ]
+    heading = f"{found.rows:,} rows, each choice solved to a gap of {found.options['gap']:g}"
+    if found.input_brier is None:
+        rows = [row[:-2] + row[-1:] for row in rows]
+    else:
+        heading += f". The scores' own Brier score is {score(found.input_brier)}."
+    return _laid_out(heading, rows, found.warnings)
+
+
+def _laid_out(heading: str, rows: list[list[str]], warnings: list[str]) -> str:
+    blocks = [heading], layout.aligned(rows), layout.notes(warnings)
+    return "\n\n".join(map("\n".join, blocks)).rstrip()

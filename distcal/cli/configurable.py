@@ -1,22 +1,31 @@
-"""`--config`, which any command can be given."""
+"""Giving a command a job file: `--config`, and `read_job` for Python."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from distcal.cli.job_file import JobFile, without_rivals
+from distcal.cli import calibrate, measure, models
+from distcal.cli.job_file import JobFile, parameters, without_rivals
+from distcal.errors import InputError
+from distcal.storage.paths import PathName, shown
 
 _CONFIG = click.Option(
     ["--config"], metavar="FILE", help="A TOML job file of these options. Flags override it."
 )
 
+TABLE_COMMANDS = {
+    str(command.name): command
+    for module in (calibrate, measure, models)
+    for command in module.COMMANDS
+}
+"""These commands read a table, and so take a job file."""
+
 
 class Configurable(click.Command):
-    """A command whose defaults come from a job file, which it shares with its `peers`."""
+    """A command whose defaults come from a job file."""
 
-    def __init__(self, plain: click.Command, peers: Mapping[str, click.Command]) -> None:
+    def __init__(self, plain: click.Command) -> None:
         super().__init__(
             plain.name,
             context_settings=plain.context_settings,
@@ -26,12 +35,11 @@ class Configurable(click.Command):
             epilog=plain.epilog,
             short_help=plain.short_help,
         )
-        self._peers = peers
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         given, job = self._given(ctx, args), None
         if "config" in given and not ctx.resilient_parsing:
-            job = JobFile.read(given["config"], self._peers)
+            job = JobFile.read(given["config"], TABLE_COMMANDS)
             ctx.default_map = without_rivals(job.settings_for(self), given)
         try:
             rest = super().parse_args(ctx, args)
@@ -54,3 +62,24 @@ class Configurable(click.Command):
             for name, value in trial.params.items()
             if trial.get_parameter_source(name) is ParameterSource.COMMANDLINE
         }
+
+
+def read_job(path: PathName, command: str = "run", /, **overrides: Any) -> dict[str, Any]:
+    """The keywords that a job file gives a command: `distcal.run(**read_job("job.toml"))`.
+
+    `overrides` act as flags do: `scheduler=` also drops the file's `workers`.
+    """
+    if command not in TABLE_COMMANDS:
+        raise InputError(f"Job files serve {', '.join(TABLE_COMMANDS)}, and not {command!r}.")
+    chosen = TABLE_COMMANDS[command]
+    job = JobFile.read(path, TABLE_COMMANDS)
+    known, context = parameters(chosen), click.Context(chosen)
+    set_here = {name: value for name, value in overrides.items() if value is not None}
+    keywords = {}
+    for name, value in without_rivals(job.settings_for(chosen), set_here).items():
+        try:
+            keywords[name] = known[name].process_value(context, value)
+        except click.BadParameter as error:
+            raise InputError(f"{shown(path)}: {name}: {error.message}") from error
+    job.require_spared(chosen, keywords | overrides)
+    return keywords | overrides

@@ -1,10 +1,11 @@
-"""The flags that commands share. Their defaults and legal ranges belong to `Options`."""
+"""The flags that commands share. `Options` and `Cluster` hold their defaults and ranges."""
 
 from collections.abc import Callable
 from typing import Any, get_args
 
 import click
 
+from distcal.execution.cluster import Cluster
 from distcal.options import InputKind, Method, OnBadRow, Options, SolverName, Ties
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -101,4 +102,26 @@ partitions = group(
     click.option("--scratch", metavar="DIR", help="Where state goes that memory cannot hold."),
     option("--partition-rows", "The rows that one task holds.", type=int, metavar="R"),
     option("--seed", "Seeds sampling.", metavar="N"),
+)
+
+
+cluster = group(
+    click.option("--scheduler", metavar="ADDRESS", help="Join a running Dask cluster."),
+    click.option("--scheduler-file", metavar="FILE", help="Join the cluster that wrote this file."),
+    click.option("--tls-ca-file", metavar="FILE", help="The authority that a TLS cluster trusts."),
+    click.option("--tls-cert", metavar="FILE", help="This client's certificate."),
+    click.option("--tls-key", metavar="FILE", help="Its private key, if that is a separate file."),
+    click.option("--workers", type=int, metavar="N", help="Start a local Dask cluster."),
+    click.option("--memory-limit", metavar="SIZE", help="For each local worker, such as 3GB."),
+    click.option(
+        "--timeout",
+        default=Cluster.timeout,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long to wait for an absent scheduler or workers.",
+    ),
+)
+
+reuse = click.option(
+    "--reuse", is_flag=True, help="Do nothing if OUT was made from this input with these options."
 )

@@ -14,7 +14,7 @@ from typing import Any, Self
 import click
 
 from distcal.errors import InputError
-from distcal.storage import PathName, locate, shown, storage_errors
+from distcal.storage.paths import PathName, locate, shown, storage_errors
 
 FORMAT_VERSION = 1
 

@@ -1,37 +1,47 @@
 """The `distcal` command."""
 
+import copy
 import logging
 import signal
 import sys
+from collections import defaultdict
+from collections.abc import Iterator
 from types import FrameType
 
 import click
 
-import distcal
-from distcal.cli import calibrate, measure, models, samples
-from distcal.cli.configurable import Configurable
-from distcal.cli.repeats import Commands
+from distcal.cli import samples
+from distcal.cli.configurable import TABLE_COMMANDS, Configurable
+from distcal.errors import DistcalError
+from distcal.storage.paths import shown
+from distcal.version import __version__
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Commands(click.Group):
+    """A flag that is given twice keeps its last value, and a warning names the others."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, words = super().resolve_command(ctx, args)
+        if command is not None and not ctx.resilient_parsing:
+            for warning in _warnings(command, words):
+                click.echo(f"Warning: {warning}", err=True)
+        return name, command, words
 
 
 @click.group(
     cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
 )
-@click.version_option(distcal.__version__, prog_name="distcal")
+@click.version_option(__version__, prog_name="distcal")
 def commands() -> None:
     """Move class probabilities to known totals, keeping the order within every class."""
 
 
-TABLE_COMMANDS = {
-    str(command.name): command
-    for module in (calibrate, measure, models)
-    for command in module.COMMANDS
-}
-"""Those that read a table, and so take a job file."""
-
 for _command in TABLE_COMMANDS.values():
-    commands.add_command(Configurable(_command, TABLE_COMMANDS))
+    commands.add_command(Configurable(_command))
 for _command in samples.COMMANDS:
     commands.add_command(_command)
 
@@ -51,6 +61,33 @@ def main() -> None:
         signal.signal(number, _terminate)
     try:
         commands(prog_name="distcal")
-    except distcal.DistcalError as error:
+    except DistcalError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(error.exit_status)
+
+
+def _warnings(command: click.Command, words: list[str]) -> Iterator[str]:
+    for flag, (*earlier, last) in _values(command, words).items():
+        if ignored := [repr(shown(value)) for value in dict.fromkeys(earlier) if value != last]:
+            yield f"{flag} was repeated. Using {shown(last)!r}, and ignoring {', '.join(ignored)}."
+
+
+def _values(command: click.Command, words: list[str]) -> dict[str, list[str]]:
+    """Every value of each setting that holds only one, from a trial in which all may repeat."""
+    options = [option for option in command.params if isinstance(option, click.Option)]
+    copies = list(map(copy.copy, options))
+    for option in copies:
+        option.multiple = True
+    trial = click.Command(None, params=[*copies])
+    found, _, _ = trial.make_parser(click.Context(trial, resilient_parsing=True)).parse_args(
+        list(words)
+    )
+    values = defaultdict(list)
+    for option in options:
+        for value in [] if option.is_flag else found.get(option.name or "", []):
+            if not option.multiple:
+                values[option.opts[0]].append(value)
+            elif "=" in (option.metavar or ""):
+                name, _, setting = value.partition("=")
+                values[f"{option.opts[0]} {name.strip().replace('-', '_')}"].append(setting)
+    return values

@@ -4,10 +4,10 @@ from typing import Any, get_args
 
 import click
 
-from distcal.api import evaluate as evaluating
-from distcal.api import tradeoff as trading
-from distcal.cli import cluster_flags, flags
-from distcal.cli.measure_text import describe_evaluation, describe_tradeoff
+from distcal.api.evaluate import evaluate
+from distcal.api.tradeoff import GAP, TOL, tradeoff
+from distcal.cli import flags
+from distcal.cli.closing import describe_evaluation, describe_tradeoff
 from distcal.cli.watch import watching
 from distcal.metrics.measures import BINS, TOP
 from distcal.options import Ties
@@ -80,15 +80,15 @@ def _tried(name: str, kind: Any, metavar: str, default: str) -> flags.Decorator:
 @click.option("--output", metavar="FILE.json", help="Write every figure, for each class too.")
 @_report
 @flags.table
-@cluster_flags.cluster
+@flags.cluster
 @flags.partitions
-def evaluate(**arguments: Any) -> None:
+def evaluate_command(**arguments: Any) -> None:
     """Measure INPUT's scores, and compare other columns with them.
 
     Those may be in INPUT, as a run's results are, or in each further TABLE of the same rows.
     """
     with watching() as progress:
-        found = evaluating.evaluate(**arguments, progress=progress)
+        found = evaluate(**arguments, progress=progress)
     click.echo(describe_evaluation(found))
 
 
@@ -110,16 +110,16 @@ def evaluate(**arguments: Any) -> None:
 @_report
 @flags.table
 @flags.option("--ties", "Equal scores, as for run.", type=click.Choice(get_args(Ties)))
-@click.option("--gap", default=trading.GAP, show_default=True, metavar="G", help="For each solve.")
-@click.option("--tol", default=trading.TOL, show_default=True, metavar="E", help="For each solve.")
+@click.option("--gap", default=GAP, show_default=True, metavar="G", help="For each solve.")
+@click.option("--tol", default=TOL, show_default=True, metavar="E", help="For each solve.")
 @flags.option("--max-iter", "The most sweeps, for each solve.", metavar="K")
-@cluster_flags.cluster
+@flags.cluster
 @flags.partitions
-def tradeoff(**arguments: Any) -> None:
+def tradeoff_command(**arguments: Any) -> None:
     """Show what strict order costs on INPUT, and what each relaxation gives back."""
     with watching() as progress:
-        found = trading.tradeoff(**arguments, progress=progress)
+        found = tradeoff(**arguments, progress=progress)
     click.echo(describe_tradeoff(found))
 
 
-COMMANDS = [evaluate, tradeoff]
+COMMANDS = [evaluate_command, tradeoff_command]

@@ -6,12 +6,15 @@ from typing import Any, get_args
 
 import click
 
-from distcal.api import applying, estimating, fitting
-from distcal.cli import cluster_flags, flags, layout
+from distcal.api.apply import apply
+from distcal.api.estimate_targets import estimate_targets
+from distcal.api.fit import CalibratorName, fit
+from distcal.cli import flags, layout
 from distcal.cli.watch import watching
-from distcal.storage import shown
+from distcal.storage.model_file import PriorMethod
+from distcal.storage.paths import shown
 
-_table_and_cluster = flags.group(flags.table, cluster_flags.cluster, flags.partitions)
+_table_and_cluster = flags.group(flags.table, flags.cluster, flags.partitions)
 
 
 def _parameters(
@@ -37,9 +40,9 @@ def _number_or_text(text: str) -> int | float | str:
 @click.option(
     "--method",
     required=True,
-    type=click.Choice(get_args(fitting.CalibratorName)),
+    type=click.Choice(get_args(CalibratorName)),
     metavar="NAME",
-    help=f"One of {', '.join(get_args(fitting.CalibratorName))}.",
+    help=f"One of {', '.join(get_args(CalibratorName))}.",
 )
 @click.option("--model", required=True, metavar="FILE", help="The JSON file to write.")
 @click.option("--overwrite", is_flag=True, help="Replace an existing model.")
@@ -58,13 +61,13 @@ def _number_or_text(text: str) -> int | float | str:
     help="The rows that fit each group; the rest learn the groups.  [default: a seeded half]",
 )
 @_table_and_cluster
-def fit(**arguments: Any) -> None:
+def fit_command(**arguments: Any) -> None:
     """Fit a calibrator to the labelled rows of INPUT.
 
     Exits 2, and writes nothing, if those rows cannot support the method.
     """
     with watching() as progress:
-        model = fitting.fit(**arguments, progress=progress)
+        model = fit(**arguments, progress=progress)
     features = f", {len(model.features):,} features" if model.features else ""
     lines = [f"fitted: {model.method}, {len(model.classes)} classes{features}"]
     if temperature := getattr(model.calibrator, "temperature_", None):
@@ -80,13 +83,13 @@ def fit(**arguments: Any) -> None:
 @click.option("--summary", metavar="FILE", help="Where the JSON summary goes, if not with OUT.")
 @click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 @_table_and_cluster
-def apply(**arguments: Any) -> None:
+def apply_command(**arguments: Any) -> None:
     """Add a fitted model's probabilities to INPUT, a table of any size.
 
     To meet totals next, give `distcal run` OUT, with --input-prefix q_ and another --output-prefix.
     """
     with watching() as progress:
-        done = applying.apply(**arguments, progress=progress)
+        done = apply(**arguments, progress=progress)
     where = "on Dask" if done.engine == "dask" else "in process"
     lines = [
         f"applied: {done.rows:,} rows, {done.method} {where}, {done.seconds:.1f} s",
@@ -97,22 +100,22 @@ def apply(**arguments: Any) -> None:
     click.echo("\n".join(lines))
 
 
-@click.command("estimate-targets")
+@click.command()
 @click.argument("input")
 @click.option("--output", required=True, metavar="FILE.csv", help="The class,total file to write.")
 @click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 @click.option("--labelled", metavar="TABLE", help="Rows with labels, scored by the same model.")
 @click.option("--label", metavar="COL", help="The true class, in the labelled table.")
-@click.option("--method", type=click.Choice(get_args(fitting.PriorMethod)), help="[default: em]")
+@click.option("--method", type=click.Choice(get_args(PriorMethod)), help="[default: em]")
 @click.option("--model", metavar="FILE", help="A fitted em or bbse, in place of --labelled.")
 @_table_and_cluster
-def estimate_targets(**arguments: Any) -> None:
+def estimate_targets_command(**arguments: Any) -> None:
     """Estimate the class totals of INPUT, for `distcal run --targets`.
 
     Both methods assume that INPUT differs from the labelled rows only in its class shares.
     """
     with watching() as progress:
-        found = estimating.estimate_targets(**arguments, progress=progress)
+        found = estimate_targets(**arguments, progress=progress)
     lines = [
         f"estimated: {found.rows:,} rows, {found.method}",
         *_totals(found.totals_before, found.totals, "estimate"),
@@ -126,4 +129,4 @@ def _totals(before: dict[str, float], after: dict[str, float], heading: str) -> 
     return ["", *layout.totals({"scores": before, heading: after}), ""]
 
 
-COMMANDS: list[click.Command] = [fit, apply, estimate_targets]
+COMMANDS: list[click.Command] = [fit_command, apply_command, estimate_targets_command]

@@ -10,10 +10,11 @@ from typing import Any
 
 import click
 
-import distcal
-from distcal.cli import cluster_flags
+from distcal.api.synth import synth
+from distcal.cli import flags
 from distcal.cli.calibrate import run_and_describe
-from distcal.storage import shown
+from distcal.errors import InputError
+from distcal.storage.paths import shown
 
 _DEMO_TABLE, _DEMO_TARGETS = "anes96.csv", "anes96.targets.csv"
 _DEMO_REPORT = "distcal-demo.html"
@@ -29,10 +30,10 @@ _DEMO_REPORT = "distcal-demo.html"
 @click.option(
     "--seed", default=0, show_default=True, metavar="N", help="The same seed, the same bytes."
 )
-@cluster_flags.cluster
-def synth(**arguments: Any) -> None:
+@flags.cluster
+def synth_command(**arguments: Any) -> None:
     """Write a seeded table and its targets into the new FOLDER, to size a cluster."""
-    table, targets = distcal.synth(**arguments)
+    table, targets = synth(**arguments)
     extra = " --by stratum" * bool(arguments["strata"]) + " --weight weight" * arguments["weights"]
     click.echo(f"Wrote {arguments['rows']:,} rows. To calibrate them:")
     output = f"{shown(arguments['folder']).rstrip('/')}/output"
@@ -49,7 +50,7 @@ def synth(**arguments: Any) -> None:
 def demo(keep: Path | None) -> None:
     """Run the main job on a small real table, and write its report to distcal-demo.html."""
     if keep is not None and keep.exists():
-        raise distcal.InputError(f"{keep} exists. Give --keep a new folder.")
+        raise InputError(f"{keep} exists. Give --keep a new folder.")
     click.echo(
         "Party identification in the 1996 American National Election Study. A model fitted on\n"
         "college graduates scores everyone else, and misses their totals. distcal corrects that.\n"
@@ -76,4 +77,4 @@ def demo(keep: Path | None) -> None:
     sys.exit(status)
 
 
-COMMANDS = [synth, demo]
+COMMANDS = [synth_command, demo]

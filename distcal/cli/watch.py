@@ -6,9 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 
-import rich.progress
-from rich.console import Console
-
 from distcal.progress import Observer, Progress
 
 _SECONDS_BETWEEN_LINES = 10
@@ -19,11 +16,14 @@ def watching() -> Iterator[Observer]:
     if not sys.stderr.isatty():
         yield _LogLines()
         return
+    import rich.console  # Only a terminal pays for the import.
+    import rich.progress
+
     with rich.progress.Progress(
         rich.progress.SpinnerColumn(),
         rich.progress.TimeElapsedColumn(),
         rich.progress.TextColumn("{task.description}", markup=False),
-        console=Console(stderr=True),
+        console=rich.console.Console(stderr=True),
         transient=True,
     ) as display:
         task = display.add_task("", total=None)

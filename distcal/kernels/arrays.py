@@ -1,7 +1,9 @@
-"""Array types and the compiler settings that every kernel shares."""
+"""What every kernel shares: array types, compiler settings, and how summaries merge."""
 
+import dataclasses
+import operator
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import numba
 import numpy as np
@@ -24,3 +26,23 @@ def compiled(function: Function) -> Function:
         return cast(Function, numba.njit(cache=True, **settings)(function))
     except RuntimeError:  # Nowhere to write the cache, so each process compiles for itself.
         return cast(Function, numba.njit(**settings)(function))
+
+
+class Mergeable:
+    """A dataclass that summarises a chunk. Two add field by field, to summarise both chunks.
+
+    A field is merged by `+`, or by the function in its annotation, as in `Annotated[float, max]`.
+    One that is None on either side stays None.
+    """
+
+    def __add__(self, other: Self) -> Self:
+        merged = {}
+        for field in dataclasses.fields(cast(Any, self)):
+            (merge,) = getattr(field.type, "__metadata__", [operator.add])
+            mine, theirs = getattr(self, field.name), getattr(other, field.name)
+            merged[field.name] = None if mine is None or theirs is None else merge(mine, theirs)
+        return type(self)(**merged)
+
+
+def add_each(mine: tuple[Any, ...], theirs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(map(operator.add, mine, theirs))

@@ -1,31 +1,28 @@
-"""How far values break the order of a chain."""
+"""How far values break an order: along a sorted chain, or with no sort if scores are few."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Integers, Vector, compiled
-from distcal.kernels.order import Chain
+from distcal.kernels.arrays import Integers, Matrix, Mergeable, Positions, Vector, compiled
+from distcal.kernels.chains import Chain
+from distcal.kernels.hashing import group_few
+from distcal.options import Ties
 
 
 @dataclass(frozen=True)
-class Disorder:
-    """Mergeable, over classes and over stretches of one."""
+class Disorder(Mergeable):
+    """What is out of order. It merges over classes, and over stretches of one."""
 
     violations: int = 0
     """Values that lie below one that they should not, by more than the slack."""
-    largest_reversal: float = 0.0
+    largest_reversal: Annotated[float, max] = 0.0
     """The most by which a value lies below any that the chain puts before it."""
     total_fall: float = 0.0
     """Summed over neighbours in the chain."""
-
-    def __add__(self, other: "Disorder") -> "Disorder":
-        return Disorder(
-            self.violations + other.violations,
-            max(self.largest_reversal, other.largest_reversal),
-            self.total_fall + other.total_fall,
-        )
+    broken_ties: int = 0
+    """Values that break the tie rule. They are among the violations too."""
 
 
 class Ends(NamedTuple):
@@ -68,8 +65,8 @@ def _measure(
     last_peak: float,
     tied_peak: float,
     last: float,
-) -> tuple[int, float, float]:
-    violations = start = group = 0
+) -> tuple[int, float, float, int]:
+    violations = broken_ties = start = group = 0
     reversal = fall = 0.0
     while start < len(ranked):
         stop = start + 1
@@ -85,10 +82,72 @@ def _measure(
             value = ranked[k]
             too_low = last_peak - value > slack if slack else value < peak
             violations += too_low or value < tied_peak
+            broken_ties += value < tied_peak
             reversal = max(reversal, max(peak, tied_peak) - value)
             fall += max(last - value, 0.0)
             last = value
             if stable:
                 tied_peak = max(tied_peak, value)
         peak, last_peak, tied_peak, start = max(peak, top), top, -np.inf, stop
-    return int(violations), reversal, fall
+    return int(violations), reversal, fall, int(broken_ties)
+
+
+_MOST_CELLS = 1 << 19  # levels × classes in one summary
+
+
+class _Spans(NamedTuple):
+    """The range of the values at each distinct key."""
+
+    keys: Vector
+    low: Vector
+    high: Vector
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Each class's distinct keys, or None once a class has over `most`. Two of these add."""
+
+    classes: list[_Spans] | None
+    most: int = 0
+
+    @classmethod
+    def of(cls, keys: Matrix, values: Matrix, most: int = 0) -> "Levels":
+        spans = [_Spans(k, v, v) for k, v in zip(keys, values, strict=True)]
+        here = most or min(_MOST_CELLS // len(keys), keys.shape[1] // 4)
+        return cls(_condensed(spans, here), most or _MOST_CELLS // len(keys))
+
+    def __add__(self, other: "Levels") -> "Levels":
+        if self.classes is None or other.classes is None:
+            return Levels(None)
+        pairs = zip(self.classes, other.classes, strict=True)
+        joined = [_Spans(*np.concatenate([mine, theirs], axis=1)) for mine, theirs in pairs]
+        return Levels(_condensed(joined, self.most), self.most)
+
+    def prove_order(self, ties: Ties) -> bool:
+        """False means only that they do not prove it."""
+        if self.classes is None:
+            return False
+        for keys, low, high in self.classes:
+            order = np.argsort(keys)
+            if (high[order[:-1]] > low[order[1:]]).any() or (ties != "free" and (low < high).any()):
+                return False
+        return True
+
+
+@compiled
+def _ranges(group: Positions, low: Vector, high: Vector, count: int) -> tuple[Vector, Vector]:
+    lowest, highest = np.full(count, np.inf), np.full(count, -np.inf)
+    for i in range(len(group)):
+        lowest[group[i]] = min(lowest[group[i]], low[i])
+        highest[group[i]] = max(highest[group[i]], high[i])
+    return lowest, highest
+
+
+def _condensed(classes: list[_Spans], most: int) -> list[_Spans] | None:
+    condensed = []
+    for keys, low, high in classes:
+        if (found := group_few(keys, most)) is None:
+            return None
+        firsts, group = found
+        condensed.append(_Spans(keys[firsts], *_ranges(group, low, high, len(firsts))))
+    return condensed

@@ -5,11 +5,12 @@ None of it is cryptographic, and no result relies on two hashes differing.
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distcal.kernels.arrays import Matrix, Positions, Vector, compiled
+from distcal.kernels.arrays import Matrix, Mergeable, Positions, Vector, compiled
 
 Hashes = NDArray[np.uint64]
 
@@ -17,19 +18,16 @@ _REGISTER_BITS = 14
 
 
 @dataclass(frozen=True)
-class DistinctCounter:
+class DistinctCounter(Mergeable):
     """A HyperLogLog sketch: mergeable, 16 kB, and good to about 1%."""
 
-    registers: NDArray[np.uint8]
+    registers: Annotated[NDArray[np.uint8], np.maximum]
 
     @classmethod
     def of(cls, hashes: Hashes) -> "DistinctCounter":
         lowest = _lowest_in_each_register(hashes)
         ranks = 64 - np.frexp((lowest | np.uint64(1)).astype(np.float64))[1] + 1
         return cls(np.where(lowest == np.iinfo(np.uint64).max, 0, ranks).astype(np.uint8))
-
-    def __add__(self, other: "DistinctCounter") -> "DistinctCounter":
-        return DistinctCounter(np.maximum(self.registers, other.registers))
 
     @property
     def estimate(self) -> int:

@@ -8,9 +8,8 @@ import math
 import numpy as np
 
 from distcal.kernels.arrays import Vector
-from distcal.kernels.floors import fit_above
-from distcal.kernels.isotonic import Blocks, fit_chain
-from distcal.kernels.order import Chain
+from distcal.kernels.chains import Chain
+from distcal.kernels.isotonic import Blocks, fit_above, fit_chain
 
 
 def exact_step(slack: float, rows: int, outer: bool) -> float:

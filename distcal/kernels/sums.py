@@ -4,9 +4,11 @@ Each keeps a tile of partial sums. That lets the compiler use vector instruction
 reordering anything, and keeps rounding from growing with the number of rows.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.arrays import Integers, Matrix, Positions, Vector, compiled
 
 TILE = 512
 
@@ -52,7 +54,7 @@ def scatters(values: Matrix, centres: Vector, weight: Vector) -> Vector:
 
 
 @compiled
-def cost(p: Matrix, q: Matrix, weight: Vector) -> float:
+def half_squares(p: Matrix, q: Matrix, weight: Vector) -> float:
     """½ Σ weight·‖q − p‖²."""
     lanes = np.zeros(TILE)
     for j in range(len(p)):
@@ -80,3 +82,52 @@ def mass_and_total_above(values: Matrix, weight: Vector, floors: Vector) -> Matr
                 total[i] += counted * column[i]
         result[0, j], result[1, j] = mass.sum(), total.sum()
     return result
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Mergeable statistics of a table's columns. The extremes cover rows of weight 0 too."""
+
+    rows: int
+    weight: float
+    mean: Vector
+    scatter: Vector  # Σ weight·(value − mean)²
+    minimum: Vector
+    maximum: Vector
+
+    @classmethod
+    def of(cls, values: Matrix, weight: Vector) -> "Moments":
+        total = float(weight.sum())
+        mean = weighted_sums(values, weight) / (total or 1.0)
+        return cls(
+            rows=len(weight),
+            weight=total,
+            mean=mean,
+            scatter=scatters(values, mean, weight),
+            minimum=values.min(axis=1, initial=np.inf),
+            maximum=values.max(axis=1, initial=-np.inf),
+        )
+
+    @property
+    def clipped_mean(self) -> Vector:
+        """Exact in a constant column, where rounding could put the mean outside the values."""
+        return np.clip(self.mean, self.minimum, self.maximum)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        weight = self.weight + other.weight
+        step, part = other.mean - self.mean, other.weight / (weight or 1.0)
+        return Moments(
+            rows=self.rows + other.rows,
+            weight=weight,
+            mean=self.mean + step * part,
+            scatter=self.scatter + other.scatter + step**2 * self.weight * part,
+            minimum=np.minimum(self.minimum, other.minimum),
+            maximum=np.maximum(self.maximum, other.maximum),
+        )
+
+
+def sums_by(group: Integers | Positions, count: int, terms: Vector) -> Vector:
+    """Each group's sum. Terms in groups numbered `count` or above are left out."""
+    if count == 1 and not group.any():  # This sum is pairwise, so quicker and more accurate.
+        return np.array([terms.sum()])
+    return np.bincount(group, terms, count)[:count].astype(np.float64)

@@ -1,11 +1,11 @@
 """Each class's map from p to q, in a fixed number of bins however many rows there are."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.arrays import Matrix, Mergeable, Vector, compiled
 
 _BINS = 128  # equal in √p, so that a rare class has bins enough
 
@@ -20,18 +20,14 @@ class Curve(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Changes:
+class Changes(Mergeable):
     sums: Matrix  # weight, weight·p and weight·q, each classes × bins
-    least: Matrix  # of q − p
-    most: Matrix
+    least: Annotated[Matrix, np.minimum]  # of q − p
+    most: Annotated[Matrix, np.maximum]
 
     @classmethod
     def of(cls, p: Matrix, q: Matrix, weight: Vector) -> "Changes":
         return cls(*_binned(p, q, weight))
-
-    def __add__(self, other: "Changes") -> "Changes":
-        least, most = np.minimum(self.least, other.least), np.maximum(self.most, other.most)
-        return Changes(self.sums + other.sums, least, most)
 
     def curve(self, j: int) -> Curve:
         used = self.sums[0, j] > 0

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, Matrix, Vector
+from distcal.kernels.sums import sums_by
 from distcal.metrics.outcomes import Predictions
-from distcal.metrics.spread import sums_by
 
 MOST_GROUPS = 100_000
 

@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any
 
 from distcal.errors import InputError
-from distcal.ranges import require_number
+from distcal.options import require_number
 
 BINS = 15
 TOP = 0.1

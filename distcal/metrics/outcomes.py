@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Integers, Matrix, Vector, compiled
+from distcal.kernels.arrays import Integers, Matrix, Mergeable, Vector, compiled
 from distcal.kernels.sums import dot
 
 NLL_FLOOR = float(np.finfo(np.float64).eps)
@@ -25,7 +25,7 @@ class Predictions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reliability:
+class Reliability(Mergeable):
     """Weighted sums, as events × bins. Bins are of equal width, and hold their upper edges."""
 
     weight: Matrix
@@ -35,13 +35,6 @@ class Reliability:
     @classmethod
     def of(cls, predictions: Predictions, weight: Vector, bins: int) -> "Reliability":
         return cls(*_binned(*predictions, weight, np.arange(bins + 1) / bins))
-
-    def __add__(self, other: "Reliability") -> "Reliability":
-        return Reliability(
-            self.weight + other.weight,
-            self.predicted + other.predicted,
-            self.observed + other.observed,
-        )
 
     @property
     def mean_gap(self) -> float:
@@ -54,7 +47,7 @@ class Reliability:
 
 
 @dataclass(frozen=True)
-class Outcomes:
+class Outcomes(Mergeable):
     weight: float
     squared_error: float
     log_loss: float
@@ -74,9 +67,6 @@ class Outcomes:
             top_label=Reliability.of(top, weight, bins),
             classwise=Reliability.of(classes, weight, bins),
         )
-
-    def __add__(self, other: "Outcomes") -> "Outcomes":
-        return Outcomes(**{name: term + getattr(other, name) for name, term in vars(self).items()})
 
     def figures(self) -> dict[str, float]:
         return {

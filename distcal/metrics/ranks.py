@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from distcal.kernels.arrays import Integers, Matrix, Positions, Vector, compiled
-from distcal.metrics.rows import Rows
-from distcal.metrics.spread import sums_by
+from distcal.kernels.sums import sums_by
+from distcal.metrics.rows import Observations
 
 Figures = dict[str, Matrix | Vector]
 """By the name of a field of `Measures`. The last axis is the weighting. NaN where undefined."""
@@ -23,9 +23,9 @@ class _Ranking(NamedTuple):
     stratum: Integers  # of each level
 
     @classmethod
-    def of(cls, values: Vector, strata: Positions | None) -> "_Ranking":
-        within = np.zeros(len(values), np.int64) if strata is None else strata.astype(np.int64)
-        order = np.argsort(values) if strata is None else np.lexsort((values, within))
+    def of(cls, values: Vector, strata: Positions) -> "_Ranking":
+        within = strata.astype(np.int64)
+        order = np.lexsort((values, within)) if within.any() else np.argsort(values)
         values, within = values[order], within[order]
         begins = np.append(True, (values[1:] != values[:-1]) | (within[1:] != within[:-1]))
         level = np.empty(len(order), np.int64)
@@ -40,7 +40,7 @@ class _Ranking(NamedTuple):
         return _top_parts(self.masses(weight), self.stratum, share)[self.level]
 
 
-def rank_figures(rows: Rows, weightings: Matrix, top: float) -> list[Figures]:
+def rank_figures(rows: Observations, weightings: Matrix, top: float) -> list[Figures]:
     """For each set. Pairs and tops are within strata, as order is, and AUC is over all rows."""
     weightings = weightings / (weightings[0].sum() or 1.0)  # so that products cannot overflow
     shape = (len(rows.sets), len(rows.keys), len(weightings))
@@ -57,7 +57,7 @@ def rank_figures(rows: Rows, weightings: Matrix, top: float) -> list[Figures]:
                     for old, weight in zip(tops, weightings, strict=True)
                 ]
             if rows.labels is not None:
-                overall = after if rows.strata is None else _Ranking.of(values[j], None)
+                overall = _Ranking.of(values[j], 0 * rows.strata) if rows.strata.any() else after
                 auc[s, j] = [_auc(overall, rows.labels, j, weight) for weight in weightings]
 
     found: list[Figures] = [{} for _ in rows.sets]
@@ -137,11 +137,11 @@ def _count_pairs(
 
 @compiled
 def _top_parts(mass: Vector, stratum: Integers, share: float) -> Vector:
-    room, parts = np.zeros(stratum[-1] + 1), np.zeros(len(mass))
+    quota, parts = np.zeros(stratum[-1] + 1), np.zeros(len(mass))
     for level in range(len(mass)):
-        room[stratum[level]] += share * mass[level]
+        quota[stratum[level]] += share * mass[level]
     for level in range(len(mass) - 1, -1, -1):
         if mass[level] > 0:
-            parts[level] = min(max(room[stratum[level]] / mass[level], 0.0), 1.0)
-            room[stratum[level]] -= mass[level]
+            parts[level] = min(max(quota[stratum[level]] / mass[level], 0.0), 1.0)
+            quota[stratum[level]] -= mass[level]
     return parts

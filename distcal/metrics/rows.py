@@ -1,34 +1,93 @@
-"""What is measured: a chunk of rows, with several sets of probabilities for each."""
+"""The rows that are measured, and samples of them that no partitioning changes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Integers, Matrix, Positions, Vector
+from distcal.kernels.arrays import Integers, Matrix, Mergeable, Positions, Vector
+from distcal.kernels.hashing import hash_rows
 
 
-class Rows(NamedTuple):
+class Observations(NamedTuple):
+    """A chunk of rows, with several sets of probabilities for each."""
+
     sets: tuple[Matrix, ...]
     """The first is the reference, with which the others are compared."""
     keys: Matrix
     """The numbers that give the reference's order. Usually the reference itself."""
     weight: Vector
-    labels: Integers | None = None
+    labels: Integers | None
     """Class numbers, negative where the class is not known."""
-    strata: Positions | None = None
+    strata: Positions
 
-    def select(self, rows: Integers) -> "Rows":
-        return Rows._combined([self], lambda arrays: arrays[0].take(rows, axis=-1))
-
-    @staticmethod
-    def concatenate(chunks: "Sequence[Rows]") -> "Rows":
-        return Rows._combined(chunks, lambda arrays: np.concatenate(arrays, axis=-1))
+    def select(self, rows: Integers) -> "Observations":
+        return Observations._combined([self], lambda arrays: arrays[0].take(rows, axis=-1))
 
     @staticmethod
-    def _combined(chunks: "Sequence[Rows]", combine: Any) -> "Rows":
+    def concatenate(chunks: "Sequence[Observations]") -> "Observations":
+        return Observations._combined(chunks, lambda arrays: np.concatenate(arrays, axis=-1))
+
+    @staticmethod
+    def _combined(chunks: "Sequence[Observations]", combine: Any) -> "Observations":
         all_sets, all_keys, *others = zip(*chunks, strict=True)
         sets = tuple(map(combine, zip(*all_sets, strict=True)))
         shared = all(chunk.keys is chunk.sets[0] for chunk in chunks)
         rest: list[Any] = [None if arrays[0] is None else combine(arrays) for arrays in others]
-        return Rows(sets, sets[0] if shared else combine(all_keys), *rest)
+        return Observations(sets, sets[0] if shared else combine(all_keys), *rest)
+
+
+_GROUPS = 20
+_T_95 = 2.093  # Student's t, two-sided, at _GROUPS − 1 degrees of freedom
+
+
+def uniforms(numbers: Integers, seed: int) -> tuple[Vector, Integers]:
+    """For each number, a uniform value below 1, and apart from that a jackknife group."""
+    hashes = hash_rows(np.array([np.full(len(numbers), seed % 2**53), numbers], np.float64))
+    return (hashes >> np.uint64(11)) / 2.0**53, (hashes % np.uint64(_GROUPS)).astype(np.int64)
+
+
+class _Drawn(NamedTuple):
+    rows: Observations
+    chance: Vector
+    group: Integers
+
+
+@dataclass(frozen=True)
+class PoissonSample(Mergeable):
+    parts: tuple[_Drawn, ...]
+
+    @classmethod
+    def draw(cls, rows: Observations, first_row: int, chance: Vector, seed: int) -> "PoissonSample":
+        """Each row has its own `chance`, and if drawn stands for its weight over that."""
+        uniform, group = uniforms(np.arange(first_row, first_row + len(chance)), seed)
+        drawn = np.flatnonzero(uniform < chance)
+        chosen, chance = rows.select(drawn), np.minimum(chance[drawn], 1.0)
+        return cls((_Drawn(chosen._replace(weight=chosen.weight / chance), chance, group[drawn]),))
+
+    def __len__(self) -> int:
+        return sum(len(part.chance) for part in self.parts)
+
+    def rows(self) -> Observations:
+        return Observations.concatenate([part.rows for part in self.parts])
+
+    def weightings(self) -> Matrix:
+        """The rows' own weights, and then the delete-a-group jackknife's, unless all were certain.
+
+        A row varies by the root of its chance of being missed, so a certain one adds no error.
+        """
+        weight = np.concatenate([part.rows.weight for part in self.parts])
+        doubt = np.sqrt(1 - np.concatenate([part.chance for part in self.parts]))
+        if not doubt.any():
+            return weight[None]
+        group = np.concatenate([part.group for part in self.parts])
+        changes = (np.where(group == g, -1, 1 / (_GROUPS - 1)) for g in range(_GROUPS))
+        return np.array([weight, *(weight * (1 + doubt * change) for change in changes)])
+
+
+def margin(figures: Matrix) -> Vector:
+    """Half the width of a 95% interval, from a figure under each of `weightings` (last axis)."""
+    squares = ((figures[..., 1:] - figures[..., :1]) ** 2).sum(axis=-1)
+    found: Vector = _T_95 * np.sqrt(squares * (_GROUPS - 1) / _GROUPS)
+    return found

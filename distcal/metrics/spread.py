@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distcal.kernels.arrays import Integers, Matrix, Positions, Vector
-from distcal.kernels.sums import scatters, weighted_sums
+from distcal.kernels.arrays import Matrix, Positions, Vector
+from distcal.kernels.sums import scatters, sums_by, weighted_sums
 
 CONSTANT_VARIANCE = 1e-28  # what rounding a mean leaves of a constant column
 
@@ -17,8 +17,8 @@ class Spread:
     scatter: Vector  # of each class: Σ weight·(value − its stratum's mean)²
 
     @classmethod
-    def of(cls, values: Matrix, weight: Vector, strata: Positions | None, count: int) -> "Spread":
-        if strata is None:
+    def of(cls, values: Matrix, weight: Vector, strata: Positions, count: int) -> "Spread":
+        if count == 1:
             total = weight.sum(keepdims=True)
             mean = weighted_sums(values, weight) / (total[0] or 1.0)
             return cls(total, mean[:, None], scatters(values, mean, weight))
@@ -44,7 +44,3 @@ class Spread:
         varies = before > CONSTANT_VARIANCE * self.weight.sum()
         ratios = np.sqrt(np.divide(after, before, out=np.ones_like(after), where=varies))
         return float(ratios[-1]), ratios[:-1]
-
-
-def sums_by(index: Integers | Positions, count: int, terms: Vector) -> Vector:
-    return np.asarray(np.bincount(index, terms, count), dtype=np.float64)

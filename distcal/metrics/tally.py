@@ -3,22 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector
-from distcal.kernels.sums import cost
+from distcal.kernels.arrays import Matrix, Mergeable, Vector, add_each
+from distcal.kernels.sums import half_squares
 from distcal.metrics.changes import Changes
 from distcal.metrics.groups import GroupGaps, Partition
 from distcal.metrics.measures import BINS, TOP, Measures
 from distcal.metrics.outcomes import Outcomes, Predictions
 from distcal.metrics.ranks import Figures, rank_figures
-from distcal.metrics.rows import Rows
-from distcal.metrics.sample import Sample, margin
+from distcal.metrics.rows import Observations, PoissonSample, margin
 from distcal.metrics.spread import Spread
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,16 +30,18 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class SetTally:
+class SetTally(Mergeable):
     spread: Spread
-    row_error: float
+    row_error: Annotated[float, max]
     cost: float
     changes: Changes | None
     outcomes: Outcomes | None
-    groups: tuple[GroupGaps, ...]
+    groups: Annotated[tuple[GroupGaps, ...], add_each]
 
     @classmethod
-    def of(cls, rows: Rows, s: int, partitions: Sequence[Partition], wanted: Wanted) -> "SetTally":
+    def of(
+        cls, rows: Observations, s: int, partitions: Sequence[Partition], wanted: Wanted
+    ) -> "SetTally":
         values, reference, weight = rows.sets[s], rows.sets[0], rows.weight
         outcomes, groups = None, []
         if rows.labels is not None:
@@ -53,20 +52,10 @@ class SetTally:
         return cls(
             spread=Spread.of(values, weight, rows.strata, wanted.strata),
             row_error=float(np.abs(values.sum(axis=0) - 1).max(initial=0)),
-            cost=cost(reference, values, weight) if s else 0.0,
+            cost=half_squares(reference, values, weight) if s else 0.0,
             changes=Changes.of(reference, values, weight) if s and wanted.changes else None,
             outcomes=outcomes,
             groups=tuple(groups),
-        )
-
-    def __add__(self, other: "SetTally") -> "SetTally":
-        return SetTally(
-            self.spread + other.spread,
-            max(self.row_error, other.row_error),
-            self.cost + other.cost,
-            _add(self.changes, other.changes),
-            _add(self.outcomes, other.outcomes),
-            tuple(map(_add, self.groups, other.groups)),
         )
 
     def against_targets(self, shares: Matrix) -> dict[str, float]:
@@ -96,33 +85,29 @@ class SetTally:
 
 
 @dataclass(frozen=True)
-class Tally:
+class Tally(Mergeable):
     rows: int
     labelled_rows: int
-    sets: tuple[SetTally, ...]
-    sample: Sample | None
+    sets: Annotated[tuple[SetTally, ...], add_each]
+    sample: PoissonSample | None
 
     @classmethod
     def of(
-        cls, rows: Rows, first_row: int, wanted: Wanted, partitions: Sequence[Partition] = ()
+        cls,
+        rows: Observations,
+        first_row: int,
+        wanted: Wanted,
+        partitions: Sequence[Partition] = (),
     ) -> "Tally":
         sample = None
         if wanted.rate is not None and (rows.labels is not None or rows.sets[1:]):
             chance = _chances(rows.weight, wanted.rate)
-            sample = Sample.draw(rows, first_row, chance, wanted.seed)
+            sample = PoissonSample.draw(rows, first_row, chance, wanted.seed)
         return cls(
             rows=len(rows.weight),
             labelled_rows=0 if rows.labels is None else int(np.count_nonzero(rows.labels >= 0)),
             sets=tuple(SetTally.of(rows, s, partitions, wanted) for s in range(len(rows.sets))),
             sample=sample,
-        )
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
-            self.rows + other.rows,
-            self.labelled_rows + other.labelled_rows,
-            tuple(map(_add, self.sets, other.sets)),
-            _add(self.sample, other.sample),
         )
 
     def measures(self, wanted: Wanted, shares: Matrix | None = None) -> list[Measures]:
@@ -148,10 +133,6 @@ class Tally:
 
 def _chances(weight: Vector, rate: float) -> Vector:
     return np.where(weight > 0, 1.0, 0.0) if rate == math.inf else weight * rate
-
-
-def _add(left: T, right: T) -> T:
-    return left if left is None else left + right  # type: ignore[operator]
 
 
 def _plain(values: Vector) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 from distcal.progress import Progress
 from distcal.report import charts, verdicts, wording
 from distcal.report.comparison import MOST_STRATA, Comparison
-from distcal.report.verdicts import Record
+from distcal.report.verdicts import Fields
 
 
-def run_page(table: str, summary: Record, comparison: Comparison, trace: Sequence[Progress]) -> str:
+def run_page(table: str, summary: Fields, comparison: Comparison, trace: Sequence[Progress]) -> str:
     goals = {"gap": summary["gap_goal"], "row_error": summary["allowed_error"]}
     result = Progress("result", summary["iterations"], summary["gap"], summary["max_row_error"])
     # Strata are solved side by side, and a sample's sweeps are not the table's.
@@ -28,7 +28,7 @@ def run_page(table: str, summary: Record, comparison: Comparison, trace: Sequenc
     )
 
 
-def evaluation_page(table: str, found: Record, comparison: Comparison, strata: list[str]) -> str:
+def evaluation_page(table: str, found: Fields, comparison: Comparison, strata: list[str]) -> str:
     # As in a run, a result may be as far from exact as the scores' own storage leaves them.
     allowed = found["options"]["tol"] + 2 * next(iter(comparison.sets.values())).max_row_error
     return _render(
@@ -43,7 +43,7 @@ def evaluation_page(table: str, found: Record, comparison: Comparison, strata: l
     )
 
 
-def tradeoff_page(table: str, found: Record) -> str:
+def tradeoff_page(table: str, found: Fields) -> str:
     choices = found["choices"]
     plots = [charts.frontier(choices, "spread_kept", "Spread kept", ".0%")]
     if found["input_brier"] is None:
@@ -55,7 +55,7 @@ def tradeoff_page(table: str, found: Record) -> str:
     return _render("tradeoff", table=table, record=found, notes=notes, verdict=verdict, plots=plots)
 
 
-def _health(stratum: Record) -> tuple[bool, float]:
+def _health(stratum: Fields) -> tuple[bool, float]:
     return stratum["status"] == "converged", stratum["spread_kept"]
 
 

@@ -7,13 +7,13 @@ from distcal.metrics import Measures
 from distcal.report.comparison import Comparison
 from distcal.report.wording import error, further, name, percent, score
 
-Record = Mapping[str, Any]
+Fields = Mapping[str, Any]
 Tone = Literal["good", "bad", "plain"]
 
-_HIGH_PRICE, _LOW_PRICE = 0.7, 0.95  # strict order's spread, as a part of the freest choice's
+_LARGE_LOSS, _SMALL_LOSS = 0.7, 0.95  # strict order's spread, as a part of the freest choice's
 
 
-class Verdict(NamedTuple):
+class Headline(NamedTuple):
     tone: Tone
     headline: str
     sentences: list[str]
@@ -27,7 +27,7 @@ class Guarantee(NamedTuple):
     """None if nothing was promised."""
 
 
-def run_guarantees(summary: Record) -> list[Guarantee]:
+def run_guarantees(summary: Fields) -> list[Guarantee]:
     allowed, rows, shares = (summary[f"{k}_error"] for k in ("allowed", "max_row", "max_share"))
     within, where = f"within {error(allowed)}", " in every stratum" * bool(summary["strata"])
     return [
@@ -48,7 +48,7 @@ def run_guarantees(summary: Record) -> list[Guarantee]:
     ]
 
 
-def run_verdict(summary: Record, comparison: Comparison) -> Verdict:
+def run_verdict(summary: Fields, comparison: Comparison) -> Headline:
     before, after = comparison.sets.values()
     spread, sentences = summary["spread_kept"], []
     if summary["status"] == "flattened":
@@ -67,10 +67,10 @@ def run_verdict(summary: Record, comparison: Comparison) -> Verdict:
         sentences.append(f"Against the labels, its Brier score is {_versus(after, before)}.")
     if summary["output"] is None and tone == "bad":
         sentences.append("No table was written. This page shows the one that the run had reached.")
-    return Verdict(tone, headline, sentences)
+    return Headline(tone, headline, sentences)
 
 
-def evaluation_verdict(comparison: Comparison, allowed: float) -> Verdict:
+def evaluation_verdict(comparison: Comparison, allowed: float) -> Headline:
     sets = [(name(own), measures) for own, measures in comparison.sets.items()]
     (first, reference), others = sets[0], [own for own, _ in sets[1:]]
     if not others:
@@ -85,35 +85,35 @@ def evaluation_verdict(comparison: Comparison, allowed: float) -> Verdict:
     sentences = [f"{own} {_and(found)}." for own, found in facts if found]
     if others and comparison.wanted.strata > 1:
         sentences.append("Targets, spread and pairs are all within strata.")
-    return Verdict("plain", headline, sentences)
+    return Headline("plain", headline, sentences)
 
 
-def tradeoff_verdict(choices: list[Record]) -> Verdict:
+def tradeoff_verdict(choices: list[Fields]) -> Headline:
     done = [choice for choice in choices if choice["status"] != "iteration_limit"]
     strict = next((choice for choice in done if choice["order"] == "strict"), None)
     sentences, headline = [], "Strict order did not converge, so its price is not known."
     if strict is not None:
         spread = strict["spread_kept"]
         others = [choice["spread_kept"] for choice in done if choice is not strict]
-        price = _price(spread, min(max(others, default=1), 1))
-        headline = f"Strict order {price} here: it keeps {percent(spread)} of the scores' spread."
+        loss = _loss_in_words(spread, min(max(others, default=1), 1))
+        headline = f"Strict order {loss} here: it keeps {percent(spread)} of the scores' spread."
     bands = [choice for choice in done if choice["order"] == "bands"][:3]
     sentences += [f"--bands {choice['setting']} keeps {_kept(choice)}." for choice in bands]
     if done and done[-1]["order"] == "rake":
         sentences.append(f"Raking, which promises no order, keeps {_kept(done[-1])}.")
-    return Verdict("plain", headline, sentences)
+    return Headline("plain", headline, sentences)
 
 
-def _price(strict: float, freest: float) -> str:
-    """What every choice loses is the price of the totals, and not of the order."""
-    if strict < _HIGH_PRICE * freest:
+def _loss_in_words(strict: float, freest: float) -> str:
+    """What every choice loses is lost to the totals, and not to the order."""
+    if strict < _LARGE_LOSS * freest:
         return "has a high price"
-    if strict < _LOW_PRICE * freest:
+    if strict < _SMALL_LOSS * freest:
         return "has a price"
-    return "costs little" if strict >= _LOW_PRICE else "loses little that another choice keeps"
+    return "costs little" if strict >= _SMALL_LOSS else "loses little that another choice keeps"
 
 
-def _kept(choice: Record) -> str:
+def _kept(choice: Fields) -> str:
     pairs = choice["pairs_kept"]
     spread = f"{percent(choice['spread_kept'])} of the spread"
     return spread if pairs is None else f"{spread} and {percent(pairs)} of the pairs"
@@ -148,7 +148,7 @@ def _facts(measures: Measures, reference: Measures, allowed: float) -> list[str]
     return facts
 
 
-def _order_in_brief(summary: Record) -> str:
+def _order_in_brief(summary: Fields) -> str:
     options, where = summary["options"], " of its stratum" * bool(summary["strata"])
     match summary["order_promise"]:
         case "strict":
@@ -161,7 +161,7 @@ def _order_in_brief(summary: Record) -> str:
     return f"{how}, which promises no order"
 
 
-def _order(summary: Record) -> Guarantee:
+def _order(summary: Fields) -> Guarantee:
     options, promise, count = (summary[k] for k in ("options", "order_promise", "order_violations"))
     where = "Within a class and stratum" if summary["strata"] else "Within a class"
     found = f"{count:,} value{'s' * (count != 1)}"
@@ -182,7 +182,7 @@ def _order(summary: Record) -> Guarantee:
     return Guarantee("Order", promised, f"{found} against that.{reversal}", count == 0)
 
 
-def _least_change(summary: Record, feasible: bool) -> Guarantee:
+def _least_change(summary: Fields, feasible: bool) -> Guarantee:
     subject, gap, goal = "Least change", summary["gap"], summary["gap_goal"]
     if gap is None:
         promised = "Nothing. Raking multiplies each class by a factor, and is not least squares."

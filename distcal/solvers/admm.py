@@ -1,151 +1,101 @@
-"""ADMM with adaptive penalties: when to change them, and when to try for a feasible table."""
+"""The ADMM iteration, after section 4.3 of Sood's paper. `epochs` chooses its penalties.
 
-from dataclasses import asdict, dataclass
-from operator import attrgetter
-from typing import NamedTuple
+The paper splits Q into R, on the simplex, and S, ordered and with the right totals. Here the floor
+of 0 and the distance go with the order, and the totals go with the row sums. That leaves two
+blocks, x and z, and needs only one multiplier for each row and one for each class.
+"""
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector
-from distcal.kernels.sums import dot
-from distcal.progress import Observer, Progress
-from distcal.solvers.certificate import Bound, lower_bound, zero_per_row
-from distcal.solvers.engine import Chunked
-from distcal.solvers.feasibility import make_feasible
-from distcal.solvers.incumbent import Incumbent
-from distcal.solvers.problem import Rows, row_shortfall
-from distcal.solvers.splitting import Iterate, as_parts, from_parts, penalties, run_sweeps, start_at
-
-_RHO_STEP = 1.5
-_RHO_RANGE = (1e-3, 1e9)  # Above it, cancellation in the multipliers spoils the bound.
-_MOST_UNSAVED_SWEEPS = 40
+from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.threads import spread
+from distcal.problem.chunks import Chunked, Iterate, Rows
+from distcal.problem.distance import RowStep
+from distcal.problem.engine import Projection, Use
+from distcal.problem.problem import Problem
 
 
-@dataclass
-class _Schedule:
-    aim: float  # the gap, by estimate, at which to try for a feasible table
-    rho: float = 3.0
-    epoch_start: int = 0
-    failures: int = 0  # tries that gave no certified table
+def admm_iteration(
+    rows: Chunked[Rows],
+    p: Chunked[Matrix],
+    state: Chunked[Iterate],
+    m: Chunked[Vector],
+    column_step: Projection,
+    row_step: RowStep,
+) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
+    """One sweep under the per-row penalties m. Tables are on the scale of the distance's link."""
+    # The Q-update: (w·(p + c) + u + m·z) / (w + m), which weighs the distance against z.
+    y = rows.view(_column_input, p, state, m)
+    # The S-update: Algorithm 2's isotonic regression, in the norm w + m.
+    x = column_step(y)
+    # The R-update, which finds z from x, and the update of the multipliers u and c.
+    return row_step(state, x), x
 
 
-class Standing(NamedTuple):
-    """Where an epoch ended. All but the row error are in units of cost."""
+def run_sweeps(
+    problem: Problem,
+    near: Chunked[Matrix],
+    state: Chunked[Iterate],
+    m: Chunked[Vector],
+    count: int,
+    falls: Chunked[Matrix] | None = None,
+) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
+    """The state after `count` sweeps that stay `near` a table's link, and the last x as values.
 
-    cost: float
-    row_error: float
-    bound: Bound
-    correction: float  # what x would pay, to first order, to meet its row sums
-    infeasibility: float  # the same with no cancellation between rows
-
-    @property
-    def likely_cost(self) -> float:
-        return self.cost + max(self.correction, 0.0)
-
-
-class Admm:
-    def __init__(self, best: Incumbent, observe: Observer) -> None:
-        self.best = best
-        self._observe = observe
-        if (saved := best.take_resumed()) is None:
-            self.schedule = _Schedule(aim=best.goal.gap / 2)
-            self.state = best.table.view(start_at)
-            self.u = best.problem.rows.view(zero_per_row)
-            """The rows' multipliers, smoothed. They set the penalties and give the bound."""
-            if best.head_start is not None:
-                (z, self.u, c, self.schedule.rho), best.head_start = best.head_start, None
-                self.state = z.map(_iterate, self.u, c)
-        else:
-            self.schedule = _Schedule(**saved.facts)
-            self.state, self.u = from_parts(saved.parts), saved.parts["u_smooth"]
-
-    @property
-    def c(self) -> Chunked[Vector]:
-        """The classes' multipliers, which every chunk holds."""
-        return self.state.view(attrgetter("c"))
-
-    def solve(self) -> None:
-        """Improve `best` until it is certified or out of sweeps. Its table is always feasible."""
-        best = self.best
-        while not best.certified and best.sweeps_left:
-            standing = self.run_epoch()
-            if best.certified:
-                return
-            close = self.is_within(self.schedule.aim, standing)
-            if close or not best.sweeps_left:
-                # At the limit the gap may be far from its goal, and a budget tied to that crawls.
-                reached = 0 if close else best.gap_at(standing.likely_cost + standing.infeasibility)
-                budget = max(best.goal.gap, reached) * standing.cost / 8
-                x = None if best.problem.engine.order.penalty is None else self.next_x()
-                z = self.state.view(attrgetter("z"))
-                make_feasible(best, z, x, budget, "admm", self._observe, self.schedule.failures)
-                self.schedule.failures += 1
-                self.schedule.aim /= 3
-            else:
-                self.rebalance(standing)
-            self.save()
-
-    def run_epoch(self) -> Standing:
-        """Sweep under fixed penalties, then offer the bound."""
-        best, problem, start = self.best, self.best.problem, self.schedule.epoch_start
-        # Epochs lengthen because penalties that change at a fixed pace stall on real tables.
-        end = min(start + max(20, int(0.15 * start)), best.goal.max_iter)
-        p = problem.rows.view(attrgetter("p"))
-        while True:
-            count = min(end - best.sweeps, _MOST_UNSAVED_SWEEPS)
-            m = penalties(problem, self.u, self.schedule.rho)
-            self.state, x = run_sweeps(problem, p, self.state, m, count)
-            best.sweeps += count
-            if best.sweeps == end:
-                break
-            del x
-            self.save()
-
-        self.u = self.u.map(_smoothed, self.state, end - start)
-        self.state, self.schedule.epoch_start = self.state.view(_with_fresh_sum), end
-        residuals = problem.residuals(x)
-        correction, infeasibility = problem.rows.sum(_priced_errors, x, self.u, self.state).get()
-        del x, m  # The bound needs their room.
-        best.offer_bound(bound := lower_bound(problem, self.u))
-        self._observe(Progress("solving with admm", best.sweeps, best.gap, residuals.row_error))
-        return Standing(residuals.cost, residuals.row_error, bound, correction, infeasibility)
-
-    def next_x(self) -> Chunked[Matrix]:
-        problem = self.best.problem
-        m = penalties(problem, self.u, self.schedule.rho)
-        return run_sweeps(problem, problem.rows.view(attrgetter("p")), self.state, m, 1)[1]
-
-    def rebalance(self, standing: Standing) -> None:
-        """Raise the penalties while x is infeasible, and lower them while u fails to prove it."""
-        suboptimality = max(standing.cost + standing.correction - standing.bound.value, 0.0)
-        if standing.infeasibility > suboptimality:
-            self.schedule.rho = min(self.schedule.rho * _RHO_STEP, _RHO_RANGE[1])
-        elif standing.infeasibility < suboptimality / 10:
-            self.schedule.rho = max(self.schedule.rho / _RHO_STEP, _RHO_RANGE[0])
-
-    def is_within(self, gap: float, standing: Standing) -> bool:
-        """Whether a feasible table near x would probably have this gap."""
-        nearly_feasible = standing.infeasibility <= 3 * gap * standing.cost
-        return nearly_feasible and self.best.gap_at(standing.likely_cost) <= gap
-
-    def save(self) -> None:
-        parts = self.best.save(asdict(self.schedule), as_parts(self.state) | {"u_smooth": self.u})
-        self.state, self.u = from_parts(parts), parts["u_smooth"]
+    Given `falls`, x may fall only as that table does, in place of the problem's order.
+    """
+    rows, engine, mass = problem.rows, problem.engine, problem.rows.view(_metric, m)
+    steps = (
+        engine.column_step(mass, Use.SWEEP) if falls is None else engine.falling_as(falls, mass),
+        problem.distance.row_step(problem.totals, rows, m),
+    )
+    for _ in range(count - 1):  # A handle on x would keep it alive through the next sweep.
+        state = admm_iteration(rows, near, state, m, *steps)[0]
+    state, x = admm_iteration(rows, near, state, m, *steps)
+    return state, x.view(problem.distance.inverse_link)
 
 
-def _iterate(z: Matrix, u: Vector, c: Vector) -> Iterate:
-    return start_at(z)._replace(u=u, c=c)
+def start_at(z: Matrix) -> Iterate:
+    classes, rows = z.shape
+    return Iterate(z, np.zeros(rows), np.zeros(classes), np.zeros(rows))
 
 
-def _smoothed(u: Vector, state: Iterate, sweeps: int) -> Vector:
-    """Multipliers oscillate, and their running mean gives a much better bound than the last."""
-    return 0.4 * u + 0.6 * state.u_sum / sweeps
+def penalties(problem: Problem, u: Chunked[Vector], rho: float) -> Chunked[Vector]:
+    """Penalties with mean rho. A few rows need multipliers, and so penalties, far over the rest."""
+    mean_size = u.sum(_absolute_sum).get() / problem.row_count
+    return problem.rows.map(_penalties, u, mean_size, rho)
 
 
-def _with_fresh_sum(state: Iterate) -> Iterate:
-    return state._replace(u_sum=np.zeros_like(state.u))
+def _absolute_sum(u: Vector) -> float:
+    return float(np.abs(u).sum())
 
 
-def _priced_errors(rows: Rows, x: Matrix, u: Vector, state: Iterate) -> Vector:
-    shortfall = row_shortfall(rows, x)
-    return np.array([dot(u, shortfall), dot(np.abs(state.u), np.abs(shortfall))])
+def _penalties(rows: Rows, u: Vector, mean_size: float, rho: float) -> Vector:
+    floor = 1e-3  # moves rows that weigh next to nothing
+    if mean_size == 0:
+        return (0.3 * rows.w + floor) * (rho / (0.3 + floor))
+    return (0.3 * rows.w + np.abs(u) / mean_size + floor) * (rho / (1.3 + floor))
+
+
+def _metric(rows: Rows, m: Vector) -> Vector:
+    return rows.w + m
+
+
+def _column_input(rows: Rows, near: Matrix, state: Iterate, m: Vector) -> Matrix:
+    out = np.empty_like(near)
+
+    def blend(j: slice) -> None:
+        _blend(near[j], state.z[j], state.u, state.c[j], rows.w, m, out[j])
+
+    spread(blend, len(out), out.size)
+    return out
+
+
+@compiled
+def _blend(
+    near: Matrix, z: Matrix, u: Vector, c: Vector, w: Vector, m: Vector, out: Matrix
+) -> None:
+    for j in range(len(z)):
+        shift = c[j]
+        for i in range(len(w)):
+            out[j, i] = (w[i] * (near[j, i] + shift) + u[i] + m[i] * z[j, i]) / (w[i] + m[i])

@@ -4,8 +4,8 @@ For any row multipliers u and class multipliers c, no feasible table costs less 
 
     min over ordered x ≥ 0 of  cost(x) + Σᵢ uᵢ·(sumᵢ − Σⱼ xᵢⱼ) + Σⱼ cⱼ·(totalⱼ − Σᵢ wᵢ xᵢⱼ),
 
-and the minimiser is max(isotonic(p + u/w) + c, 0). So a bound is one column step, and it holds
-however u was found. With slack, c must go in before the projection, and takes a few steps to find.
+and the minimiser is inverse_link(isotonic(link(p) + u/w) + c). So a bound is one column step, and
+it holds however u was found. With slack, c must go in before the projection.
 """
 
 from dataclasses import dataclass
@@ -14,66 +14,69 @@ from operator import attrgetter
 import numpy as np
 
 from distcal.errors import CertificateError
-from distcal.kernels.arrays import Matrix, Vector
-from distcal.kernels.sums import cost, dot, mass_and_total_above, weighted_sums
-from distcal.solvers.engine import Chunked, Projection, Use
-from distcal.solvers.problem import Problem, Rows, row_shortfall
+from distcal.kernels.arrays import Matrix, Mergeable, Vector
+from distcal.kernels.sums import dot, weighted_sums
+from distcal.problem.chunks import Chunked, Rows
+from distcal.problem.distance import Distance
+from distcal.problem.engine import Projection, Use
+from distcal.problem.problem import Problem, row_shortfall
 
 _ROUNDING_PER_WEIGHT = 1e-14
 _ROUNDING_PER_COST = 1e-12
 _EPSILON = float(np.finfo(np.float64).eps)
-_NEWTON_STEPS = 60
+_SECANT_STEPS = 100
 _SECANT_GAIN = 1e-11  # Stop when another step would raise the bound by less than this part.
 
 
 @dataclass(frozen=True)
-class Bound:
+class Bound(Mergeable):
     """A lower bound. Bounds on separate rows, or on separate classes, add."""
 
     value: float
-    row_price: float
+    row_sensitivity: float
     """The most that a table could save by missing every row's sum by 1."""
-    share_price: float
+    share_sensitivity: float
     """Likewise for every class's share."""
 
-    def __add__(self, other: "Bound") -> "Bound":
-        return Bound(
-            self.value + other.value,
-            self.row_price + other.row_price,
-            self.share_price + other.share_price,
-        )
-
     def __mul__(self, unit: float) -> "Bound":
-        return Bound(self.value * unit, self.row_price * unit, self.share_price * unit)
+        return Bound(self.value * unit, self.row_sensitivity * unit, self.share_sensitivity * unit)
 
 
 def lower_bound(problem: Problem, u: Chunked[Vector]) -> Bound:
-    rows, isotonic = problem.rows, problem.isotonic(Use.BOUND)
-    if problem.engine.order.slack:
-        return _bound_with_slack(problem, u, isotonic)
-    bound, x = _bound(
-        rows, u, isotonic(rows.view(_tilted, u)), problem.shares, problem.total_weight
-    )
+    rows, distance, step = problem.rows, problem.distance, problem.column_step(Use.BOUND)
+    if problem.order.slack:  # Its floor rises along the column, so a shift changes the fit.
+        return _bound_with_slack(problem, u, step)
+    bound, x = dual_bound(rows, u, step, distance, problem.shares, problem.total_weight)
     return bound + Bound(problem.penalty_cost(x), 0.0, 0.0)
 
 
 def bound_without_row_sums(problem: Problem) -> Bound:
-    """The bound at u = 0. It needs no sort, since p is in order already."""
-    rows, p = problem.rows, problem.rows.view(attrgetter("p"))
-    return _bound(rows, rows.view(zero_per_row), p, problem.shares, problem.total_weight)[0]
+    """The bound at u = 0. It needs no column step, since p is in order already."""
+    u, asked = problem.rows.view(zero_per_row), (problem.shares, problem.total_weight)
+    return dual_bound(problem.rows, u, lambda y: y, problem.distance, *asked)[0]
 
 
 def bound_from_means(problem: Problem) -> Bound:
-    """The bound at u = 0 with x free to go negative. It needs no pass, and is tight at slope 1."""
-    shifts = np.abs(problem.shares - problem.affine.means)
-    value = problem.affine.cost_of_totals(problem.moments)
-    return Bound(value, 0.0, problem.total_weight * float(shifts.sum()))
+    """The bound from the totals alone. It needs no pass, and is tight when the slope is 1."""
+    distance, shares = problem.distance, problem.shares
+    c = np.abs(distance.link(shares) - distance.link(problem.affine.means))
+    value = distance.cost_of_totals(problem.moments, shares)
+    return Bound(value, 0.0, problem.total_weight * float(c.sum()))
 
 
 def dual_bound(
-    rows: Chunked[Rows], u: Chunked[Vector], isotonic: Projection, shares: Vector, weight: float
-) -> Bound:
-    return _bound(rows, u, isotonic(rows.view(_tilted, u)), shares, weight)[0]
+    rows: Chunked[Rows],
+    u: Chunked[Vector],
+    column_step: Projection,
+    distance: Distance,
+    shares: Vector,
+    weight: float,
+) -> tuple[Bound, Chunked[Matrix]]:
+    """The bound at u and the best c, with its minimiser."""
+    fit = column_step(rows.view(_tilted, u, distance))
+    c = distance.shifts_to_meet(shares * weight, rows, fit)
+    x = fit.view(np.add, c[:, None]).view(distance.inverse_link)
+    return rows.sum(_dual_value, x, u, c, shares, distance).get(), x
 
 
 def relative_gap(cost: float, bound: float, total_weight: float) -> float:
@@ -95,61 +98,36 @@ def zero_per_row(rows: Rows) -> Vector:
     return np.zeros_like(rows.w)
 
 
-def _bound(
-    rows: Chunked[Rows], u: Chunked[Vector], fit: Chunked[Matrix], shares: Vector, weight: float
-) -> tuple[Bound, Chunked[Matrix]]:
-    """With its minimiser."""
-    c = _best_shifts(rows, fit, shares * weight)
-    x = fit.view(_shifted_and_clipped, c)
-    return rows.sum(_dual_value, x, u, c, shares).get(), x
-
-
-def _bound_with_slack(problem: Problem, u: Chunked[Vector], isotonic: Projection) -> Bound:
+def _bound_with_slack(problem: Problem, u: Chunked[Vector], column_step: Projection) -> Bound:
     """The secant method on each class's total, which rises with c at a slope of at most Σw."""
     rows, weight = problem.rows, problem.total_weight
-    tilted, w = rows.view(_tilted, u), rows.view(attrgetter("w"))
+    tilted, w = rows.view(_tilted, u, problem.distance), rows.view(attrgetter("w"))
     c = (problem.totals - tilted.sum(weighted_sums, w).get()) / weight  # right but for the floor
     slope, best = np.full(len(c), weight), Bound(-np.inf, 0.0, 0.0)
     step = last_excess = np.zeros_like(c)
-    for _ in range(_NEWTON_STEPS):
-        x = isotonic(tilted.view(np.add, c[:, None]))
-        bound = rows.sum(_dual_value, x, u, c, problem.shares)
+    for _ in range(_SECANT_STEPS):
+        x = column_step(tilted.view(np.add, c[:, None]))
+        bound = rows.sum(_dual_value, x, u, c, problem.shares, problem.distance)
         excess = x.sum(weighted_sums, w).get() - problem.totals
         best = max(best, bound.get(), key=attrgetter("value"))
         np.divide(last_excess - excess, step, out=slope, where=step != 0)
-        step = (excess / slope.clip(1e-9 * weight, weight)).clip(-1.0, 1.0)
+        reach = np.maximum(np.abs(c), 1.0)  # A total near 0 can put c as far out as u / w.
+        step = (excess / slope.clip(1e-9 * weight, weight)).clip(-reach, reach)
         if dot(excess, step) <= _SECANT_GAIN * abs(best.value) + _EPSILON * weight:
             break
         c, last_excess = c - step, excess
     return best
 
 
-def _best_shifts(rows: Chunked[Rows], fit: Chunked[Matrix], totals: Vector) -> Vector:
-    """The c at which max(fit + c, 0) meets the totals. Stopping early only weakens the bound.
-
-    A total is convex and piecewise linear in c, so Newton's method descends to the root exactly.
-    """
-    shifts = np.full(len(totals), np.inf)
-    for _ in range(_NEWTON_STEPS):
-        mass, total = fit.sum(mass_and_total_above, rows.view(attrgetter("w")), -shifts).get()
-        stepped = np.divide(totals - total, mass, out=shifts.copy(), where=mass > 0)
-        if (stepped >= shifts).all():
-            break
-        shifts = np.minimum(stepped, shifts)
-    return shifts
+def _tilted(rows: Rows, u: Vector, distance: Distance) -> Matrix:
+    return distance.link(rows.p) + u / rows.w
 
 
-def _tilted(rows: Rows, u: Vector) -> Matrix:
-    return rows.p + u / rows.w
-
-
-def _shifted_and_clipped(fit: Matrix, c: Vector) -> Matrix:
-    return np.maximum(fit + c[:, None], 0.0)
-
-
-def _dual_value(rows: Rows, x: Matrix, u: Vector, c: Vector, shares: Vector) -> Bound:
+def _dual_value(
+    rows: Rows, x: Matrix, u: Vector, c: Vector, shares: Vector, distance: Distance
+) -> Bound:
     missed = weighted_sums(shares[:, None] - x, rows.w)
-    value = cost(rows.p, x, rows.w) + dot(u, row_shortfall(rows, x)) + dot(c, missed)
+    value = distance.cost(rows.p, x, rows.w) + dot(u, row_shortfall(rows, x)) + dot(c, missed)
     # Large multipliers cancel. Giving up what rounding could have added keeps the bound a bound.
     magnitude = dot(np.abs(u) + rows.w * np.abs(c).max(), 1 + x.sum(axis=0))
     value -= len(c) * (_EPSILON * magnitude + (4 * _EPSILON) ** 2 * dot(u, u / rows.w))

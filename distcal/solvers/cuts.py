@@ -2,7 +2,7 @@
 
 Under fixed cuts, each row is a small problem of its own, and one number a class meets the totals.
 A sample's best cuts are nearly the table's, but leave some rows no way to reach their sums. So the
-rows with least room join the sample, until every row has room. The sample's multipliers then
+rows with least margin join the sample, until none is negative. The sample's multipliers then
 correct the rows' own, and one column step on the whole table turns them into a true bound.
 """
 
@@ -14,48 +14,48 @@ import numpy as np
 from distcal.kernels import boxes
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.bands import Bands, Cuts
-from distcal.kernels.order import Order
 from distcal.kernels.sums import weighted_sums
+from distcal.problem.affine import AffineMap
+from distcal.problem.chunks import Rows, Scores
+from distcal.problem.distance import Distance
+from distcal.problem.engine import OpenEngine
 from distcal.progress import Observer, Progress
-from distcal.solvers.admm import Admm
-from distcal.solvers.affine import AffineMap
-from distcal.solvers.certificate import lower_bound
-from distcal.solvers.engine import OpenEngine, Scores
-from distcal.solvers.incumbent import Goal, HeadStart, Incumbent
-from distcal.solvers.problem import Rows
-from distcal.solvers.sampling import Sample, standing_problem
-from distcal.solvers.tight_rows import TightRows, row_ids
-from distcal.solvers.totals import Response, meet_totals
+from distcal.projections.orders import Strict
+from distcal.solvers.epochs import AdmmSolver
+from distcal.solvers.incumbent import Goal, Incumbent, WarmStart
+from distcal.solvers.newton import Response, meet_totals
+from distcal.solvers.sampling import Sample, TightRows, row_ids, sample_problem
 
 _FIRST_ROWS, _GROWTH = 50_000, 4
 _TIGHT_PER_RANDOM = 0.2  # rows that each round adds
 _ROUNDS = 8
 _GAP_SHARE = 0.3  # of the goal, for the sample's own solve; sampling error takes the rest
 _ROUGH_GAP, _LEAST_GAP = 0.05, 3e-4
-_RHO_BACK = 3  # New rows need room to move, so a round's penalties begin below the last's.
-_ROOMY = 0.15  # of the median row's room
+_RHO_BACK = 3  # New rows must be free to move, so a round's penalties begin below the last's.
+_LOOSE = 0.15  # of the median row's margin
 _LARGEST_STEP, _TOTAL_PASSES = 0.05, 30
 
 
-class _Solved(NamedTuple):
+class _SampleSolution(NamedTuple):
     cuts: Cuts
     c: Vector
     ids: Integers
     excess: Vector
-    """Each sampled row's multiplier, less what the cuts alone explain: the price of its room."""
+    """Each sampled row's multiplier, less what the cuts alone explain."""
     rho: float
 
 
-class _Brief(NamedTuple):
+class _SampleTask(NamedTuple):
     """What the task that solves a sample must know of the table."""
 
     affine: AffineMap
+    distance: Distance
     bands: int
     goal: Goal
 
 
-def solve(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> int:
-    """Offer `best` tables and bounds from samples that grow. Returns the last's random rows."""
+def solve(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> None:
+    """Offer `best` tables and bounds from samples that grow."""
     best.problem.keep_rows()
     most_rows = min(most_rows, best.problem.row_count) // 2
     rounds = _Rounds(best, seed, observe)
@@ -65,7 +65,7 @@ def solve(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> int:
         if best.certified or best.gap * rows / most_rows > best.goal.gap or rows == most_rows:
             break
         rows, gap = min(_GROWTH * rows, most_rows), gap / 2
-    return rows
+    best.sample_rows = rows
 
 
 class _Rounds:
@@ -74,10 +74,10 @@ class _Rounds:
     def __init__(self, best: Incumbent, seed: int, observe: Observer) -> None:
         self._best, self._seed, self._observe = best, seed, observe
         self._tight: list[TightRows] = []
-        self._solved: _Solved | None = None
+        self._solved: _SampleSolution | None = None
 
-    def settle(self, random_rows: int, gap: float) -> _Solved | None:
-        """Cuts that leave every row room, or None if the rounds run out."""
+    def settle(self, random_rows: int, gap: float) -> _SampleSolution | None:
+        """Cuts that let every row reach its sum, or None if the rounds run out."""
         problem, goal, observe = self._best.problem, self._best.goal, self._observe
         assert problem.engine.banding is not None
         rows, count = problem.rows, problem.engine.banding.count
@@ -87,28 +87,34 @@ class _Rounds:
         sample = banded.sum(Sample.draw, rows.numbers(), rate, seed).get()
         if self._solved is None:
             start = problem.affine.apply(sample.scores.p)
-            self._room(boxes.cuts_between(start, _bands(sample.scores), count), random_rows)
-        brief = _Brief(
-            problem.affine, count, Goal(max(gap, _LEAST_GAP), goal.tol / 2, goal.max_iter)
+            self._least_margin(boxes.cuts_between(start, _bands(sample.scores), count), random_rows)
+        whole = _SampleTask(
+            problem.affine,
+            problem.distance,
+            count,
+            Goal(max(gap, _LEAST_GAP), goal.tol / 2, goal.max_iter),
         )
         for _ in range(_ROUNDS):
-            task = *_standing(sample, rate, self._tight), brief, self._solved
+            task = *_with_tight_rows(sample, rate, self._tight), whole, self._solved
             rough = self._solved is None
             self._solved = problem.engine.alone(_solve, observe, *task).get()
-            if self._room(self._solved.cuts, random_rows) >= -goal.working_tol and not rough:
+            if (
+                self._least_margin(self._solved.cuts, random_rows) >= -goal.working_tol
+                and not rough
+            ):
                 return self._solved
         return None
 
-    def _room(self, cuts: Cuts, random_rows: int) -> float:
-        """The least that any row has. The tightest join the sample."""
-        self._observe(Progress("finding the rows with least room"))
+    def _least_margin(self, cuts: Cuts, random_rows: int) -> float:
+        """The least margin of any row. The tightest rows join the sample."""
+        self._observe(Progress("finding the tightest rows"))
         problem, most = self._best.problem, int(_TIGHT_PER_RANDOM * random_rows)
         rows, bands = problem.rows, problem.engine.bands
         self._tight.append(rows.sum(TightRows.of, bands, rows.numbers(), cuts, most).get())
         return float(self._tight[-1].margins[0])
 
 
-def _offer(best: Incumbent, solved: _Solved, observe: Observer) -> None:
+def _offer(best: Incumbent, solved: _SampleSolution, observe: Observer) -> None:
     problem, cuts = best.problem, solved.cuts
     rows, bands = problem.rows, problem.engine.bands
     observe(Progress("meeting the totals"))
@@ -125,13 +131,15 @@ def _offer(best: Incumbent, solved: _Solved, observe: Observer) -> None:
     best.offer_table(table, "cuts")
     observe(Progress("bounding the whole table"))
     u = rows.map(_multipliers, shifts, rows.view(_own_ids, rows.numbers()), solved)
-    best.offer_bound(lower_bound(problem, u))
-    best.head_start = None if best.certified else HeadStart(table, u, c, solved.rho / _RHO_BACK)
+    best.offer_multipliers(u)
+    best.warm_start = None if best.certified else WarmStart(table, u, c, solved.rho / _RHO_BACK)
 
 
-def _standing(sample: Sample, rate: float, tight: list[TightRows]) -> tuple[Scores, Integers]:
+def _with_tight_rows(
+    sample: Sample, rate: float, tight: list[TightRows]
+) -> tuple[Scores, Integers]:
     """The sample with the tight rows, which stand for themselves alone."""
-    drawn = sample.scores._replace(weight=sample.standing_weights(rate))
+    drawn = sample.scores._replace(weight=sample.design_weights(rate))
     scores = Scores.concatenate([*(found.scores for found in tight), drawn])
     every = np.concatenate([*(found.ids for found in tight), row_ids(sample.chunk, sample.row)])
     ids, firsts = np.unique(every, return_index=True)
@@ -141,20 +149,20 @@ def _standing(sample: Sample, rate: float, tight: list[TightRows]) -> tuple[Scor
 def _solve(
     open_engine: OpenEngine,
     observe: Observer,
-    standing: Scores,
+    weighted: Scores,
     ids: Integers,
-    brief: _Brief,
-    last: _Solved | None,
-) -> _Solved:
-    problem = standing_problem(open_engine, standing, Order("free"), brief.affine)
-    rows, bands, unit = problem.rows, _bands(standing), problem.weight_unit
-    best = Incumbent(problem, brief.goal)
+    whole: _SampleTask,
+    last: _SampleSolution | None,
+) -> _SampleSolution:
+    problem = sample_problem(open_engine, weighted, Strict("free"), whole.distance, whole.affine)
+    rows, bands, unit = problem.rows, _bands(weighted), problem.weight_unit
+    best = Incumbent(problem, whole.goal)
     if last is not None:
         shifts = rows.map(_shifts, bands, last.cuts, last.c)
         z = rows.view(attrgetter("p")).map(boxes.boxed, bands, last.cuts, last.c, shifts)
         u = rows.map(_multipliers, shifts, ids, last._replace(excess=last.excess / unit))
-        best.head_start = HeadStart(z, u, last.c, last.rho / _RHO_BACK)
-    admm = Admm(best, lambda at: observe(at._replace(stage="solving the sample")))
+        best.warm_start = WarmStart(z, u, last.c, last.rho / _RHO_BACK)
+    admm = AdmmSolver(best, lambda at: observe(at._replace(stage="solving the sample")))
     if last is not None:
         admm.solve()
     else:  # This round only has to show which rows are tight.
@@ -162,11 +170,11 @@ def _solve(
             admm.rebalance(epoch)
     table = admm.next_x() if last is None else best.table
     x, smoothed, c = (part.sum(np.asarray).get() for part in (table, admm.u, admm.c))
-    cuts = boxes.cuts_between(x, bands, brief.bands)
-    excess = unit * smoothed - standing.weight * rows.sum(_shifts, bands, cuts, c).get()
-    room = rows.sum(_margins, bands, cuts).get()
-    excess[room > _ROOMY * np.median(room)] = 0.0  # There it is the solver's noise.
-    return _Solved(cuts, c, ids, excess, admm.schedule.rho)
+    cuts = boxes.cuts_between(x, bands, whole.bands)
+    excess = unit * smoothed - weighted.weight * rows.sum(_shifts, bands, cuts, c).get()
+    margins = rows.sum(_margins, bands, cuts).get()
+    excess[margins > _LOOSE * np.median(margins)] = 0.0  # There it is the solver's noise.
+    return _SampleSolution(cuts, c, ids, excess, admm.schedule.rho)
 
 
 def _bands(scores: Scores) -> Bands:
@@ -194,7 +202,7 @@ def _response(rows: Rows, bands: Bands, cuts: Cuts, c: Vector) -> Response:
     return Response(weighted_sums(x, rows.w), boxes.slopes_of_totals(x, bands, cuts, rows.w))
 
 
-def _multipliers(rows: Rows, shifts: Vector, ids: Integers, solved: _Solved) -> Vector:
+def _multipliers(rows: Rows, shifts: Vector, ids: Integers, solved: _SampleSolution) -> Vector:
     """`ids` rise, and are these rows'."""
     u, at = rows.w * shifts, np.searchsorted(ids, solved.ids)
     own = np.append(ids, -1)[at] == solved.ids

@@ -1,6 +1,6 @@
 """Dykstra's alternating projections: Algorithms 1 and 2 of Sood's paper, with row weights.
 
-The iterate and its two corrections always sum to p, so the column correction v is the whole state,
+The iterate and its two corrections always sum to P, so the column correction V is the whole state,
 and a sweep is a proximal gradient step on it. That is what allows momentum.
 """
 
@@ -11,33 +11,47 @@ from typing import NamedTuple
 import numpy as np
 
 from distcal.kernels.arrays import Matrix, Vector
-from distcal.kernels.simplex import thresholds
+from distcal.kernels.normalise import thresholds
 from distcal.kernels.sums import dot, weighted_sums
+from distcal.problem.chunks import Chunked, Rows
+from distcal.problem.engine import Projection
+from distcal.problem.problem import Problem
 from distcal.progress import Observer, Progress
-from distcal.solvers.certificate import lower_bound
-from distcal.solvers.engine import Chunked
-from distcal.solvers.incumbent import Incumbent
-from distcal.solvers.journal import Parts
-from distcal.solvers.problem import Problem, Rows
-
-_SWEEPS_BETWEEN_CHECKS = 20
+from distcal.solvers.incumbent import SWEEPS_BETWEEN_CHECKS, Incumbent
+from distcal.solvers.journal import as_parts, from_parts
 
 
-class RowStep(NamedTuple):
-    """A chunk after the row projection."""
+class Correction(NamedTuple):
+    """A chunk of the state. A checkpoint stores these fields by name."""
 
-    v: Matrix  # the last sweep's column correction
-    v_ahead: Matrix  # the same with momentum, which the row projection used
-    pace: float  # Nesterov's sequence, the same in every chunk
-    column_input: Matrix
-    u: Vector  # the rows' multipliers
-
-
-class ColumnStep(NamedTuple):
-    """A chunk after the column projection."""
-
-    q: Matrix
     v: Matrix
+    v_ahead: Matrix  # V with momentum, which the next sweep uses
+    pace: float  # Nesterov's sequence, the same in every chunk
+
+
+def algorithm_1(
+    problem: Problem, pav: Projection, V: Chunked[Matrix]
+) -> tuple[Chunked[Matrix], Chunked[Matrix], Chunked[Vector]]:
+    """One pass of the paper's loop, by its step numbers: Q, the new V, and the rows' thresholds.
+
+    Step 1 is V = 0. `solve` replaces step 9, whose test passes while row sums are still far off.
+    """
+    rows = problem.rows
+    Y = problem.linked_p.view(np.subtract, V)  # 3: Q + U, which is P − V
+    theta = Y.view(thresholds, rows.view(attrgetter("sums")))
+    Z = Y.view(np.subtract, theta).view(np.maximum, 0.0)  # 4: each row onto the simplex
+    # 5: U = Y − Z is not kept, since step 3 needs only Q + U.
+    W = Z.map(np.add, V)  # 6
+    Q = algorithm_2(problem, pav, W)  # 7
+    return Q, W.view(np.subtract, Q), theta  # 8
+
+
+def algorithm_2(problem: Problem, pav: Projection, W: Chunked[Matrix]) -> Chunked[Matrix]:
+    """The projection of every column onto its order and its total, by the paper's step numbers."""
+    y = pav(W)  # 1
+    # PAV keeps a column's total, so the shift comes from W and need not wait for y.
+    c = problem.rows.sum(_missing_share, W, problem.shares, problem.total_weight)  # 2
+    return y.view(np.add, c)  # 3
 
 
 def solve(best: Incumbent, momentum: bool, observe: Observer) -> None:
@@ -45,84 +59,57 @@ def solve(best: Incumbent, momentum: bool, observe: Observer) -> None:
 
     At the iteration limit the result is the last iterate, which may miss its sums and totals.
     """
-    problem = best.problem
-    saved = best.take_resumed()
-    step = first_row_step(problem) if saved is None else _from_parts(problem, saved.parts)
+    problem, saved = best.problem, best.take_resumed()
+    state = (
+        problem.rows.view(no_correction) if saved is None else from_parts(Correction, saved.parts)
+    )
     while True:
-        count = min(_SWEEPS_BETWEEN_CHECKS, best.sweeps_left)
-        step, q, u = run_sweeps(problem, step, momentum, count)
+        count = max(1, min(SWEEPS_BETWEEN_CHECKS, best.sweeps_left))
+        state, q, u = run_sweeps(problem, state, momentum, count)
         best.sweeps += count
         residuals = problem.residuals(q)
         feasible = problem.error(residuals) <= best.goal.working_tol
         observe(Progress("solving with dykstra", best.sweeps, None, residuals.row_error))
         if feasible or not best.sweeps_left:
-            best.offer_bound(lower_bound(problem, u))
+            best.offer_multipliers(u)
             best.impose_table(q, "dykstra")
             if best.certified or not best.sweeps_left:
                 return
-        step = _from_parts(problem, best.save({}, _as_parts(step)))
+        state = from_parts(Correction, best.save({}, as_parts(Correction, state)))
 
 
-def first_row_step(problem: Problem) -> Chunked[RowStep]:
-    return problem.rows.map(_first_row_step)
+def no_correction(rows: Rows) -> Correction:
+    zero = np.zeros_like(rows.p)
+    return Correction(zero, zero, 1.0)
 
 
 def run_sweeps(
-    problem: Problem, step: Chunked[RowStep], momentum: bool, count: int
-) -> tuple[Chunked[RowStep], Chunked[Matrix], Chunked[Vector]]:
-    """The next row step, the last column step's table clipped at 0, and the rows' multipliers."""
-    rows, isotonic = problem.rows, problem.isotonic()
+    problem: Problem, state: Chunked[Correction], momentum: bool, count: int
+) -> tuple[Chunked[Correction], Chunked[Matrix], Chunked[Vector]]:
+    """The next state, the last Q clipped at 0, and the rows' multipliers."""
+    rows, pav = problem.rows, problem.column_step()
     for _ in range(count):
-        last = step
-        shift = rows.sum(_shift, last, problem.shares, problem.total_weight)
-        fit = isotonic(last.view(attrgetter("column_input")))
-        columns = last.map(_column_step, fit, shift)
-        overshoot = rows.sum(_overshoot, last, columns) if momentum else math.inf
-        step = rows.map(_next_row_step, last, columns, overshoot)
-    return step, columns.view(_clipped), last.view(attrgetter("u"))
+        Q, V, theta = algorithm_1(problem, pav, state.view(attrgetter("v_ahead")))
+        overshoot = rows.sum(_overshoot, state, V) if momentum else math.inf
+        state = state.map(_with_momentum, V, overshoot)
+    return state, Q.view(np.maximum, 0.0), rows.view(_multipliers, theta)
 
 
-def _as_parts(step: Chunked[RowStep]) -> Parts:
-    return {name: step.view(attrgetter(name)) for name in ("v", "v_ahead", "pace")}
+def _missing_share(rows: Rows, values: Matrix, shares: Vector, total_weight: float) -> Matrix:
+    return weighted_sums(shares[:, None] - values, rows.w)[:, None] / total_weight
 
 
-def _from_parts(problem: Problem, parts: Parts) -> Chunked[RowStep]:
-    return problem.rows.map(_project_rows, parts["v"], parts["v_ahead"], parts["pace"].view(float))
-
-
-def _first_row_step(rows: Rows) -> RowStep:
-    zero = np.zeros_like(rows.p)
-    return _project_rows(rows, zero, zero, 1.0)
-
-
-def _next_row_step(rows: Rows, last: RowStep, columns: ColumnStep, overshoot: float) -> RowStep:
-    if overshoot > 0:
-        return _project_rows(rows, columns.v, columns.v, 1.0)
-    pace = (1 + math.sqrt(1 + 4 * last.pace**2)) / 2
-    ahead = columns.v + (last.pace - 1) / pace * (columns.v - last.v)
-    return _project_rows(rows, columns.v, ahead, pace)
-
-
-def _project_rows(rows: Rows, v: Matrix, v_ahead: Matrix, pace: float) -> RowStep:
-    y = rows.p - v_ahead
-    threshold = thresholds(y, rows.sums)
-    return RowStep(v, v_ahead, pace, np.maximum(y - threshold, 0.0) + v_ahead, -rows.w * threshold)
-
-
-def _shift(rows: Rows, step: RowStep, shares: Vector, total_weight: float) -> Vector:
-    """Algorithm 2's global shift. PAV keeps a column's total, so this need not wait for it."""
-    return weighted_sums(shares[:, None] - step.column_input, rows.w) / total_weight
-
-
-def _column_step(step: RowStep, fit: Matrix, shift: Vector) -> ColumnStep:
-    q = fit + shift[:, None]
-    return ColumnStep(q, step.column_input - q)
-
-
-def _overshoot(rows: Rows, step: RowStep, columns: ColumnStep) -> float:
+def _overshoot(rows: Rows, last: Correction, v: Matrix) -> float:
     """Positive when the sweep pulled against the momentum, which then restarts."""
-    return dot(((step.v_ahead - columns.v) * (columns.v - step.v)).sum(axis=0), rows.w)
+    return dot(((last.v_ahead - v) * (v - last.v)).sum(axis=0), rows.w)
 
 
-def _clipped(step: ColumnStep) -> Matrix:
-    return np.maximum(step.q, 0.0)
+def _with_momentum(last: Correction, v: Matrix, overshoot: float) -> Correction:
+    if overshoot > 0:
+        return Correction(v, v, 1.0)
+    pace = (1 + math.sqrt(1 + 4 * float(last.pace) ** 2)) / 2
+    return Correction(v, v + (last.pace - 1) / pace * (v - last.v), pace)
+
+
+def _multipliers(rows: Rows, theta: Vector) -> Vector:
+    return -rows.w * theta

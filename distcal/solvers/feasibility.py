@@ -5,13 +5,14 @@ from operator import attrgetter
 import numpy as np
 
 from distcal.kernels.arrays import Matrix, Vector
-from distcal.kernels.sums import cost, dot
+from distcal.kernels.sums import dot
+from distcal.problem.affine import AffineMap
+from distcal.problem.chunks import Chunked, Iterate, Rows
+from distcal.problem.distance import Distance
 from distcal.progress import Observer, Progress
-from distcal.solvers.affine import AffineMap
-from distcal.solvers.engine import Chunked
+from distcal.solvers.admm import penalties, run_sweeps, start_at
 from distcal.solvers.incumbent import Incumbent
-from distcal.solvers.problem import Rows
-from distcal.solvers.splitting import as_parts, from_parts, penalties, run_sweeps, start_at
+from distcal.solvers.journal import as_parts, from_parts
 
 _PENALTY = 1e9  # so large that the objective plays no part
 _SWEEPS = 20
@@ -30,7 +31,7 @@ def make_feasible(
 ) -> None:
     """Offer `best` a feasible table near z, which meets the sums and totals but not the order.
 
-    Sweeps converge fast only where the constraints leave room. So z first steps toward an interior
+    Sweeps converge slowly on the boundary of the constraints. So z first steps toward an interior
     table, as far as `budget` in cost allows, and twice as far each time that progress stalls.
     That can cost too much, so after `failures` it waits longer first.
 
@@ -38,11 +39,11 @@ def make_feasible(
     the least disturbance of its level stretches would be charged for.
     """
     problem, patience = best.problem, _PATIENCE * 3 ** min(failures, 2)
-    falls = None if problem.engine.order.penalty is None else x
+    falls = x if problem.order.is_soft else None
     interior = problem.rows.view(_interior, problem.affine)
-    slope, rise = problem.rows.sum(_cost_of_stepping, z, interior).get()
-    price = max(abs(slope), rise)
-    step = max(budget / price, 1e-12) if price > budget else 1.0
+    slope, rise = problem.rows.sum(_cost_of_stepping, z, interior, problem.distance).get()
+    full_cost = max(abs(slope), rise)
+    step = max(budget / full_cost, 1e-12) if full_cost > budget else 1.0
     while True:
         state = z.view(_between, interior, step).map(start_at)
         errors: list[float] = []
@@ -55,8 +56,10 @@ def make_feasible(
             if errors[-1] <= best.goal.working_tol:
                 best.offer_table(x, source)
                 return
-            parts = best.journal.anchor(as_parts(state) | ({} if falls is None else {"x": falls}))
-            state, falls = from_parts(parts), parts.get("x")
+            parts = best.journal.anchor(
+                as_parts(Iterate, state) | ({} if falls is None else {"x": falls})
+            )
+            state, falls = from_parts(Iterate, parts), parts.get("x")
         if step == 1.0:
             return
         z, step = state.view(attrgetter("z")), min(1.0, 2 * step)
@@ -72,10 +75,12 @@ def _interior(rows: Rows, affine: AffineMap) -> Matrix:
     return 0.9 * affine.apply(rows.p) + 0.1 * affine.shares[:, None] * rows.sums
 
 
-def _cost_of_stepping(rows: Rows, z: Matrix, interior: Matrix) -> Vector:
+def _cost_of_stepping(rows: Rows, z: Matrix, interior: Matrix, distance: Distance) -> Vector:
     """The cost's slope at z toward the interior table, and its rise over the whole way."""
     slope = dot(((z - rows.p) * (interior - z)).sum(axis=0), rows.w)
-    return np.array([slope, cost(rows.p, interior, rows.w) - cost(rows.p, z, rows.w)])
+    return np.array(
+        [slope, distance.cost(rows.p, interior, rows.w) - distance.cost(rows.p, z, rows.w)]
+    )
 
 
 def _between(start: Matrix, end: Matrix, step: float) -> Matrix:

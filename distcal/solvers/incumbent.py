@@ -3,13 +3,24 @@
 from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
-from distcal.kernels.arrays import Matrix, Vector
-from distcal.solvers.certificate import Bound, bound_from_means, relative_gap
-from distcal.solvers.engine import Chunked
-from distcal.solvers.journal import Journal, Parts, Snapshot
-from distcal.solvers.problem import Problem
+import numpy as np
 
-_PLAIN_FIELDS = ("cost", "source", "sweeps", "feasibility_sweeps", "path")
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.problem.chunks import Chunked
+from distcal.problem.problem import Problem
+from distcal.solvers.certificate import (
+    Bound,
+    bound_from_means,
+    lower_bound,
+    relative_gap,
+    zero_per_row,
+)
+from distcal.solvers.journal import Journal, Parts, Snapshot
+
+FIRST_RHO = 3.0
+SWEEPS_BETWEEN_CHECKS = 20
+_PLAIN_FIELDS = ("cost", "source", "sweeps", "feasibility_sweeps", "sample_rows", "path")
+_WILD = 1e6  # No unverified number beyond this is worth starting from.
 
 
 @dataclass(frozen=True)
@@ -26,7 +37,7 @@ class Goal:
         return 0.9 * self.tol
 
 
-class HeadStart(NamedTuple):
+class WarmStart(NamedTuple):
     """Where sweeps may begin, in place of the best table with no multipliers."""
 
     z: Chunked[Matrix]  # which should nearly meet the sums and totals
@@ -36,32 +47,61 @@ class HeadStart(NamedTuple):
 
 
 class Incumbent:
-    """Starts from the affine table and its bound, which cost no pass, or from the journal."""
+    """The best table and bound of one problem. It starts from the affine table."""
 
-    def __init__(self, problem: Problem, goal: Goal, journal: Journal | None = None) -> None:
-        self.problem = problem
-        self.goal = goal
+    def __init__(self, problem: Problem, goal: Goal) -> None:
+        self.problem, self.goal = problem, goal
         self.table = problem.affine_table()
-        self.cost = problem.affine.cost(problem.moments)
+        self.cost = problem.distance.affine_cost(problem.rows, problem.affine, problem.moments)
         self.source = "affine"
-        """The solver that found `table`."""
+        """The method that found `table`."""
         self.bound = bound_from_means(problem)
-        self.sweeps = 0
-        self.feasibility_sweeps = 0
+        self.u: Chunked[Vector] | None = None
+        """The rows' multipliers that last raised the bound."""
+        self.sweeps = self.feasibility_sweeps = self.sample_rows = 0
         self.path = ["affine"]
         """Every method begun, in order."""
-        self.head_start: HeadStart | None = None
-        """Never saved, so the method that left it runs again if the next has saved nothing."""
-        self.journal = journal or Journal()
-        self._resumed = self.journal.load()
+        self.warm_start: WarmStart | None = None
+        """It is never saved, so the method that left it runs again if the next saved nothing."""
+        self.journal = Journal()
         self.resumed_at: int | None = None
         """The sweeps that an earlier attempt had saved."""
-        if self._resumed is not None:
-            facts, parts = self._resumed
-            self.table, self.bound = parts.get("table", self.table), Bound(*facts["bound"])
-            for name in _PLAIN_FIELDS:
-                setattr(self, name, facts[name])
-            self.resumed_at = self.sweeps
+        self._resumed: Snapshot | None = None
+
+    def resume(self, journal: Journal) -> None:
+        """Save to this journal from now on, and go on from what it holds.
+
+        No stored cost or bound is believed. Both are worked out again from the stored arrays.
+        """
+        self.journal = journal
+        if (saved := journal.load()) is None:
+            return
+        facts, parts, verified = saved
+        self.problem.keep_rows()
+        self.resumed_at = self.sweeps = facts["sweeps"]
+        self.feasibility_sweeps = facts["feasibility_sweeps"]
+        if not verified:
+            self._start_near({name: part.map(_tamed) for name, part in parts.items()}, facts)
+            return
+        self.path, self._resumed = facts["path"], saved
+        self.sample_rows = facts["sample_rows"]
+        if "table" in parts:
+            self.impose_table(parts["table"], facts["source"])
+        if "u_bound" in parts:
+            self.offer_multipliers(parts["u_bound"])
+
+    def _start_near(self, parts: Parts, facts: dict[str, Any]) -> None:
+        """Arrays that may be damaged serve only as a place for sweeps to begin."""
+        if "v" in parts:  # Dykstra's method converges from any correction.
+            self.path, self._resumed = facts["path"], Snapshot(facts, parts)
+        elif (z := parts.get("z") or parts.get("table")) is not None:
+            if "u_smooth" in parts:
+                self.offer_multipliers(parts["u_smooth"])
+            u, c = (
+                self.u or self.problem.rows.view(zero_per_row),
+                np.zeros_like(self.problem.shares),
+            )
+            self.warm_start = WarmStart(z.view(np.clip, 0.0, 1.0), u, c, FIRST_RHO)
 
     @property
     def interrupted(self) -> bool:
@@ -77,9 +117,12 @@ class Incumbent:
         """Save this with a running method's state, or with none once that method has ended."""
         own = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {"bound": astuple(self.bound)}
         own |= {} if facts is None else {"solver": facts}
-        table = {} if self.source == "affine" else {"table": self.table}
-        stored = self.journal.save(Snapshot(own, (parts or {}) | table), facts is not None)
-        self.table = stored.get("table", self.table)
+        arrays = {} if self.source == "affine" else {"table": self.table}
+        arrays |= {} if self.u is None else {"u_bound": self.u}
+        # The state near the limit is always saved, so that a higher --max-iter goes on from it.
+        skippable = facts is not None and self.sweeps_left > SWEEPS_BETWEEN_CHECKS
+        stored = self.journal.save(Snapshot(own, (parts or {}) | arrays), skippable)
+        self.table, self.u = stored.get("table", self.table), stored.get("u_bound")
         return stored
 
     @property
@@ -92,7 +135,7 @@ class Incumbent:
 
     @property
     def sweeps_left(self) -> int:
-        return self.goal.max_iter - self.sweeps
+        return max(self.goal.max_iter - self.sweeps, 0)
 
     def gap_at(self, cost: float) -> float:
         return relative_gap(cost, self.bound.value, self.problem.total_weight)
@@ -100,6 +143,12 @@ class Incumbent:
     def offer_bound(self, bound: Bound) -> None:
         if bound.value > self.bound.value:
             self.bound = bound
+
+    def offer_multipliers(self, u: Chunked[Vector]) -> Bound:
+        """Keep the bound that these give, and them with it, if it is the best so far."""
+        if (bound := lower_bound(self.problem, u)).value > self.bound.value:
+            self.bound, self.u = bound, u
+        return bound
 
     def offer_table(self, table: Chunked[Matrix], source: str) -> None:
         """Keep an ordered, non-negative table if it measures feasible and cheaper."""
@@ -110,3 +159,7 @@ class Incumbent:
     def impose_table(self, table: Chunked[Matrix], source: str) -> None:
         """Make an ordered, non-negative table the result, feasible or not."""
         self.table, self.cost, self.source = table, self.problem.residuals(table).cost, source
+
+
+def _tamed(values: Matrix) -> Matrix:
+    return np.where(np.abs(values) < _WILD, values, 0.0)

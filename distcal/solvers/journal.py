@@ -1,8 +1,9 @@
 """Where a solver leaves its state, so that neither a lost worker nor a restart replays it all."""
 
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from distcal.solvers.engine import Chunked
+from distcal.problem.chunks import Chunked
 
 Parts = dict[str, Chunked[Any]]
 """Named arrays, chunked as the table is."""
@@ -11,10 +12,22 @@ Parts = dict[str, Chunked[Any]]
 class Snapshot(NamedTuple):
     facts: dict[str, Any]  # plain numbers and text
     parts: Parts
+    verified: bool = True
+    """False if it was stored without checksums."""
+
+
+def as_parts(kind: Any, state: Chunked[Any]) -> Parts:
+    """Each field of a named tuple of this `kind`."""
+    return {name: state.view(attrgetter(name)) for name in kind._fields}
+
+
+def from_parts(kind: Any, parts: Parts) -> Chunked[Any]:
+    first, *others = (parts[name] for name in kind._fields)
+    return first.view(kind, *others)
 
 
 class Journal:
-    """This one keeps nothing.
+    """The base journal keeps nothing.
 
     Those that do return parts that come from storage and owe nothing to earlier tasks. A solver
     must go on from those, and drop all others, because a call discards what the last one stored.

@@ -5,35 +5,36 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from distcal.kernels.arrays import Integers, Matrix, Vector
-from distcal.kernels.order import Order
+from distcal.kernels.arrays import Integers, Vector
+from distcal.problem.chunks import Scores
+from distcal.problem.engine import Order
 
 
 class OrderConstraints:
     """The unknowns are the table's cells, and then cuts between groups, or else penalised falls."""
 
-    def __init__(self, p: Matrix, keys: Matrix, order: Order) -> None:
+    def __init__(self, scores: Scores, order: Order) -> None:
         self.origins: list[float] = []
         """A value near each unknown that is not a cell."""
+        p, keys, compared = scores.p, scores.keys, order.compared(scores).keys
         self._p, self._order = p.ravel(), order
         self._rising: list[Integers] = []  # each (2, pairs): first ≤ second + its slack
         self._slacks: list[Vector] = []
         self._equal: list[Integers] = []
         lowest = []  # if these are ≥ 0, all are
-        bands = None if order.banding is None else order.banding.of(keys)
         for j, column in enumerate(keys):
             first = j * len(column)
             groups = self._bind_ties(_groups(column, first))
-            if bands is not None:
-                groups = [(band, band) for band in _groups(bands[j].astype(np.float64), first)]
+            if compared is not keys:
+                groups = [(band, band) for band in _groups(compared[j], first)]
             lowest.append(groups[0][0])
             for (_, below), (above, _) in pairwise(groups):
                 self._separate(below, above, order.slack)
-        if order.penalty is not None:
+        if order.is_soft:
             self.origins = [0.0] * (p.size - len(p))
         self._identity = sparse.eye_array(p.size + len(self.origins), format="csr")
         self._lowest = np.concatenate(lowest)
-        if order.slack or order.penalty is not None:
+        if order.slack or order.is_soft:
             self._lowest = np.arange(p.size if order.slack else self._identity.shape[0])
 
     def equalities(self) -> sparse.csr_array:
@@ -43,7 +44,7 @@ class OrderConstraints:
     def inequalities(self) -> tuple[sparse.csr_array, Vector]:
         """Rows, and what each may come to at most."""
         falls = self._differences(self._rising)
-        if self._order.penalty is not None:
+        if self._order.is_soft:
             falls = falls - self._identity[len(self._p) :]
         limits = np.concatenate([*self._slacks, np.zeros(len(self._lowest))])
         return sparse.vstack([falls, -self._identity[self._lowest]]), limits

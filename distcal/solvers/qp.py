@@ -9,14 +9,13 @@ import numpy as np
 from scipy import sparse
 
 from distcal.kernels.arrays import Matrix, Vector
-from distcal.kernels.order import Order
+from distcal.problem.chunks import Rows, Scores
+from distcal.problem.engine import Order, Use
 from distcal.progress import Observer, Progress
-from distcal.solvers.certificate import lower_bound
-from distcal.solvers.engine import Scores, Use
+from distcal.projections.orders import Strict
 from distcal.solvers.feasibility import make_feasible
 from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.order_constraints import OrderConstraints
-from distcal.solvers.problem import Rows
 
 _TOLERANCE = 1e-12  # Clarabel's defaults leave duals too rough to certify a gap of 1e-8.
 _ROUNDING = 1e-10
@@ -27,10 +26,12 @@ _REGULARISATIONS = (1e-12, 1e-10, 1e-14, 1e-8)
 
 def solve(best: Incumbent, observe: Observer) -> None:
     """Offer `best` Clarabel's table and bound, trusting neither. The problem must be one chunk."""
+    if best.gap == 0:
+        return
     observe(Progress("solving with qp"))
-    order = best.problem.engine.order
+    order = best.problem.order
     # A large penalty scales the programme badly, and usually has the strict order's answer.
-    strict = [order._replace(penalty=None)] * ((order.penalty or 0) >= _LARGE_PENALTY)
+    strict = [Strict(order.ties)] * (order.penalty >= _LARGE_PENALTY)
     for regularisation, posed in product(_REGULARISATIONS, [*strict, order]):
         _attempt(best, posed, regularisation, observe)
         if best.certified:
@@ -45,10 +46,10 @@ def _attempt(best: Incumbent, posed: Order, regularisation: float, observe: Obse
         _solve_whole, engine.scores, problem.totals, posed, typical_move, regularisation
     )
     raw = answer.view(itemgetter(0))
-    best.offer_bound(lower_bound(problem, answer.view(itemgetter(1))))
+    best.offer_multipliers(answer.view(itemgetter(1)))
     # Under a penalty, masses this heavy make the prox close only the falls that rounding left.
-    mass = problem.rows.view(attrgetter("w")).view(np.add, (engine.order.penalty or 0) / _ROUNDING)
-    table = engine.isotonic(mass, Use.SWEEP)(raw).map(np.maximum, 0.0)
+    mass = problem.rows.view(attrgetter("w")).view(np.add, engine.order.penalty / _ROUNDING)
+    table = engine.column_step(mass, Use.SWEEP)(raw).map(np.maximum, 0.0)
     if problem.error(problem.residuals(table)) <= best.goal.working_tol:
         best.offer_table(table, "qp")
     elif not best.certified:
@@ -61,7 +62,7 @@ def _solve_whole(
     """The table and the rows' multipliers. The unknowns are (q − p) / scale, then the order's."""
     classes, count = rows.p.shape
     cells = classes * count
-    constraints = OrderConstraints(rows.p, scores.keys, order)
+    constraints = OrderConstraints(scores, order)
     origin = np.concatenate([rows.p.ravel(), constraints.origins])
     unknowns = len(origin)
 
@@ -80,7 +81,7 @@ def _solve_whole(
     curvature = np.concatenate([np.tile(rows.w, classes), np.zeros(unknowns - cells)])
     solution = clarabel.DefaultSolver(
         sparse.csc_matrix(sparse.diags_array(curvature)),
-        np.concatenate([np.zeros(cells), np.full(unknowns - cells, (order.penalty or 0) / scale)]),
+        np.concatenate([np.zeros(cells), np.full(unknowns - cells, order.penalty / scale)]),
         matrix,
         (limits - matrix @ origin) / scale,
         [clarabel.ZeroConeT(equalities.shape[0]), clarabel.NonnegativeConeT(inequalities.shape[0])],

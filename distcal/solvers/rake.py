@@ -12,29 +12,27 @@ from numpy.typing import NDArray
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.normalise import softmax
 from distcal.kernels.sums import weighted_sums
+from distcal.problem.chunks import Scores
 from distcal.progress import Observer, Progress
-from distcal.solvers.engine import Chunked, Scores
-from distcal.solvers.incumbent import Goal
-from distcal.solvers.problem import Problem
-from distcal.solvers.totals import Response, meet_totals
+from distcal.solvers.incumbent import Incumbent
+from distcal.solvers.newton import Response, meet_totals
 
 _LARGEST_STEP = 5.0
 
 
-def solve(problem: Problem, goal: Goal, observe: Observer) -> tuple[Chunked[Matrix], int]:
-    """The raked table, which misses its totals if zeros in p rule them out, and its passes."""
-    wanted, passes = problem.shares > 0, 0
+def solve(best: Incumbent, observe: Observer) -> None:
+    """Make the raked table the result. It misses its totals if zeros in p rule them out."""
+    problem, goal, wanted = best.problem, best.goal, best.problem.shares > 0
 
     def respond(logs: Vector) -> Response:
-        nonlocal passes
         response = problem.scores.sum(_response, logs, wanted).get()
-        passes += 1
-        observe(Progress("raking", passes))
+        best.sweeps += 1
+        observe(Progress("raking", best.sweeps))
         return response
 
     start, tolerance = np.zeros(len(wanted)), goal.working_tol * problem.total_weight
     logs, _ = meet_totals(respond, problem.totals, start, tolerance, _LARGEST_STEP, goal.max_iter)
-    return problem.engine.scores.view(attrgetter("p")).view(_raked, logs, wanted), passes
+    best.table = problem.engine.scores.view(attrgetter("p")).view(_raked, logs, wanted)
 
 
 def _raked(p: Matrix, logs: Vector, wanted: NDArray[np.bool_]) -> Matrix:

@@ -14,15 +14,17 @@ import numpy as np
 
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.bins import Marks
-from distcal.kernels.order import Order
+from distcal.problem.affine import AffineMap
+from distcal.problem.chunks import Rows, Scores
+from distcal.problem.distance import Distance
+from distcal.problem.engine import Engine, OpenEngine, Order
+from distcal.problem.problem import rows_of
 from distcal.progress import Observer, Progress, ignore
-from distcal.solvers.admm import Admm
-from distcal.solvers.affine import AffineMap
+from distcal.projections.orders import Strict
 from distcal.solvers.certificate import Bound, dual_bound, relative_gap
-from distcal.solvers.engine import Engine, OpenEngine, Scores
+from distcal.solvers.epochs import AdmmSolver
 from distcal.solvers.incumbent import Goal, Incumbent
-from distcal.solvers.problem import Rows, rows_of
-from distcal.solvers.sampling import Sample, standing_problem
+from distcal.solvers.sampling import Sample, sample_problem
 
 _FIRST_ROWS = 200_000
 _GROWTH = 4
@@ -30,22 +32,25 @@ _GAP_EXPONENT = -0.8  # about the fastest that the gap falls with a sample's row
 _PATIENCE, _PROGRESS = 4, 0.95  # epochs in which the gap must fall to this part of what it was
 
 
-class _Whole(NamedTuple):
+class _WholeTable(NamedTuple):
     """What the task that solves a sample must know of the table."""
 
     affine: AffineMap
     cost: float
     weight: float
     order: Order
+    distance: Distance
     goal: Goal
 
 
-def certify(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> int:
-    """Offer `best` bounds from samples that grow while that may pay. Returns the last's rows."""
+def certify(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> None:
+    """Offer `best` bounds from samples that grow while that may pay."""
     problem, engine, scores = best.problem, best.problem.engine, best.problem.scores
     # A bound that ignores the order within ties is also one for `stable`, which only adds to it.
-    order = Order("equal" if engine.order.ties == "equal" else "free")
-    whole = _Whole(problem.affine, best.cost, problem.total_weight, order, best.goal)
+    order = Strict("equal" if engine.order.ties == "equal" else "free")
+    whole = _WholeTable(
+        problem.affine, best.cost, problem.total_weight, order, problem.distance, best.goal
+    )
     most_rows = min(most_rows, problem.row_count // 2)
     rows = min(_FIRST_ROWS, most_rows)
     while True:
@@ -58,7 +63,8 @@ def certify(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> in
         best.offer_bound(engine.alone(_solve, observe, sample, rate, marks, histogram, whole).get())
         hope = best.gap * (most_rows / rows) ** _GAP_EXPONENT
         if best.certified or hope > best.goal.gap:
-            return rows
+            best.sample_rows = rows
+            return
         rows = min(_GROWTH * rows, most_rows)
 
 
@@ -81,22 +87,27 @@ def _solve(
     rate: float,
     marks: list[Marks],
     histogram: Matrix,
-    whole: _Whole,
+    whole: _WholeTable,
 ) -> Bound:
     """Sweep the sample until the whole table's bound meets the goal, or stops rising."""
     sums = rows_of(sample.scores, whole.affine).sums / len(marks)
     bins = np.split(histogram, np.cumsum([2 * len(own.keys) + 1 for own in marks]))
     columns = [
-        _Column(open_engine(_points(sample.scores, j, marks[j], bins[j]), whole.order), sums, share)
+        _Column(
+            open_engine(_points(sample.scores, j, marks[j], bins[j]), whole.order),
+            whole.distance,
+            sums,
+            share,
+        )
         for j, share in enumerate(whole.affine.shares)
     ]
 
     def bound_at(u: Vector) -> Bound:
         return reduce(add, (column.bound(u) for column in columns))
 
-    standing = sample.scores._replace(weight=sample.standing_weights(rate))
-    problem = standing_problem(open_engine, standing, whole.order, whole.affine)
-    admm = Admm(Incumbent(problem, whole.goal), ignore)
+    weighted = sample.scores._replace(weight=sample.design_weights(rate))
+    problem = sample_problem(open_engine, weighted, whole.order, whole.distance, whole.affine)
+    admm = AdmmSolver(Incumbent(problem, whole.goal), ignore)
     bound = bound_at(np.zeros_like(sums))
     gaps = [relative_gap(whole.cost, bound.value, whole.weight)]
     while gaps[-1] > whole.goal.gap and admm.best.sweeps_left:
@@ -122,15 +133,18 @@ def _points(sampled: Scores, j: int, marks: Marks, bins: Matrix) -> Scores:
 class _Column:
     """One class's term of the bound, which separates by class."""
 
-    def __init__(self, engine: Engine, sums: Vector, share: float) -> None:
+    def __init__(self, engine: Engine, distance: Distance, sums: Vector, share: float) -> None:
+        self._distance = distance
         self._points, self._shares = engine.scores, np.array([share])
         self._rows = self._points.map(_as_rows, sums)
         weights = self._rows.view(attrgetter("w"))
-        self._isotonic, self._weight = engine.isotonic(weights), weights.sum(np.sum).get()
+        self._isotonic, self._weight = engine.column_step(weights), weights.sum(np.sum).get()
 
     def bound(self, u: Vector) -> Bound:
         padded = self._points.map(_padded, u)
-        return dual_bound(self._rows, padded, self._isotonic, self._shares, self._weight)
+        return dual_bound(
+            self._rows, padded, self._isotonic, self._distance, self._shares, self._weight
+        )[0]
 
 
 def _padded(points: Scores, of_sampled_rows: Vector) -> Vector:

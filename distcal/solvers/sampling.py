@@ -1,26 +1,30 @@
-"""A sample of a table: random rows by weight, and every class's most extreme rows."""
+"""Samples of a table: random rows by weight, extreme rows, and the rows that cuts bind most."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from distcal.kernels import boxes
 from distcal.kernels.arrays import Integers, Vector
-from distcal.kernels.order import Order
+from distcal.kernels.bands import Bands, Cuts
+from distcal.kernels.hashing import group_identical
 from distcal.kernels.sums import weighted_sums
-from distcal.solvers.affine import AffineMap
-from distcal.solvers.engine import OpenEngine, Scores
-from distcal.solvers.problem import Problem
+from distcal.problem.affine import AffineMap
+from distcal.problem.chunks import Rows, Scores
+from distcal.problem.distance import Distance
+from distcal.problem.engine import OpenEngine, Order
+from distcal.problem.problem import Problem
 
 _EXTREMES = 200  # at each end of each class: they set the slope, and carry the largest multipliers
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Mergeable, so that the extremes are the whole table's."""
+    """Random rows and each class's extremes. Samples add, and keep the whole table's extremes."""
 
     scores: Scores
-    """With each row's own weight."""
+    """The rows, each with its own weight."""
     chunk: Integers
     row: Integers
     drawn: NDArray[np.bool_]
@@ -29,8 +33,8 @@ class Sample:
     @classmethod
     def draw(cls, scores: Scores, chunk: int, rate: float, seed: list[int]) -> "Sample":
         """Each row is drawn with a chance of `rate` times its weight."""
-        luck = np.random.default_rng([*seed, chunk]).random(len(scores.weight))
-        drawn = luck < rate * scores.weight
+        uniform = np.random.default_rng([*seed, chunk]).random(len(scores.weight))
+        drawn = uniform < rate * scores.weight
         rows = np.flatnonzero(drawn | _extreme(scores))
         return cls(scores.select(rows), np.full(len(rows), chunk), rows, drawn[rows])
 
@@ -42,20 +46,20 @@ class Sample:
         kept = np.flatnonzero(drawn | _extreme(scores))
         return Sample(scores.select(kept), chunk[kept], row[kept], drawn[kept])
 
-    def standing_weights(self, rate: float) -> Vector:
+    def design_weights(self, rate: float) -> Vector:
         """The weight that each row stands for. An extreme row stands for itself alone."""
         own = self.scores.weight
         return np.where(_extreme(self.scores), own, np.maximum(own, 1 / rate))
 
 
-def standing_problem(
-    open_engine: OpenEngine, standing: Scores, order: Order, affine: AffineMap
+def sample_problem(
+    open_engine: OpenEngine, weighted: Scores, order: Order, distance: Distance, affine: AffineMap
 ) -> Problem:
     """A sample's own problem, given the weights that its rows stand for and the table's map."""
     # With totals moved by this much, the sample's affine table is the whole table's.
-    error = weighted_sums(standing.p, standing.weight) / standing.weight.sum() - affine.means
+    error = weighted_sums(weighted.p, weighted.weight) / weighted.weight.sum() - affine.means
     shares = np.maximum(affine.shares + affine.slope * error, 0.0)
-    problem = Problem(open_engine(standing, order), shares)
+    problem = Problem(open_engine(weighted, order), distance, shares)
     problem.keep_rows()
     return problem
 
@@ -72,3 +76,42 @@ def _extreme(scores: Scores) -> NDArray[np.bool_]:
             beyond = np.flatnonzero(column <= limit if sign == 1 else column >= limit)
             extreme[beyond[np.argsort(sign * column[beyond], kind="stable")[:_EXTREMES]]] = True
     return extreme
+
+
+@dataclass(frozen=True)
+class TightRows:
+    """The rows with the least margin under some cuts, one for each combination of bands."""
+
+    scores: Scores
+    """The rows, with bands as keys."""
+    ids: Integers
+    margins: Vector
+    most: int
+
+    @classmethod
+    def of(cls, rows: Rows, bands: Bands, chunk: int, cuts: Cuts, most: int) -> "TightRows":
+        margins, wanted = boxes.margins(bands, cuts, rows.sums), 2 * most
+        while True:
+            few = np.arange(len(margins))
+            if wanted < len(margins):
+                few = np.sort(np.argpartition(margins, wanted)[:wanted])
+            scores = Scores(rows.p.take(few, 1), bands.take(few, 1).astype(float), rows.w[few])
+            found = cls(scores, row_ids(chunk, few), margins[few], most)._thinned()
+            if len(found.ids) == most or wanted >= len(margins):
+                return found
+            wanted *= 8
+
+    def __add__(self, other: "TightRows") -> "TightRows":
+        scores = Scores.concatenate([self.scores, other.scores])
+        ids, margins = np.append(self.ids, other.ids), np.append(self.margins, other.margins)
+        return TightRows(scores, ids, margins, self.most)._thinned()
+
+    def _thinned(self) -> "TightRows":
+        order = np.argsort(self.margins, kind="stable")
+        firsts = group_identical(self.scores.keys.take(order, axis=1))[0]
+        kept = order[np.sort(firsts)[: self.most]]
+        return TightRows(self.scores.select(kept), self.ids[kept], self.margins[kept], self.most)
+
+
+def row_ids(chunk: int | Integers, row: Integers) -> Integers:
+    return (np.asarray(chunk, np.int64) << 32) + row

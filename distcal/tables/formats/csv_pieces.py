@@ -13,16 +13,16 @@ import pyarrow.csv
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers
-from distcal.storage import Location
-from distcal.tables import caps
+from distcal.storage.paths import Location
+from distcal.tables.formats import caps
 from distcal.tables.formats.csv_records import Records, find_records, without_blanks
+from distcal.tables.formats.numerals import Mark
+from distcal.tables.formats.tags import tagged
 from distcal.tables.formats.text_file import UTF8, undecodable
-from distcal.tables.numerals import Mark
-from distcal.tables.tags import tagged
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     schema: pa.Schema
     separator: str
     fields: int
@@ -31,7 +31,7 @@ class Layout:
     @classmethod
     def of(
         cls, names: Sequence[str], marks: Sequence[Mark | None], separator: str, fields: int
-    ) -> "Layout":
+    ) -> "CsvLayout":
         columns = zip(names, marks, strict=True)
         schema = pa.schema([tagged(pa.field(n, pa.string()), decimal=mark) for n, mark in columns])
         return cls(schema, separator, fields)
@@ -40,7 +40,7 @@ class Layout:
 @dataclass(frozen=True)
 class CsvPiece:
     path: Location
-    layout: Layout
+    layout: CsvLayout
     start: int
     stop: int
     rows: int
@@ -79,7 +79,7 @@ def write_rows(rows: Iterable[Sequence[str]], file: IO[bytes], separator: str) -
 class Splitter:
     """One pass over UTF-8 rows, which finds the pieces and refuses what a task could not read."""
 
-    def __init__(self, name: str, layout: Layout, block_bytes: int = 1 << 22) -> None:
+    def __init__(self, name: str, layout: CsvLayout, block_bytes: int = 1 << 22) -> None:
         self._name, self._layout, self._block_bytes = name, layout, block_bytes
         self._rows = 0
         self.blank_rows = 0

@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.storage import Location
+from distcal.storage.paths import Location
 from distcal.tables.formats import header
-from distcal.tables.formats.csv_pieces import CsvPiece, Layout, Splitter, write_rows
-from distcal.tables.formats.spool import Spooled
+from distcal.tables.formats.csv_pieces import CsvLayout, CsvPiece, Splitter, write_rows
+from distcal.tables.formats.source import Spooled
+from distcal.tables.formats.tags import tagged
 from distcal.tables.formats.text_file import UTF8, TextFile
-from distcal.tables.tags import tagged
 
 _BLOCK_BYTES = 1 << 22
 _GZIP_RATIO = 3  # about what digits shrink by
@@ -72,7 +72,7 @@ class CsvSource:
         header.refuse_total_row(self.name, splitter.last_row, self._sample)
         return pieces
 
-    def _laid_out(self, names: list[str], options: Options) -> Layout:
+    def _laid_out(self, names: list[str], options: Options) -> CsvLayout:
         """A separator may end every row, or the header, or both."""
         sample, separator = self._sample, self._file.separator
         width = header.extent(names)
@@ -82,7 +82,7 @@ class CsvSource:
             fields = len(names)
         names = header.column_names(names[:width])
         marks = header.decimal_marks(names, sample, options, self._file.default_mark)
-        return Layout.of(names, marks, separator, fields)
+        return CsvLayout.of(names, marks, separator, fields)
 
     def _convert(self, copy: IO[bytes]) -> None:
         """The rows as UTF-8, unzipped and without the space after each separator."""

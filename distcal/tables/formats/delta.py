@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from distcal.errors import InputError
-from distcal.storage import Location, entries, for_each
+from distcal.storage.paths import Location, entries, for_each
 from distcal.tables.formats.listing import DELTA_LOG, Listed
 
 _LOGS = {

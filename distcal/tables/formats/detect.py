@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 from distcal.errors import InputError
-from distcal.storage import Location
+from distcal.storage.paths import Location
 
 Format = Literal["Parquet", "xlsx", "Stata", "SPSS", "text"]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.tables.names import folded, is_plain_total, without_prefix
-from distcal.tables.numerals import Mark, first_mark, is_numeral
+from distcal.tables.formats.names import folded, is_plain_total, without_prefix
+from distcal.tables.formats.numerals import Mark, first_mark, is_numeral
 
 Row = Sequence[str]
 Recognise = Callable[[Row], bool]

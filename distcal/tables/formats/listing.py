@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distcal.errors import InputError
-from distcal.storage import Location
-from distcal.urls import Url
+from distcal.storage.paths import Location
+from distcal.storage.urls import Url
 
 DELTA_LOG = "_delta_log"
 _LOGS = (DELTA_LOG, "_sidecars", ".hoodie")  # These say which rows a table has.

@@ -2,13 +2,13 @@
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.storage import PathName, locate, shown
+from distcal.storage.paths import PathName, locate, shown
 from distcal.tables.formats.csv_source import CsvSource
 from distcal.tables.formats.detect import format_of, permitted
 from distcal.tables.formats.parquet_source import ParquetSource
 from distcal.tables.formats.sheet_source import SheetSource
+from distcal.tables.formats.source import Source
 from distcal.tables.formats.stat_source import StatSource
-from distcal.tables.source import Source
 
 
 def open_table(given: PathName, options: Options) -> Source:

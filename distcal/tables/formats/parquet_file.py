@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distcal.errors import InputError
-from distcal.storage import Location
+from distcal.storage.paths import Location
 
 SUMMARY_NAME = "_summary.json"
 

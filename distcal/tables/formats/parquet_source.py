@@ -9,15 +9,15 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distcal.engines.sizing import even_spans
 from distcal.errors import InputError
-from distcal.storage import Location, for_each
+from distcal.execution.sizing import even_spans
+from distcal.storage.paths import Location, for_each
+from distcal.storage.urls import Url
 from distcal.tables.formats import delta
 from distcal.tables.formats.listing import Listed, list_files
 from distcal.tables.formats.parquet_file import SUMMARY_NAME, is_output_part, opened_parquet
-from distcal.tables.tags import SPARK_SCHEMA, without
-from distcal.tables.text import is_text
-from distcal.urls import Url
+from distcal.tables.formats.tags import SPARK_SCHEMA, without
+from distcal.tables.formats.text import is_text
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -98,14 +98,14 @@ class ParquetSource:
 
     def split(self, most_rows: int, spool: Callable[[], Location]) -> list[ParquetPiece]:
         pieces: list[list[_Span]] = []
-        room = 0
+        rows_left = 0
         for group in self._groups:
             for start, length in even_spans(group.length, most_rows):
-                if length > room:
+                if length > rows_left:
                     pieces.append([])
-                    room = most_rows
+                    rows_left = most_rows
                 pieces[-1].append(group._replace(start=start, length=length))
-                room -= length
+                rows_left -= length
         return [ParquetPiece(tuple(spans), self.schema) for spans in pieces]
 
 

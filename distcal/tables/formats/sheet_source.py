@@ -6,15 +6,15 @@ from typing import IO
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.storage import Location
+from distcal.storage.paths import Location
 from distcal.tables.formats import header
-from distcal.tables.formats.csv_pieces import CsvPiece, Layout, Splitter, write_rows
-from distcal.tables.formats.spool import Spooled
+from distcal.tables.formats.csv_pieces import CsvLayout, CsvPiece, Splitter, write_rows
+from distcal.tables.formats.names import folded, listed
+from distcal.tables.formats.numerals import is_doubtful, is_numeral
+from distcal.tables.formats.source import Spooled
+from distcal.tables.formats.tags import tag, tagged
 from distcal.tables.formats.text_file import Record
 from distcal.tables.formats.workbook import Typed, Workbook, open_workbook
-from distcal.tables.names import folded, listed
-from distcal.tables.numerals import is_doubtful, is_numeral
-from distcal.tables.tags import tag, tagged
 
 
 class SheetSource:
@@ -38,7 +38,7 @@ class SheetSource:
         marks = header.decimal_marks(
             names, list(map(_as_evidence, self._sample)), options, "unknown"
         )
-        self._layout = Layout.of(names, marks, ",", len(names))
+        self._layout = CsvLayout.of(names, marks, ",", len(names))
         self.schema = tagged(self._layout.schema, notes=notes + header.title_note(name, rows[:at]))
         self._copy = Spooled(".csv", self._convert)
         self.stored_bytes = 2 * path.stat().st_size

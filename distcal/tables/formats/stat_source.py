@@ -12,11 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distcal.errors import InputError
-from distcal.storage import Location
+from distcal.storage.paths import Location
 from distcal.tables.formats.parquet_source import ParquetSource
-from distcal.tables.formats.spool import Spooled
-from distcal.tables.source import Piece
-from distcal.tables.tags import tagged
+from distcal.tables.formats.source import Piece, Spooled
+from distcal.tables.formats.tags import tagged
 
 Program = Literal["Stata", "SPSS"]
 

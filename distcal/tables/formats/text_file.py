@@ -13,10 +13,10 @@ from typing import IO, NamedTuple, cast
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.storage import Location
-from distcal.tables import caps
+from distcal.storage.paths import Location
+from distcal.tables.formats import caps
 from distcal.tables.formats.header import SEARCHED_ROWS, Recognise, filled, find_header
-from distcal.tables.numerals import Mark
+from distcal.tables.formats.numerals import Mark
 
 UTF8 = "utf-8-sig"
 _WESTERN = "cp1252"

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from distcal.errors import InputError
-from distcal.storage import Location
-from distcal.tables import caps
+from distcal.storage.paths import Location
+from distcal.tables.formats import caps
 from distcal.tables.formats.text_file import Record
 
 # XML's errors are SyntaxErrors, whichever parser raises them.

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from distcal.errors import InputError, ResourceError
-from distcal.storage import Location, entries, for_each, inherit_access, move, write_bytes
+from distcal.storage.folders import locked, require_writable, temporary_folder, within
+from distcal.storage.paths import Location, entries, for_each, inherit_access, move, write_bytes
 from distcal.tables.formats.listing import list_files
 from distcal.tables.formats.parquet_file import SUMMARY_NAME, is_output_part
-from distcal.tables.output import reach
-from distcal.tables.output.folders import locked, require_writable, temporary_folder, within
+from distcal.tables.output.reach import SharedFolder
 
 _LITTER = ("_SUCCESS", ".*.crc", ".DS_Store")  # that other programs leave in a folder
 # Any of these would be a folder of Parquet, under a name that promises something else.
@@ -51,13 +51,10 @@ class Destination:
             self._require_summary_free(inputs)
 
     @contextmanager
-    def staging(self, job: Location | None = None) -> Iterator[Location]:
-        """A hidden folder beside the output, which every worker is shown to reach."""
-        with (
-            temporary_folder(self.output.parent, f".{self.output.name[:100]}", job) as folder,
-            reach.needing(reach.OUTPUT, folder, shown=self.output),
-        ):
-            yield folder
+    def staging(self, job: Location | None = None) -> Iterator[SharedFolder]:
+        """A hidden folder beside the output. `job` is the checkpoint."""
+        with temporary_folder(self.output.parent, f".{self.output.name[:100]}", job) as folder:
+            yield SharedFolder(folder, f"the output {self.output}")
 
     def part_names(self, staged: Location) -> list[str] | None:
         """For the summary, from which a later --overwrite learns what it may delete."""

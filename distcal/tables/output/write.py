@@ -10,17 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distcal.engines.partitions import Partitions
 from distcal.errors import InputError
+from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Matrix
-from distcal.solvers.affine import AffineMap
-from distcal.storage import Location, written_whole
-from distcal.tables import text
-from distcal.tables.check import Checked
-from distcal.tables.columns import Columns
+from distcal.problem.affine import AffineMap
+from distcal.storage.paths import Location, written_whole
+from distcal.tables.formats import text
+from distcal.tables.formats.source import Piece, Source, Table, read_piece
+from distcal.tables.formats.tags import for_output, tag
 from distcal.tables.output.destination import Kind
-from distcal.tables.source import Piece, Table, read_piece
-from distcal.tables.tags import for_output, tag
+from distcal.tables.validation.check import Checked
+from distcal.tables.validation.columns import Columns, require_results_absent
 
 FORMAT_VERSION = 1
 FORMAT_KEY = b"distcal.format_version"
@@ -93,6 +93,12 @@ class Writer:
         encoding = _Encoding(numbers, types, style.decimal, _metadata(affine), self._few_rows)
         rows = rows.view(with_results, q, columns.results)
         return rows.view(_write_parquet, encoding, q.like(self._parts))
+
+
+def require_writable_as(kind: Kind, source: Source, columns: Columns) -> None:
+    require_results_absent(source.name, source.schema.names, columns)
+    if kind == "csv":
+        text.require_csv_can_hold(source.schema)
 
 
 def with_results(table: pa.Table, q: Matrix, names: Sequence[str]) -> pa.Table:

@@ -1,0 +1,128 @@
+"""`calibrate`, for a table that the caller already holds."""
+
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+from dask.base import is_dask_collection
+from dask.system import CPU_COUNT
+from distributed import Client, default_client
+
+from distcal.errors import CalibrationWarning, InputError
+from distcal.execution.dask_runner import DaskRunner
+from distcal.execution.runner import InlineRunner
+from distcal.execution.sizing import limits_for
+from distcal.options import Options
+from distcal.pipeline.containers import (
+    NAME,
+    WEIGHTS,
+    ArrayContainer,
+    ArrowContainer,
+    Container,
+    PandasContainer,
+)
+from distcal.pipeline.stages import run_stages
+from distcal.pipeline.summary import Summary
+from distcal.progress import Observer, ignore
+from distcal.tables.targets.given import as_targets
+from distcal.tables.validation.columns import match_columns, require_results_absent
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Result(Summary):
+    """The summary's fields, and the calibrated probabilities as the kind of table that came in."""
+
+    q: Any = field(repr=False)
+    """The probabilities alone: an array shaped like `P`, or a table of the `q_` columns."""
+    table: Any = field(repr=False)
+    """Every input column and the `q_` columns. None for an array."""
+
+
+def calibrate(
+    P: Any,
+    totals: Any,
+    weights: Any = None,
+    *,
+    client: Client | None = None,
+    progress: Observer = ignore,
+    **options: Any,
+) -> Result:
+    """Move `P` as little as possible to meet `totals`, keeping the order within every class.
+
+    Args:
+        P: An array of rows × classes, or a pandas, Arrow or Dask table in which class x is the
+            column `p_x` or `x`. It is never changed.
+        totals: Counts, shares or percentages. For an array, a sequence in column order. For a
+            table, a mapping or Series by class, a `class,total` table, or the path of one. With
+            `by`, such a table has those columns too, and a mapping has one for each stratum.
+        weights: A value for each row, or the name of a column.
+        client: The Dask cluster to work on. Without one, a Dask table uses the default client if
+            there is one, and anything else is solved in this process.
+        progress: Called with each `Progress` event.
+        **options: The fields of `Options`, such as `ties`, `solver` and `gap`.
+
+    Returns:
+        The result whatever its status, with a `CalibrationWarning` unless that is `converged`.
+
+    Raises:
+        InputError: The input is bad. The message gives the cause and the remedy.
+
+    >>> result = calibrate([[0.9, 0.1], [0.6, 0.4], [0.3, 0.7]], [1.5, 1.5])
+    >>> result.status, result.q.round(6).tolist()
+    ('converged', [[0.8, 0.2], [0.5, 0.5], [0.2, 0.8]])
+    """
+    settings = Options.from_keywords(options)
+    if weights is not None and settings.weight is not None:
+        raise InputError("Give `weights` or `weight`, not both.")
+    if isinstance(weights, str):
+        settings, weights = replace(settings, weight=weights), None
+    container = _container(P, settings)
+    is_array = isinstance(container, ArrayContainer)
+    if is_array and settings.by:
+        raise InputError("`by` names columns, so give `P` as a table that has them.")
+    if is_array:
+        settings = replace(settings, columns=container.names)
+    labels = settings.columns and [c.removeprefix(settings.input_prefix) for c in settings.columns]
+    targets = as_targets(totals, settings, labels, container.names)
+    columns = match_columns(NAME, container.names, targets, settings)
+    require_results_absent(NAME, [] if is_array else container.names, columns)
+    if weights is not None:
+        columns = replace(columns, weight=WEIGHTS)
+
+    if client is None and is_dask_collection(P):
+        client = _default_client()
+    runner = InlineRunner(CPU_COUNT) if client is None else DaskRunner(client)
+    limits = limits_for(settings, len(columns.scores), 8 * len(columns.inputs), runner.resources)
+    table = container.open(runner, columns, weights, limits)
+    job, q, summary = run_stages(table, columns, targets, settings, progress)
+    if not summary.converged:
+        warnings.warn(f"{summary.status}: {summary.warnings[-1]}", CalibrationWarning, stacklevel=2)
+    alone, joined = container.results(job.in_place(q, len(columns.results)), columns)
+    return Result(**summary.to_dict(), q=alone, table=joined)
+
+
+def _container(table: Any, options: Options) -> Container:
+    if isinstance(table, pd.DataFrame):
+        return PandasContainer(table)
+    if isinstance(table, pa.Table | pa.RecordBatch):
+        return ArrowContainer(table)
+    if not is_dask_collection(table):
+        return ArrayContainer(table, options.columns)
+    if not hasattr(table, "columns"):
+        raise InputError(
+            f"`P` is a Dask {type(table).__name__}. Give a Dask DataFrame, such as "
+            "dask.dataframe.from_dask_array(P, columns=...) makes."
+        )
+    from distcal.pipeline.dask_container import DaskContainer
+
+    return DaskContainer(table)
+
+
+def _default_client() -> Client | None:
+    try:
+        client: Client = default_client()
+    except ValueError:
+        return None
+    return client

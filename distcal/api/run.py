@@ -1,0 +1,188 @@
+"""`run`, from file to file, and `plan`, its dry run."""
+
+import os
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from distcal.api.verify import written_job
+from distcal.errors import InputError
+from distcal.pipeline.job import Job
+from distcal.pipeline.planning import Plan, make_plan
+from distcal.pipeline.reporting import Reporter
+from distcal.pipeline.request import JobRequest
+from distcal.pipeline.reuse import finished_summary, is_report_of, job_digest, job_key, report_mark
+from distcal.pipeline.stages import run_stages
+from distcal.pipeline.summary import Summary
+from distcal.progress import Observer, ignore
+from distcal.storage.checkpoint import open_checkpoint, require_same_job, require_usable
+from distcal.storage.folders import within
+from distcal.storage.journals import Store
+from distcal.storage.paths import Location, PathName, locate, locate_if_given, shown, storage_errors
+from distcal.storage.single_file import SingleFile, side_file
+from distcal.tables.output.destination import Destination
+from distcal.tables.output.write import Writer, require_writable_as
+
+_RESUMING = (
+    "With a higher --max-iter, the job goes on from its checkpoint. Any other change needs a new "
+    "--checkpoint folder."
+)
+
+
+@storage_errors()
+def run(
+    input: PathName,
+    targets: Any,
+    output: PathName,
+    *,
+    summary: PathName | None = None,
+    report: PathName | None = None,
+    label: str | None = None,
+    overwrite: bool = False,
+    reuse: bool = False,
+    keep_unconverged: bool = False,
+    checkpoint: PathName | None = None,
+    checkpoint_every: float = Store.seconds_between_saves,
+    progress: Observer = ignore,
+    **options: Any,
+) -> Summary:
+    """Calibrate a table in a file or a folder, as `distcal run` does.
+
+    `targets` is a file, or totals as `calibrate` takes them. Any path may be an fsspec URL.
+    `options` are the fields of `Options` and of `Cluster`, and `scratch`. Unless the status is
+    `converged`, or `keep_unconverged` is set, only the summary is written. With `reuse`, an output
+    that the same job has already made is left as it is, and its summary is returned. `label`
+    names the column of true classes, for the `report`.
+    """
+    began, request = time.perf_counter(), JobRequest.with_targets(input, targets, options)
+    files = _Files(request, targets, output, summary, report, label, overwrite, checkpoint)
+    identity, destination, saved = job_digest(request), files.destination, files.checkpoint
+    stored = finished_summary(identity, destination) if reuse else None
+    stored = stored if stored and (stored.converged or keep_unconverged) else None
+    page, reporter = files.report_to_write(stored), Reporter(progress, label if report else None)
+    if stored is not None:
+        destination.renew_outer_summary(stored.to_json(), files.inputs)
+        if page is not None:
+            with written_job(output, targets, options, progress) as (job, q):
+                page.write(reporter.page(job, q, stored).encode() + report_mark(stored, label))
+        note = f"Reused {shown(output)}, which was made from the same input and options."
+        return replace(
+            stored, output=shown(output), warnings=[note, *stored.warnings, *files.notes]
+        )
+
+    files.require_free()
+    columns, asked = request.columns, (request.columns, request.targets, request.options)
+    with (
+        destination.staging(saved) as staging,
+        request.opened(len(columns.classes), reporter, staging, saved) as (table, scratch),
+    ):
+
+        def admit(job: Job) -> Store:
+            files.admit(job, reporter)
+            lasting = open_checkpoint(saved, job.identity) if saved else None
+            return Store(scratch / "state", lasting, checkpoint_every)
+
+        writer = Writer(staging.folder, destination.kind, columns, request.source.from_text)
+        job, q, result = run_stages(table, *asked, reporter, admit, writer)
+        result.warnings.extend([_RESUMING] if saved and result.status == "iteration_limit" else [])
+        staged = writer.finish(job.table) if result.converged or keep_unconverged else None
+        result = replace(result, seconds=time.perf_counter() - began)
+        if staged is None:
+            destination.record_attempt(partial(_attempt, result, destination.output))
+        else:
+            parts, key = destination.part_names(staged), job_key(identity, staged)
+            result = replace(result, output=shown(output), output_parts=parts, job_key=key)
+            destination.publish(staged, result.to_json())
+        if page is not None:  # last, so that its failure cannot lose the result
+            page.write(reporter.page(job, q, result).encode() + report_mark(result, label))
+        return replace(result, warnings=result.warnings + files.notes)
+
+
+@storage_errors()
+def plan(
+    input: PathName,
+    targets: Any,
+    output: PathName,
+    *,
+    summary: PathName | None = None,
+    report: PathName | None = None,
+    label: str | None = None,
+    overwrite: bool = False,
+    reuse: bool = False,
+    checkpoint: PathName | None = None,
+    progress: Observer = ignore,
+    **options: Any,
+) -> Plan:
+    """Make the checks that `run` makes before solving, and say what it would do."""
+    request, notes = JobRequest.with_targets(input, targets, options), []
+    files = _Files(request, targets, output, summary, report, label, overwrite, checkpoint)
+    stored = finished_summary(job_digest(request), files.destination) if reuse else None
+    files.report_to_write(stored if stored and stored.converged else None)
+    if stored and stored.converged:
+        files.destination = replace(files.destination, overwrite=True)
+        notes.append(f"{shown(output)} would be reused, so none of this would run.")
+    files.require_free()
+    with (
+        files.destination.staging() if request.cluster.is_joined else nullcontext() as staging,
+        request.job(progress, staging, files.checkpoint) as job,
+    ):
+        found = files.admit(job, Reporter(progress, label if report else None))
+    return replace(found, warnings=notes + found.warnings + files.notes)
+
+
+class _Files:
+    """What a run reads and writes, with the checks that `run` and `plan` share."""
+
+    def __init__(self, request: JobRequest, targets: Any, *named: Any) -> None:
+        output, summary, self._report, self._label, overwrite, checkpoint = named
+        self._request, self.checkpoint = request, locate_if_given(checkpoint)
+        self.destination = Destination(locate(output), locate_if_given(summary), overwrite)
+        self.inputs = [
+            request.path,
+            *[locate(t) for t in [targets] if isinstance(t, str | os.PathLike)],
+        ]
+        # A note and not an error, since a job file may share its label with `fit`.
+        idle = (
+            f"--label {self._label} was not used: only a report reads it. Add --report FILE.html."
+        )
+        self.notes = [idle] if self._label is not None and self._report is None else []
+
+    def report_to_write(self, reused: Summary | None) -> SingleFile | None:
+        report, destination = self._report, self.destination
+        if report is None or (reused and is_report_of(reused, self._label, locate(report))):
+            return None
+        if within(locate(report), destination.output):
+            raise InputError(
+                f"--report {shown(report)} lies in the output. Choose a path outside it."
+            )
+        others = [*self.inputs, destination.summary]
+        return side_file(report, "--report", ".html", destination.overwrite, others)
+
+    def require_free(self) -> None:
+        request, output = self._request, self.destination.output
+        self.destination.require_free(self.inputs)
+        require_writable_as(self.destination.kind, request.source, request.columns)
+        for flag, folder in ("--checkpoint", self.checkpoint), ("--scratch", request.scratch):
+            if folder and (within(folder, request.path) or within(folder, output)):
+                raise InputError(
+                    f"{flag} {folder} lies in the input or the output. Choose another."
+                )
+        if self.checkpoint is not None:
+            require_usable(self.checkpoint)
+
+    def admit(self, job: Job, reporter: Reporter) -> Plan:
+        """The checks that need the rows, and come before solving."""
+        if self.checkpoint is not None:
+            require_same_job(self.checkpoint, job.identity)
+        reporter.check(job)
+        return make_plan(job, self._request, self.destination)
+
+
+def _attempt(result: Summary, output: Location, place: Location) -> str:
+    if output.exists():
+        result.warnings.append(
+            f"{output} is still an earlier run's. The summary of this attempt is {place}."
+        )
+    return result.to_json()

@@ -1,0 +1,124 @@
+"""The engine for a table that is one chunk, so that every column is at hand."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from distcal.execution.partitions import Partitions
+from distcal.execution.runner import InlineRunner, Ref, Runner
+from distcal.kernels import threads
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.chains import Chain, chain_of
+from distcal.kernels.disorder import Disorder, measure
+from distcal.kernels.hinge import pull_taut
+from distcal.kernels.isotonic import fit_chain, fit_ties
+from distcal.kernels.slack import fit_raised, lower, running_fall
+from distcal.options import Ties
+from distcal.problem.chunks import Chunked, Scores
+from distcal.problem.engine import Engine, Order, Projection
+from distcal.progress import Observer
+
+T = TypeVar("T")
+
+
+class WholeEngine(Engine):
+    def __init__(self, scores: Partitions[Scores], order: Order) -> None:
+        if len(scores) != 1:
+            raise ValueError(f"WholeEngine takes one chunk, not {len(scores)}")
+        super().__init__(scores, order)
+        self._runner = scores.runner
+
+    def isotonic(self, mass: Chunked[Vector]) -> Projection:
+        return self._projection(mass, fit_chain)
+
+    def within_ties(self, mass: Chunked[Vector]) -> Projection:
+        return self._projection(mass, fit_ties)
+
+    def with_slack(self, mass: Chunked[Vector], slack: float, floored: bool) -> Projection:
+        rises = self._chains.map(_rises, slack)
+        return self._projection(mass, partial(_fit_falling, floored), rises)
+
+    def hinged(self, mass: Chunked[Vector], penalty: float) -> Projection:
+        return self._projection(mass, partial(_fit_hinged, penalty))
+
+    def falling_as(self, values: Chunked[Matrix], mass: Chunked[Vector]) -> Projection:
+        rises = values.map(_running_falls, self._chains)
+        return self._projection(mass, partial(_fit_falling, True), rises)
+
+    def disorder(self, values: Chunked[Matrix], slack: float = 0.0) -> Disorder:
+        return values.sum(_disorder, self._chains, slack).get()
+
+    def alone(self, function: Callable[..., T], observe: Observer, *args: Any) -> Ref[T]:
+        return run_alone(self._runner, function, observe, *args)
+
+    def _projection(
+        self, mass: Chunked[Vector], fit: Callable[..., object], *more: Chunked[list[Vector]]
+    ) -> Projection:
+        masses = mass.map(_ranked, self._chains)
+        return lambda values: values.map(_fit, fit, self._chains, masses, *more)
+
+    @cached_property
+    def _chains(self) -> Chunked[list[Chain]]:
+        return self.scores.map(_chains, self.order.ties)
+
+
+def open_engine(scores: Scores, order: Order) -> WholeEngine:
+    return WholeEngine(Partitions(InlineRunner(), [scores]), order)
+
+
+def run_alone(runner: Runner, function: Callable[..., T], observe: Observer, *args: Any) -> Ref[T]:
+    """Implements `Engine.alone`."""
+    with runner.relay(observe) as relayed:
+        result = runner.call(solve_alone, runner.resources.threads, function, relayed, *args)
+        result.wait()
+    return result
+
+
+def solve_alone(count: int, function: Callable[..., T], observe: Observer, *args: Any) -> T:
+    with threads.using(count):
+        return function(open_engine, observe, *args)
+
+
+def _chains(scores: Scores, ties: Ties) -> list[Chain]:
+    return [chain_of(column, ties) for column in scores.keys]
+
+
+def _ranked(mass: Vector, chains: list[Chain]) -> list[Vector]:
+    return [mass.take(chain.order) for chain in chains]
+
+
+def _rises(chains: list[Chain], step: float) -> list[Vector]:
+    return [step * chain.ranks() for chain in chains]
+
+
+def _running_falls(values: Matrix, chains: list[Chain]) -> list[Vector]:
+    return list(map(running_fall, values, chains))
+
+
+def _fit(values: Matrix, fit: Callable[..., object], *by_class: list[Any]) -> Matrix:
+    out = np.empty_like(values)
+
+    def fit_classes(classes: slice) -> None:
+        for j in range(classes.start, classes.stop):
+            fit(values[j], *(items[j] for items in by_class), out[j])
+
+    threads.spread(fit_classes, len(out), out.size)
+    return out
+
+
+def _fit_falling(
+    floored: bool, values: Vector, chain: Chain, mass: Vector, rise: Vector, out: Vector
+) -> None:
+    fit_raised(values, chain, mass, rise, floored, out)
+    lower(out, chain, rise, None, out)
+
+
+def _fit_hinged(penalty: float, values: Vector, chain: Chain, mass: Vector, out: Vector) -> None:
+    out[chain.order] = pull_taut(mass * values[chain.order], mass, penalty).expanded()
+
+
+def _disorder(values: Matrix, chains: list[Chain], slack: float) -> Disorder:
+    pairs = zip(values, chains, strict=True)
+    return sum((measure(column, chain, slack) for column, chain in pairs), Disorder())

@@ -1,0 +1,89 @@
+"""A job: a checked table, with the totals for each of its strata."""
+
+import hashlib
+import math
+from dataclasses import asdict, dataclass
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distcal.execution.grouping import Grouping, ShuffledGrouping
+from distcal.execution.placement import Setting
+from distcal.execution.strata import Strata
+from distcal.kernels.arrays import Matrix, Positions
+from distcal.options import Options
+from distcal.problem.chunks import Scores
+from distcal.progress import Observer, Progress
+from distcal.tables.formats.source import Table
+from distcal.tables.targets.reconcile import reconcile
+from distcal.tables.targets.targets import Targets
+from distcal.tables.validation.check import Checked, check
+from distcal.tables.validation.columns import Columns
+
+
+@dataclass(frozen=True)
+class Job(Checked):
+    columns: Columns
+    targets: Targets
+    options: Options
+    strata: Strata
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self.options, self.table.limits)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that a solver's saved state depends on."""
+        limits, options = self.table.limits, asdict(self.options)
+        partitioning = [*self.table.sizes, limits.partition_rows, limits.one_task_rows]
+        return {
+            "the input": f"{self.scan.fingerprint:016x}",
+            "the targets": _digest(self.targets.in_order_of(self.columns.classes)),
+            "the partitions (set by the files and the workers' memory)": _digest(partitioning),
+            **{f"--{name.replace('_', '-')}": value for name, value in options.items()},
+        }
+
+
+def prepare(
+    table: Table, columns: Columns, targets: Targets, options: Options, observe: Observer
+) -> Job:
+    """The first two stages, for a command that does not solve."""
+    observe(Progress("reading and checking"))
+    return with_totals(check(table, columns, options, targets), columns, targets, options)
+
+
+def with_totals(checked: Checked, columns: Columns, targets: Targets, options: Options) -> Job:
+    found, table = checked.scan, checked.table
+    losses = checked.skipped.losses if checked.skipped else None
+    notes = checked.notes + reconcile(table, columns, targets, found, options, losses)
+
+    scores, totals = checked.scores, targets.in_order_of(columns.classes)
+    numbers = checked.raw.view(attrgetter("strata"))
+    weightless = (found.stratum_rows > 0) & (found.stratum_weights == 0)
+    if weightless.any():  # The rows of such a stratum count equally.
+        scores = scores.view(_counted_equally, numbers, weightless)
+        own = scores.sum(_totals_by_stratum, numbers, len(totals)).get()
+        totals = np.where(totals.any(axis=1, keepdims=True), totals, own)
+    shares = totals / np.array([[math.fsum(row) or 1.0] for row in totals])
+    weights = np.where(weightless, found.stratum_rows, found.stratum_weights)
+    grouping = Grouping(table.sizes)
+    if columns.by:
+        grouping = ShuffledGrouping(numbers, found.stratum_rows, table.limits)
+    strata = Strata(scores, grouping, shares, weights, found.distinct.estimate)
+    inherited: dict[str, Any] = vars(checked) | {"scores": scores, "notes": notes}
+    return Job(**inherited, columns=columns, targets=targets, options=options, strata=strata)
+
+
+def _counted_equally(scores: Scores, strata: Positions, weightless: NDArray[np.bool_]) -> Scores:
+    return scores._replace(weight=np.where(weightless[strata], 1.0, scores.weight))
+
+
+def _totals_by_stratum(scores: Scores, strata: Positions, count: int) -> Matrix:
+    return np.column_stack([np.bincount(strata, p * scores.weight, count) for p in scores.p])
+
+
+def _digest(numbers: Any) -> str:
+    return hashlib.sha256(np.asarray(numbers, dtype="<f8").tobytes()).hexdigest()[:16]

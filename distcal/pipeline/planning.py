@@ -1,0 +1,146 @@
+"""What a job will do and need, worked out from the checking pass and before any solving."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from distcal.errors import InputError
+from distcal.execution import sizing
+from distcal.execution.placement import Extent, merging_pays, profile_of
+from distcal.execution.sizing import in_units
+from distcal.execution.strata import with_default_gap
+from distcal.pipeline.job import Job
+from distcal.pipeline.request import Request
+from distcal.solvers.methods import SOLVERS, Profile, solvers_for
+from distcal.storage.folders import free_bytes
+from distcal.tables.output.destination import Destination
+from distcal.tables.output.write import MOST_DICTIONARY_ROWS
+
+_SNAPSHOTS_PER_CELL = 50  # the last one, and the one being written
+_TEXT_PER_NUMBER = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Sizes are estimates, in bytes."""
+
+    rows: int
+    classes: int
+    strata: int
+    distinct_rows: int
+    partitions: int
+    partition_rows: int
+    engine: str
+    workers: int
+    steps: list[str]
+    worker_bytes: int
+    """What a worker needs for its tasks. State beyond its limit spills to disk."""
+    worker_limit: int | None
+    scratch_bytes: int
+    output_bytes: int
+    warnings: list[str]
+
+
+def make_plan(job: Job, request: Request, destination: Destination) -> Plan:
+    """Refuses a plan that does not fit."""
+    table, classes, rows = job.table, len(job.columns.classes), job.scan.rows
+    distinct = min(job.scan.distinct.estimate, rows)
+    resources, cells = table.pieces.runner.resources, rows * classes
+    steps, certain, possible = _steps(job)
+    memory = sizing.cluster_memory(resources)
+    spilled, may_spill = (
+        int(max(per_cell * cells - memory, 0)) for per_cell in (certain, possible)
+    )
+    repeats = distinct < MOST_DICTIONARY_ROWS
+    per_result = _TEXT_PER_NUMBER if destination.kind == "csv" else 2 if repeats else 8
+    output_bytes = request.source.stored_bytes + per_result * cells
+    if destination.kind != "folder" and len(table.sizes) > 1:
+        output_bytes *= 2  # the parts, and the file that joins them
+
+    warnings = list(job.notes)
+    if isinstance(destination.output, Path):
+        _require_space("The output", output_bytes, destination.output, "Choose another --output")
+    if not request.cluster.is_joined:  # Joined workers spill to disks of their own.
+        scratch = request.local_scratch
+        _require_space("Spilled state", spilled, scratch, "Choose another --scratch, or add memory")
+        if may_spill > free_bytes(scratch):
+            warnings.append(
+                f"If it comes to distributed sweeps, they need about {in_units(may_spill)} of "
+                f"scratch space, and {in_units(free_bytes(scratch))} is free."
+            )
+    return Plan(
+        rows=rows,
+        classes=classes,
+        strata=int((job.scan.stratum_rows > 0).sum()),
+        distinct_rows=distinct,
+        partitions=len(table.sizes),
+        partition_rows=max(table.sizes),
+        engine=table.pieces.runner.name,
+        workers=resources.workers,
+        steps=steps,
+        worker_bytes=sizing.require_tasks_fit(table.limits, max(table.sizes), resources),
+        worker_limit=resources.memory,
+        scratch_bytes=spilled,
+        output_bytes=output_bytes,
+        warnings=warnings,
+    )
+
+
+def _steps(job: Job) -> tuple[list[str], float, float]:
+    """The steps in words, and the bytes of state a cell that they need, and may need."""
+    classes, resources = len(job.columns.classes), job.scores.runner.resources
+    grouping, steps, shuffle = job.strata.grouping, [], 0
+    batches = [grouping.bins[i] for i in grouping.batches()]
+    if job.columns.by:
+        small = sum(len(b.strata) for b in batches)
+        steps = ["group rows by stratum", f"batch {small:,} small strata in {len(batches):,} tasks"]
+        shuffle = sizing.SHUFFLE_STATE_PER_CELL
+    steps += ["find the bands"] * (job.options.promise == "bands")
+
+    profiles, merging = _profiles(job)
+    steps += ["merge identical rows"] * merging
+    certain = possible = 0.0
+    for whole, place in (True, "as one task"), (False, "across partitions"):
+        if not (alike := [profile for profile in profiles if profile.whole == whole]):
+            continue
+        names = {solver.name for profile in alike for solver in solvers_for(profile)}
+        solvers = [solver for solver in SOLVERS if solver.name in names]
+        steps.append(f"{place}, " + "; failing that, ".join(solver.words for solver in solvers))
+        rows = max(profile.rows for profile in alike)
+        if whole:  # A worker with several threads solves as many batches at once.
+            largest = sorted((max(b.sizes) for b in batches), reverse=True)[: resources.slots]
+            sizing.require_solve_fits(max(rows, sum(largest)), classes, resources)
+        else:
+            state = (sizing.SWEEP_STATE_PER_CELL + _SNAPSHOTS_PER_CELL) * rows / job.scan.rows
+            certain, possible = state * solvers[0].memory, state * solvers[-1].memory
+    return steps, max(shuffle, certain), max(shuffle, possible)
+
+
+def _profiles(job: Job) -> tuple[list[Profile], bool]:
+    """One for each size of stratum, as `run` will find it, and whether any rows are merged."""
+    classes, setting, distinct = len(job.columns.classes), job.setting, job.scan.distinct.estimate
+    large = {int(job.scan.stratum_rows[s]) for s in job.strata.grouping.sliced()}
+    if len(job.strata.shares) > 1:
+        setting = with_default_gap(setting, min(distinct, job.scan.rows) * classes)
+    profiles, merging = [], False
+    for rows in set(job.scan.stratum_rows.tolist()) - {0}:
+        extent, scores = Extent(rows, 0.0, min(distinct, rows)), job.scores
+        if merging_pays(extent, classes, setting):
+            # The count is an estimate, so a near miss of qp's limit is left for `run` to judge.
+            merging, rows = (
+                True,
+                int(extent.distinct_rows * (0.95 if job.options.solver == "qp" else 1)),
+            )
+        profiles.append(
+            profile_of(
+                rows, classes, scores if extent.rows in large else scores.subset([0]), setting
+            )
+        )
+    return profiles, merging
+
+
+def _require_space(what: str, needed: int, place: Path, remedy: str) -> None:
+    if needed > (free := free_bytes(place)):
+        raise InputError(
+            f"{what} needs about {in_units(needed)}, but the disk of {place} has "
+            f"{in_units(free)} free. {remedy}, or make room."
+        )

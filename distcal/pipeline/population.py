@@ -1,0 +1,101 @@
+"""An unlabelled table, matched to a model. `apply` and `estimate_targets` both start here."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, get_args
+
+from distcal.errors import InputError
+from distcal.pipeline.request import Request
+from distcal.problem.chunks import Scores
+from distcal.progress import Observer, Progress
+from distcal.storage.model_file import Model, PriorMethod
+from distcal.storage.paths import PathName
+from distcal.tables.formats.names import listed
+from distcal.tables.output.reach import SharedFolder
+from distcal.tables.validation.check import Checked, check
+from distcal.tables.validation.columns import Columns
+from distcal.tables.validation.labels import scored_columns
+from distcal.tables.validation.model_inputs import calibrator_kind
+
+if TYPE_CHECKING:
+    from distcal.calibrators import Calibrator
+
+
+@dataclass(frozen=True)
+class Population:
+    checked: Checked
+    calibrator: "Calibrator"
+    """Ready for this table's kind of scores and, if it corrects priors, for its shares."""
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class ModelRequest(Request):
+    model: Model
+    columns: Columns  # in the model's order
+
+    @classmethod
+    def with_model(
+        cls, table: PathName, model: Model | PathName, keywords: dict[str, Any]
+    ) -> "ModelRequest":
+        request = Request.of(table, keywords)
+        if request.options.by:
+            raise InputError("A calibrator has no strata. Leave `by` out.")
+        model = model if isinstance(model, Model) else Model.read(model)
+        fitted_kind = model.calibrator.input_kind
+        if model.method in ("vector", "matrix") and fitted_kind != calibrator_kind(request.options):
+            raise InputError(
+                f"The model was fitted on {fitted_kind}, and {model.method} scaling treats logits "
+                f"and probabilities differently. Give it the same, with --input-kind {fitted_kind}."
+            )
+        return cls(**vars(request), model=model, columns=_matched(request, model))
+
+    @contextmanager
+    def population(
+        self, observe: Observer, staging: SharedFolder | None = None
+    ) -> Iterator[Population]:
+        calibrator = copy.copy(self.model.calibrator)
+        calibrator.set_params(input_kind=calibrator_kind(self.options))
+        with self.opened(len(self.columns.classes), observe, staging) as (table, _):
+            observe(Progress("checking"))
+            checked = check(table, self.columns, self.options)
+            notes = list(checked.notes)
+            if self.model.method in get_args(PriorMethod):
+                observe(Progress("estimating the class shares"))
+                notes += _adapt(calibrator, checked)
+            yield Population(checked, calibrator, notes)
+
+
+def _matched(request: Request, model: Model) -> Columns:
+    name, names = request.source.name, request.source.schema.names
+    found = scored_columns(name, names, request.options)
+    prefix, wanted = request.options.input_prefix, model.classes
+    if missing := [label for label in wanted if label not in found.classes]:
+        raise InputError(
+            f"The model has the class {missing[0]!r}, but {name} has no score column "
+            f"{prefix + missing[0]!r} for it, only {listed(found.scores)}. Make the names agree, "
+            "or set --input-prefix."
+        )
+    if extra := [label for label in found.classes if label not in wanted]:
+        raise InputError(
+            f"{name} scores the class {extra[0]!r}, but the model has only {listed(wanted)}. Fit "
+            "it again, or leave the column out with --columns."
+        )
+    order = [found.classes.index(label) for label in wanted]
+    scores, results = [found.scores[j] for j in order], [found.results[j] for j in order]
+    return replace(found, classes=wanted, scores=scores, results=results)
+
+
+def _adapt(correction: Any, checked: Checked) -> list[str]:
+    from distcal.calibrators.prior import adapt_by
+
+    def mean(function: Callable[..., Any], *args: Any) -> Any:
+        return checked.scores.sum(_share_of, checked.scan.weight, function, *args).get()
+
+    return adapt_by(correction, mean)
+
+
+def _share_of(scores: Scores, weight: float, function: Callable[..., Any], *args: Any) -> Any:
+    return function(scores.p, scores.weight / weight, *args)

@@ -1,0 +1,120 @@
+"""Measures for a report, which take a pass of their own over a checked table."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distcal.execution.partitions import Partitions
+from distcal.kernels.arrays import Integers, Matrix
+from distcal.metrics.groups import Partition
+from distcal.metrics.rows import Observations
+from distcal.metrics.tally import Tally, Wanted
+from distcal.pipeline.job import Job
+from distcal.pipeline.summary import Summary
+from distcal.problem.chunks import Scores
+from distcal.progress import Observer, Progress
+from distcal.report.comparison import Comparison
+from distcal.report.pages import run_page
+from distcal.tables.targets.stratum_index import as_labels
+from distcal.tables.validation.check import Checked
+from distcal.tables.validation.labels import read_labels
+from distcal.tables.validation.scan import Raw
+
+_MOST_STEPS = 200
+_RANKED_CELLS = 1_000_000  # a few seconds of sorting
+
+
+class Reporter:
+    """The report of a run. As the job's observer, it records the solver's progress."""
+
+    def __init__(self, observe: Observer, label: str | None = None) -> None:
+        self._observe, self._label = observe, label
+        self._labels: Partitions[Integers] | None = None
+        self._trace: list[Progress] = []
+        self._spacing = 0.0
+
+    def __call__(self, progress: Progress) -> None:
+        if progress.sweeps is not None:
+            self._record(progress)
+        self._observe(progress)
+
+    def check(self, job: Job) -> None:
+        """Refuse bad labels before the solve, and not after it."""
+        if self._label is not None and self._labels is None:
+            self._labels = read_labels(job, self._label, job.columns.classes)
+
+    def page(self, job: Job, q: Partitions[Matrix], summary: Summary) -> str:
+        self._observe(Progress("making the report"))
+        self.check(job)
+        classes, shares = job.columns.classes, job.strata.shares
+        wanted = Wanted(
+            strata=len(shares),
+            rate=ranking_rate(job, max(_RANKED_CELLS // len(classes), 1_000)),
+            seed=job.options.seed,
+            changes=True,
+        )
+        rows = observations_of(job, q.view(_alone), self._labels)
+        tally = rows.sum(Tally.of, job.table.first_rows, wanted).get()
+        comparison = Comparison.of(classes, ["before", "after"], tally, wanted, shares)
+        return run_page(job.table.name, summary.to_dict(), comparison, self._trace)
+
+    def _record(self, progress: Progress) -> None:
+        """Evenly spaced steps of the last solve, and the latest step."""
+        trace = self._trace
+        if trace and _sweeps(progress) < _sweeps(trace[-1]):
+            trace.clear()
+            self._spacing = 0.0
+        if len(trace) > 2 and _sweeps(trace[-1]) - _sweeps(trace[-2]) < self._spacing:
+            trace.pop()
+        trace.append(progress)
+        if len(trace) > _MOST_STEPS:
+            del trace[1:-1:2]
+            self._spacing = _sweeps(progress) / len(trace)
+
+
+def _sweeps(progress: Progress) -> int:
+    return progress.sweeps or 0
+
+
+def _alone(q: Matrix) -> tuple[Matrix, ...]:
+    return (q,)
+
+
+def observations_of(
+    checked: Checked, sets: Partitions[tuple[Matrix, ...]], labels: Partitions[Integers] | None
+) -> Partitions[Observations]:
+    return checked.scores.view(_rows, checked.raw, sets, labels)
+
+
+def ranking_rate(checked: Checked, most_rows: int) -> float:
+    """Every row of a table of up to `most_rows`, and of a larger one about that many at most."""
+    return math.inf if checked.scan.rows <= most_rows else most_rows / checked.scan.weight
+
+
+def partition_by(cells: pa.Table, names: Sequence[str]) -> Partition:
+    """A group for each combination of values. An empty cell is a value like any other."""
+    groups: list[Any] = [""]
+    places = np.zeros(cells.num_rows, np.int64)
+    for name in names:
+        labels, indices = as_labels(cells[name])
+        used, places = _renumbered(places * len(labels) + indices, len(groups) * len(labels))
+        pairs = zip(*np.divmod(used, len(labels)), strict=True)
+        groups = [groups[earlier] + repr(labels[own]) for earlier, own in pairs]
+    return Partition(np.array(groups, dtype=object), places)
+
+
+def _renumbered(codes: Integers, size: int) -> tuple[Integers, Integers]:
+    if size > len(codes):
+        return np.unique(codes, return_inverse=True)
+    present = np.bincount(codes, minlength=size) > 0  # no sort
+    return np.flatnonzero(present), (np.cumsum(present) - 1)[codes]
+
+
+def _rows(
+    scores: Scores, raw: Raw, sets: tuple[Matrix, ...], labels: Integers | None
+) -> Observations:
+    # The weights as given: for solving, a stratum whose rows all weigh 0 has been lent some.
+    return Observations((scores.p, *sets), scores.keys, raw.weight, labels, raw.strata)

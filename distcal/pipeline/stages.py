@@ -1,0 +1,53 @@
+"""The stages of a calibration, in order, wherever the table came from."""
+
+import time
+from collections.abc import Callable
+
+from distcal.execution import strata
+from distcal.execution.partitions import Partitions
+from distcal.kernels.arrays import Matrix
+from distcal.options import Options
+from distcal.pipeline.audit import Measurement
+from distcal.pipeline.job import Job, with_totals
+from distcal.pipeline.summarising import summarise
+from distcal.pipeline.summary import Summary
+from distcal.progress import Observer, Progress
+from distcal.storage.journals import Store
+from distcal.tables.formats.source import Table
+from distcal.tables.output.write import Writer
+from distcal.tables.targets.targets import Targets
+from distcal.tables.validation.check import check
+from distcal.tables.validation.columns import Columns
+
+
+def run_stages(
+    table: Table,
+    columns: Columns,
+    targets: Targets,
+    options: Options,
+    observe: Observer,
+    admit: Callable[[Job], Store] = lambda job: Store(),
+    writer: Writer | None = None,
+) -> tuple[Job, Partitions[Matrix], Summary]:
+    """`admit` may refuse the job before it is solved, and says where solvers save their state."""
+    began = time.perf_counter()
+
+    # 1. Read and check the rows.
+    observe(Progress("reading and checking"))
+    checked = check(table, columns, options, targets)
+
+    # 2. Give each stratum its totals.
+    job = with_totals(checked, columns, targets, options)
+
+    # 3. Solve each stratum.
+    q, outcomes = strata.solve(job.strata, job.setting, admit(job), observe)
+    maps = {s: found.evidence.affine for s, found in outcomes.items() if found.evidence.affine}
+
+    # 4. Measure the guarantees, and 5. write. Neither runs until the pass that they share.
+    observe(Progress("measuring and writing" if writer else "measuring"))
+    measurement = Measurement(job, q, maps)
+    whole_map = maps.get(0) if len(outcomes) == 1 else None
+    writes = writer.parts(job, q, whole_map) if writer else None
+    audits = measurement.audits(measurement.by_chunk.total(beside=writes))
+
+    return job, q, summarise(job, outcomes, audits, time.perf_counter() - began)

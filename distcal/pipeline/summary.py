@@ -1,0 +1,76 @@
+"""The record of a run: its status, and the measurements behind it."""
+
+import json
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from distcal.options import Promise
+from distcal.storage.paths import PathName
+from distcal.storage.single_file import read_record
+
+FORMAT_VERSION = 1
+
+Status = Literal["converged", "iteration_limit", "flattened"]
+_EXIT_STATUS = {"converged": 0, "iteration_limit": 3, "flattened": 4}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """docs/reference.md describes each field."""
+
+    status: Status
+    solver: str
+    path: list[str]
+    engine: str
+    partitions: int
+    rows: int
+    distinct_rows: int | None
+    sample_rows: int
+    iterations: int
+    feasibility_sweeps: int
+    gap: float | None
+    gap_goal: float | None
+    cost: float
+    lower_bound: float | None
+    max_row_error: float
+    max_share_error: float
+    allowed_error: float
+    order_violations: int
+    order_check: str
+    order_source: str
+    spread_kept: float
+    targets: dict[str, float]
+    totals_before: dict[str, float]
+    totals_after: dict[str, float]
+    strata: list[dict[str, Any]]
+    seconds: float
+    warnings: list[str]
+    options: dict[str, Any]
+    input_fingerprint: str
+    version: str
+    order_promise: Promise = "strict"
+    largest_reversal: float | None = None
+    output: str | None = None
+    output_parts: list[str] | None = None
+    skipped_rows: int = 0
+    job_key: str | None = None
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def converged(self) -> bool:
+        return self.status == "converged"
+
+    @property
+    def exit_status(self) -> int:
+        return _EXIT_STATUS[self.status]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(Summary)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+
+    @staticmethod
+    def read(path: PathName) -> "Summary":
+        """Open a summary that this or any earlier release wrote."""
+        return read_record(path, "summary", FORMAT_VERSION, Summary)

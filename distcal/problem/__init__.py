@@ -1,0 +1,1 @@
+"""What is asked: a table, its totals, a distance and an order."""

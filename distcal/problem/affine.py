@@ -1,0 +1,44 @@
+"""The formula q = slope·(p − mean) + share.
+
+It is always feasible, is optimal when its slope is 1, and nears the optimum as rows multiply.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.sums import Moments
+
+
+@dataclass(frozen=True)
+class AffineMap:
+    slope: float
+    means: Vector
+    shares: Vector
+    limiting_class: int | None
+    """The class whose lowest score the map takes to 0, if that holds the slope under 1."""
+
+    def apply(self, p: Matrix) -> Matrix:
+        q = np.empty_like(p)
+        _apply(p, self.slope, self.means, self.shares, q)
+        return q
+
+
+def affine_map(moments: Moments, shares: Vector) -> AffineMap:
+    """The steepest such map, up to slope 1, that leaves no value negative."""
+    means = moments.clipped_mean
+    depth = means - moments.minimum
+    slopes = np.divide(shares, depth, out=np.ones_like(depth), where=depth > shares)
+    tightest = int(slopes.argmin())
+    slope = float(slopes[tightest])
+    return AffineMap(slope, means, shares, tightest if slope < 1 else None)
+
+
+@compiled
+def _apply(p: Matrix, slope: float, means: Vector, shares: Vector, q: Matrix) -> None:
+    # Each operation is monotone in floating point too, so the order survives exactly.
+    for j in range(len(p)):
+        mean, share = means[j], shares[j]
+        for i in range(p.shape[1]):
+            q[j, i] = max((p[j, i] - mean) * slope + share, 0.0)

@@ -1,0 +1,113 @@
+"""The problem as solvers see it: the table nearest to p with these row sums, totals and order."""
+
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Annotated
+
+import numpy as np
+
+from distcal.kernels.arrays import Matrix, Mergeable, Vector
+from distcal.kernels.sums import Moments, weighted_sums
+from distcal.problem.affine import AffineMap, affine_map
+from distcal.problem.chunks import Chunked, Rows, Scores
+from distcal.problem.distance import Distance
+from distcal.problem.engine import Engine, Projection, Use
+
+# A row of weight 0 takes part in the order, and needs some weight to have a defined place in it.
+_LEAST_WEIGHT = 1e-12
+
+
+@dataclass(frozen=True)
+class Residuals(Mergeable):
+    """A candidate table's cost and errors, in mergeable form."""
+
+    cost: float
+    row_error: Annotated[float, max]
+    totals: Vector
+
+
+@dataclass(frozen=True)
+class _FirstPass(Mergeable):
+    moments: Moments
+    weightless_rows: int
+
+
+class Problem:
+    """One stratum's problem. Making one takes a pass over it, or two without `mean_weight`."""
+
+    def __init__(
+        self, engine: Engine, distance: Distance, shares: Vector, mean_weight: float | None = None
+    ) -> None:
+        self.engine, self.order, self.distance, self.shares = engine, engine.order, distance, shares
+        if mean_weight is None:
+            weight, rows = engine.scores.sum(_weight_and_rows).get()
+            mean_weight = float(weight / rows)
+        self.weight_unit = mean_weight
+        """The caller's weight that counts as 1 here."""
+        self.scores = engine.scores.view(_with_scaled_weights, mean_weight)
+        found = self.scores.sum(_first_pass).get()
+        self.moments = found.moments
+        self.row_count, self.total_weight = self.moments.rows, self.moments.weight
+        self.lent_weight = _LEAST_WEIGHT * found.weightless_rows
+        """What rows of weight 0 were lent. It bounds their cost too."""
+        self.totals = shares * self.total_weight
+        self.affine = affine_map(self.moments, shares)
+        self.rows, self._rows_kept = self.scores.view(rows_of, self.affine), False
+
+    def keep_rows(self) -> None:
+        """Compute the rows once, ahead of many passes."""
+        if not self._rows_kept:
+            self.rows, self._rows_kept = self.engine.keep(self.rows), True
+
+    @property
+    def linked_p(self) -> Chunked[Matrix]:
+        return self.rows.view(attrgetter("p")).view(self.distance.link)
+
+    def column_step(self, use: Use = Use.SIGNED) -> Projection:
+        """The projection onto the order, in the norm of the cost."""
+        return self.engine.column_step(self.rows.view(attrgetter("w")), use)
+
+    def affine_table(self) -> Chunked[Matrix]:
+        return self.engine.scores.view(attrgetter("p")).view(self.affine.apply)
+
+    def residuals(self, table: Chunked[Matrix]) -> Residuals:
+        found = self.rows.sum(_residuals, table, self.distance).get()
+        return replace(found, cost=found.cost + self.penalty_cost(table))
+
+    def penalty_cost(self, table: Chunked[Matrix]) -> float:
+        penalty = self.order.penalty
+        return penalty * self.engine.disorder(table).total_fall if penalty else 0.0
+
+    def error(self, residuals: Residuals) -> float:
+        """The worst miss of a row's sum or a class's share."""
+        share_error = np.abs(residuals.totals - self.totals).max() / self.total_weight
+        return max(residuals.row_error, float(share_error))
+
+
+def rows_of(scores: Scores, affine: AffineMap) -> Rows:
+    # Asking noisy rows for exactly 1 can flatten every column: a row that is above another in all
+    # classes would have to equal it. The affine table's sums are always attainable.
+    return Rows(scores.p, scores.weight, affine.apply(scores.p).sum(axis=0))
+
+
+def row_shortfall(rows: Rows, q: Matrix) -> Vector:
+    shortfall: Vector = rows.sums - q.sum(axis=0)
+    return shortfall
+
+
+def _weight_and_rows(scores: Scores) -> Vector:
+    return np.array([scores.weight.sum(), len(scores.weight)])
+
+
+def _with_scaled_weights(scores: Scores, unit: float) -> Scores:
+    return scores._replace(weight=np.maximum(scores.weight / unit, _LEAST_WEIGHT))
+
+
+def _first_pass(scores: Scores) -> _FirstPass:
+    weightless = int(np.count_nonzero(scores.weight == _LEAST_WEIGHT))
+    return _FirstPass(Moments.of(scores.p, scores.weight), weightless)
+
+
+def _residuals(rows: Rows, q: Matrix, distance: Distance) -> Residuals:
+    row_error = float(np.abs(row_shortfall(rows, q)).max(initial=0.0))
+    return Residuals(distance.cost(rows.p, q, rows.w), row_error, weighted_sums(q, rows.w))

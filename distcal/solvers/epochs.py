@@ -1,0 +1,155 @@
+"""Solving with ADMM: when to change its penalties, and when to try for a feasible table."""
+
+from dataclasses import asdict, dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.sums import dot
+from distcal.problem.chunks import Chunked, Iterate, Rows
+from distcal.problem.problem import row_shortfall
+from distcal.progress import Observer, Progress
+from distcal.solvers.admm import penalties, run_sweeps, start_at
+from distcal.solvers.certificate import Bound, zero_per_row
+from distcal.solvers.feasibility import make_feasible
+from distcal.solvers.incumbent import FIRST_RHO, Incumbent
+from distcal.solvers.journal import as_parts, from_parts
+
+_RHO_STEP = 1.5
+_RHO_RANGE = (1e-3, 1e9)  # Above it, cancellation in the multipliers spoils the bound.
+_MOST_UNSAVED_SWEEPS = 40
+
+
+@dataclass
+class _Schedule:
+    aim: float  # the gap, by estimate, at which to try for a feasible table
+    rho: float = FIRST_RHO
+    epoch_start: int = 0
+    failures: int = 0  # tries that gave no certified table
+
+
+class EpochEnd(NamedTuple):
+    """What was measured when an epoch ended. All but the row error are in units of cost."""
+
+    cost: float
+    row_error: float
+    bound: Bound
+    correction: float  # what x would pay, to first order, to meet its row sums
+    infeasibility: float  # the same with no cancellation between rows
+
+    @property
+    def likely_cost(self) -> float:
+        return self.cost + max(self.correction, 0.0)
+
+
+class AdmmSolver:
+    def __init__(self, best: Incumbent, observe: Observer) -> None:
+        self.best = best
+        self._observe = observe
+        if (saved := best.take_resumed()) is None:
+            self.schedule = _Schedule(aim=best.goal.gap / 2)
+            self.state = best.table.view(best.problem.distance.link).view(start_at)
+            self.u = best.problem.rows.view(zero_per_row)
+            """The rows' multipliers, smoothed. They set the penalties and give the bound."""
+            if best.warm_start is not None:
+                (z, self.u, c, self.schedule.rho), best.warm_start = best.warm_start, None
+                self.state = z.view(best.problem.distance.link).map(_iterate, self.u, c)
+        else:
+            self.schedule = _Schedule(**saved.facts)
+            self.state, self.u = from_parts(Iterate, saved.parts), saved.parts["u_smooth"]
+
+    @property
+    def c(self) -> Chunked[Vector]:
+        """The classes' multipliers, which every chunk holds."""
+        return self.state.view(attrgetter("c"))
+
+    def solve(self) -> None:
+        """Improve `best` until it is certified or out of sweeps. Its table is always feasible."""
+        best = self.best
+        while not best.certified and best.sweeps_left:
+            epoch = self.run_epoch()
+            if best.certified:
+                return
+            close = self.is_within(self.schedule.aim, epoch)
+            if close or not best.sweeps_left:
+                # At the limit the gap may be far from its goal, and a budget tied to that crawls.
+                reached = 0 if close else best.gap_at(epoch.likely_cost + epoch.infeasibility)
+                budget = max(best.goal.gap, reached) * epoch.cost / 8
+                x = self.next_x() if best.problem.order.is_soft else None
+                z = self.state.view(attrgetter("z"))
+                make_feasible(best, z, x, budget, "admm", self._observe, self.schedule.failures)
+                self.schedule.failures += 1
+                self.schedule.aim /= 3
+            else:
+                self.rebalance(epoch)
+            self.save()
+
+    def run_epoch(self) -> EpochEnd:
+        """Sweep under fixed penalties, then offer the bound."""
+        best, problem, start = self.best, self.best.problem, self.schedule.epoch_start
+        # Epochs lengthen because penalties that change at a fixed pace stall on real tables.
+        end = min(start + max(20, int(0.15 * start)), best.goal.max_iter)
+        while True:
+            count = min(end - best.sweeps, _MOST_UNSAVED_SWEEPS)
+            m = penalties(problem, self.u, self.schedule.rho)
+            self.state, x = run_sweeps(problem, problem.linked_p, self.state, m, count)
+            best.sweeps += count
+            if best.sweeps == end:
+                break
+            del x
+            self.save()
+
+        self.u = self.u.map(_smoothed, self.state, end - start)
+        self.state, self.schedule.epoch_start = self.state.view(_with_fresh_sum), end
+        residuals = problem.residuals(x)
+        correction, infeasibility = problem.rows.sum(
+            _weighted_residuals, x, self.u, self.state
+        ).get()
+        del x, m  # The bound needs their memory.
+        bound = best.offer_multipliers(self.u)
+        self._observe(Progress("solving with admm", best.sweeps, best.gap, residuals.row_error))
+        return EpochEnd(residuals.cost, residuals.row_error, bound, correction, infeasibility)
+
+    def next_x(self) -> Chunked[Matrix]:
+        problem = self.best.problem
+        m = penalties(problem, self.u, self.schedule.rho)
+        return run_sweeps(problem, problem.linked_p, self.state, m, 1)[1]
+
+    def rebalance(self, epoch: EpochEnd) -> None:
+        """Raise the penalties while x is infeasible, and lower them while u fails to prove it."""
+        suboptimality = max(epoch.cost + epoch.correction - epoch.bound.value, 0.0)
+        if epoch.infeasibility > suboptimality:
+            self.schedule.rho = min(self.schedule.rho * _RHO_STEP, _RHO_RANGE[1])
+        elif epoch.infeasibility < suboptimality / 10:
+            self.schedule.rho = max(self.schedule.rho / _RHO_STEP, _RHO_RANGE[0])
+
+    def is_within(self, gap: float, epoch: EpochEnd) -> bool:
+        """Whether a feasible table near x would probably have this gap."""
+        nearly_feasible = epoch.infeasibility <= 3 * gap * epoch.cost
+        return nearly_feasible and self.best.gap_at(epoch.likely_cost) <= gap
+
+    def save(self) -> None:
+        parts = self.best.save(
+            asdict(self.schedule), as_parts(Iterate, self.state) | {"u_smooth": self.u}
+        )
+        self.state, self.u = from_parts(Iterate, parts), parts["u_smooth"]
+
+
+def _iterate(z: Matrix, u: Vector, c: Vector) -> Iterate:
+    return start_at(z)._replace(u=u, c=c)
+
+
+def _smoothed(u: Vector, state: Iterate, sweeps: int) -> Vector:
+    """Multipliers oscillate, and their running mean gives a much better bound than the last."""
+    return 0.4 * u + 0.6 * state.u_sum / sweeps
+
+
+def _with_fresh_sum(state: Iterate) -> Iterate:
+    return state._replace(u_sum=np.zeros_like(state.u))
+
+
+def _weighted_residuals(rows: Rows, x: Matrix, u: Vector, state: Iterate) -> Vector:
+    shortfall = row_shortfall(rows, x)
+    return np.array([dot(u, shortfall), dot(np.abs(state.u), np.abs(shortfall))])

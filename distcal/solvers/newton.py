@@ -1,0 +1,57 @@
+"""Newton's method for the one number a class at which a table's rows add up to the totals."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from distcal.kernels.arrays import Matrix, Mergeable, Vector
+
+_MOST_PASSES = 200
+_SMALLEST_STEP = 2.0**-12
+
+
+@dataclass(frozen=True)
+class Response(Mergeable):
+    """A chunk's totals, and their slopes in the class numbers, which are symmetric."""
+
+    totals: Vector
+    slopes: Matrix
+
+
+def meet_totals(
+    respond: Callable[[Vector], Response],
+    totals: Vector,
+    start: Vector,
+    tolerance: float,
+    largest_step: float,
+    most_passes: int = _MOST_PASSES,
+) -> tuple[Vector, bool]:
+    """The best numbers found, and whether they meet every total within `tolerance`."""
+    at, response, length = start, respond(start), 1.0
+    for _ in range(min(most_passes, _MOST_PASSES)):
+        missing = totals - response.totals
+        if np.abs(missing).max() <= tolerance or length < _SMALLEST_STEP:
+            break
+        # Adding to every number changes nothing, so the slopes are singular without this ridge.
+        ridge = 1e-10 * totals.sum() * np.eye(len(totals))
+        step = _solved(response.slopes + ridge, missing - missing.mean())
+        step *= length * largest_step / max(np.abs(step).max(), largest_step)
+        tried = respond(at + step)
+        still_missing = totals - tried.totals
+        short_of_the_least = (still_missing * step).sum() > 0
+        if short_of_the_least or (still_missing**2).sum() < (missing**2).sum():
+            at, response, length = at + step, tried, 1.0
+        else:
+            length /= 2
+    return at, bool(np.abs(totals - response.totals).max() <= tolerance)
+
+
+def _solved(matrix: Matrix, right: Vector) -> Vector:
+    """By elimination, as the matrix is positive definite. LAPACK's bits depend on its threads."""
+    system = np.column_stack([matrix, right])
+    for k in range(len(right)):
+        pivot = system[k] / system[k, k]
+        system -= np.outer(system[:, k], pivot)
+        system[k] = pivot
+    return system[:, -1].copy()

@@ -1,0 +1,1 @@
+"""Paths and URLs, files that appear whole, and saved state."""

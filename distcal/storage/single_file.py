@@ -1,0 +1,70 @@
+"""Results that are one small file. They appear whole, and replace nothing unasked."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from distcal.errors import InputError
+from distcal.storage.folders import locked, require_writable, within
+from distcal.storage.paths import Location, PathName, locate, shown, storage_errors, write_bytes
+from distcal.storage.urls import Url
+
+
+@dataclass(frozen=True)
+class SingleFile:
+    path: Location
+    flag: str
+    overwrite: bool
+
+    def require_free(self, inputs: Sequence[PathName | Location] = ()) -> None:
+        """Refuse, before any work, what could not or should not be written afterwards."""
+        path = self.path
+        with storage_errors():
+            require_writable(path)
+            for read in map(locate, inputs):
+                if within(path, read):
+                    raise InputError(
+                        f"Writing {path} would change the input {read}. Choose another path."
+                    )
+            if path.is_dir():
+                raise InputError(f"{path} is a folder. Give {self.flag} the path of a file.")
+            if path.exists() and not self.overwrite:
+                raise InputError(f"{path} exists. Add --overwrite, or choose another {self.flag}.")
+
+    def write(self, content: bytes) -> None:
+        with storage_errors():
+            require_writable(self.path)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with locked(self.path):
+                self.require_free()  # Another job may have written it meanwhile.
+                write_bytes(self.path, content)
+
+
+def side_file(
+    path: PathName | None, flag: str, suffix: str, overwrite: bool, others: Iterable[Any]
+) -> SingleFile | None:
+    """A file to write only if asked, checked now. `others` are what else is read or written."""
+    if path is None:
+        return None
+    file = SingleFile(locate(path), flag, overwrite)
+    if file.path.suffix.lower() != suffix:
+        raise InputError(f"{flag} must name a file that ends in {suffix}, not {shown(path)}.")
+    file.require_free([other for other in others if isinstance(other, str | os.PathLike | Url)])
+    return file
+
+
+T = TypeVar("T")
+
+
+def read_record(path: PathName, kind: str, latest: int, build: Callable[..., T]) -> T:
+    """`build` takes the record's fields as keywords, if its format is `latest` or earlier."""
+    try:
+        stored: dict[str, Any] = json.loads(locate(path).read_text(encoding="utf-8"))
+        version = stored["format_version"]
+        if version <= latest:
+            return build(**stored)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{shown(path)} is not a distcal {kind} ({error}).") from error
+    raise InputError(f"{shown(path)} has format {version}, from a later release. Upgrade distcal.")

@@ -1,0 +1,76 @@
+"""Names as people type them: in any letter case, and with spaces to spare."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from distcal.errors import InputError
+from distcal.tables.formats.text import plain_cell
+
+_TOTAL = re.compile(r"(^|_)(sub-?)?totals?:?$|^totals?[_:(]|^sum:?$")
+
+
+def folded(name: str) -> str:
+    """What two spellings of one name have in common."""
+    plain = unicodedata.normalize("NFKC", plain_cell(name)).casefold()
+    return re.sub(r"[\s_]+", "_", plain.strip())
+
+
+def as_seen(name: str) -> str:
+    """What two names that look the same have in common: accents and spaces come in kinds."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def without_prefix(name: str, prefix: str) -> str | None:
+    """The rest of a name that begins with the prefix, however that is typed."""
+    if name.startswith(prefix):
+        return name.removeprefix(prefix)
+    name = name.strip()
+    start, rest = name[: len(prefix)], name[len(prefix) :]
+    return rest if rest and folded(f"{start}.") == folded(f"{prefix}.") else None
+
+
+def is_total(cell: str) -> bool:
+    """Whether this labels a sum: Total, Grand total, Ohio Total or Total (all ages)."""
+    return _TOTAL.search(folded(cell)) is not None
+
+
+def is_plain_total(cell: str) -> bool:
+    """Whether it says nothing else, as "Total loss" does."""
+    return folded(cell).removesuffix(":") in ("total", "totals", "grand_total", "sum")
+
+
+class Names:
+    """A table's column names, to look up in."""
+
+    def __init__(self, table: str, names: Iterable[str]) -> None:
+        self._table = table
+        self._spellings: dict[str, list[str]] = defaultdict(list)
+        for name in names:
+            self._spellings[folded(name)].append(name)
+
+    def find(self, wanted: str) -> str | None:
+        """The table's own spelling. An exact match wins."""
+        found = self._spellings.get(folded(wanted), [])
+        if wanted in found:
+            return wanted
+        if len(found) > 1:
+            raise InputError(
+                f"{self._table} has {listed(found)}, and {wanted!r} could be any of them. Spell "
+                "it as the table does, or rename one."
+            )
+        return found[0] if found else None
+
+
+def find_column(table: str, names: Sequence[str], wanted: str, flag: str) -> str:
+    """The table's own name for a column that `flag` asks for."""
+    found = Names(table, names).find(wanted)
+    if found is None:
+        raise InputError(f"{table} has no column {wanted!r} for {flag}. It has {listed(names)}.")
+    return found
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(repr(name[:60]) for name in names[:most]) + more

@@ -1,0 +1,114 @@
+"""A table that can be read in pieces, each by the task that needs it."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import IO, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from distcal.execution.partitions import Partitions
+from distcal.execution.sizing import Limits
+from distcal.kernels.arrays import Integers
+from distcal.storage.paths import Location, written_whole
+from distcal.tables.validation.faults import RowNumbers
+
+
+class Piece(Protocol):
+    """Consecutive rows of a table. For a file, only the directions to them."""
+
+    @property
+    def rows(self) -> int: ...
+
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table: ...
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str:
+        """What messages call the table."""
+
+    @property
+    def schema(self) -> pa.Schema: ...
+
+    @property
+    def from_text(self) -> bool:
+        """Whether the columns are text because the format has no types."""
+
+    @property
+    def stored_bytes(self) -> int: ...
+
+    @property
+    def row_bytes(self) -> int:
+        """About what one row takes in memory."""
+
+    def cheap_to_reread(self, most_rows: int) -> bool:
+        """Whether reading a piece again costs less than keeping it."""
+
+    def split(self, most_rows: int, spool: Callable[[], Location]) -> Sequence[Piece]:
+        """Pieces in row order, none of them empty.
+
+        `spool` makes a folder that every worker reaches and that lasts as long as the job, for a
+        file that cannot be read in pieces as it is.
+        """
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table in pieces, on the runner that will work on it."""
+
+    name: str
+    schema: pa.Schema
+    pieces: Partitions[Piece]
+    sizes: Sequence[int]
+    limits: Limits
+    cheap_to_reread: bool = True
+    origins: Partitions[Integers] | None = None
+    """If rows were set aside: where each that remains is in the user's table."""
+
+    @property
+    def first_rows(self) -> Partitions[int]:
+        return self.pieces.like(accumulate(self.sizes[:-1], initial=0))
+
+    @property
+    def row_numbers(self) -> Partitions[RowNumbers]:
+        """For messages, which must count as the user does."""
+        return self.first_rows if self.origins is None else self.origins
+
+
+@dataclass(frozen=True)
+class ArrowPiece:
+    table: pa.Table
+
+    @property
+    def rows(self) -> int:
+        return int(self.table.num_rows)
+
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        return self.table if columns is None else self.table.select(list(columns))
+
+
+def read_piece(piece: Piece, names: Sequence[str]) -> pa.Table:
+    return piece.read(names)
+
+
+def slice_of(table: pa.Table, start: int, length: int) -> ArrowPiece:
+    # A copy, because pickling a slice would ship all of the table behind it.
+    whole = length == table.num_rows
+    return ArrowPiece(table if whole else table.take(np.arange(start, start + length)))
+
+
+class Spooled:
+    """A copy of a file that tasks can read in pieces. It is written when first wanted."""
+
+    def __init__(self, suffix: str, write: Callable[[IO[bytes]], None]) -> None:
+        self._name, self._write = f"input-{uuid.uuid4().hex[:12]}{suffix}", write
+
+    def location(self, spool: Callable[[], Location]) -> Location:
+        path = spool() / self._name
+        if not path.exists():
+            with written_whole(path) as file:
+                self._write(file)
+        return path

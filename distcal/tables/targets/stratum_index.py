@@ -1,0 +1,164 @@
+"""Which of the targets' strata each row is in."""
+
+import copy
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+
+from distcal.errors import InputError
+from distcal.kernels.arrays import Integers, Positions
+from distcal.tables.formats.names import as_seen, folded, listed
+from distcal.tables.formats.tags import tag
+from distcal.tables.formats.text import is_printable, is_text
+from distcal.tables.targets.targets import Key, Targets
+
+MOST_NAMED = 10
+
+Spellings = list[dict[str, int]]
+"""For each `by` column, values that resemble one of the targets', and the first row of each."""
+
+
+class StratumIndex:
+    """Numbers each row's stratum. Values match as spelled, until `respelled` has seen them all."""
+
+    def __init__(
+        self, targets: Targets | None, table: str, schema: pa.Schema, by: Sequence[str]
+    ) -> None:
+        self.by = list(by)
+        self.unknown = len(targets.strata) if targets else 1
+        """The number given to a row whose stratum has no targets."""
+        if targets is None or not by:
+            return
+        self._table, self._targets = table, targets.name
+        self._codes: list[dict[str, int]] = []
+        codes = []
+        for name, labels in zip(self.by, zip(*targets.strata, strict=True), strict=True):
+            field = schema.field(name)
+            if not is_printable(field.type):
+                raise InputError(
+                    f"Column {name!r} of {table} is of type {field.type}. Give --by text or "
+                    "numbers."
+                )
+            exact = {label: code for code, label in enumerate(sorted(set(labels)))}
+            self._codes.append(self._as_stored(exact, field) | self._labelled(exact, field))
+            codes.append([exact[label] for label in labels])
+        self._shape = [max(column) + 2 for column in codes]  # one more, for an unknown value
+        if math.prod(self._shape) >= 2**63:
+            raise InputError("The --by columns have too many values. Join some into one column.")
+        self._cells = np.ravel_multi_index(tuple(np.array(codes)), self._shape)  # rising
+
+    def numbers(self, table: pa.Table) -> Positions:
+        if not self.by:
+            return np.zeros(len(table), np.uint32)
+        codes = []
+        for name, known, size in zip(self.by, self._codes, self._shape, strict=True):
+            labels, indices = as_labels(table[name])
+            codes.append(np.array([known.get(label, size - 1) for label in labels])[indices])
+        cells = np.ravel_multi_index(tuple(codes), self._shape)
+        found = np.searchsorted(self._cells, cells).clip(max=self.unknown - 1)
+        return np.where(self._cells[found] == cells, found, self.unknown).astype(np.uint32)
+
+    def unknown_strata(self, table: pa.Table, numbers: Positions) -> list[Key]:
+        """The first few strata that have rows here and no targets."""
+        rows = table.select(self.by).filter(numbers == self.unknown)
+        columns = [as_labels(column) for column in rows.columns]
+        cells = np.unique([indices for _, indices in columns], axis=1)[:, : MOST_NAMED + 1]
+        return [tuple(columns[k][0][i] for k, i in enumerate(cell)) for cell in cells.T]
+
+    def spellings(self, table: pa.Table, first_row: int) -> Spellings:
+        found: Spellings = []
+        for name, known in zip(self.by, self._codes, strict=True):
+            labels, indices = as_labels(table[name])
+            wanted = set(map(_loose, known))
+            used = zip(*np.unique(indices, return_index=True), strict=True)
+            found.append({labels[i]: first_row + k for i, k in used if _loose(labels[i]) in wanted})
+        return found
+
+    def respelled(self, pieces: Sequence[Spellings]) -> "StratumIndex | None":
+        """One that also takes 01 for 1 and ohio for Ohio, or None if there is no need."""
+        index = copy.copy(self)
+        index._codes = []
+        for k, (name, known) in enumerate(zip(self.by, self._codes, strict=True)):
+            rows = {text: row for piece in reversed(pieces) for text, row in piece[k].items()}
+            theirs, ours = _alike(known), _alike(rows)
+            index._codes.append(dict(known))
+            for text in sorted(rows.keys() - known.keys()):
+                meant, rivals = theirs[_loose(text)], ours[_loose(text)]
+                place = f"Row {rows[text] + 1:,} of {self._table} has {name}={text!r}"
+                if len({known[label] for label in meant}) > 1:
+                    raise InputError(
+                        f"{place}, which could be any of {listed(meant)} in {self._targets}. Make "
+                        "the names agree."
+                    )
+                if other := next((r for r in rivals if as_seen(r) != as_seen(text)), None):
+                    raise InputError(
+                        f"{place} and row {rows[other] + 1:,} has {other!r}, but {self._targets} "
+                        f"has only {meant[0]!r}. Spell them alike if they are one stratum, or else "
+                        "give each its totals."
+                    )
+                index._codes[k][text] = known[meant[0]]
+        return None if index._codes == self._codes else index
+
+    def _as_stored(self, exact: dict[str, int], field: pa.Field) -> dict[str, int]:
+        labels: dict[str, str] = {}
+        for label in exact:
+            other = labels.setdefault(_printed(label, field.type), label)
+            if other != label:
+                raise InputError(
+                    f"{self._targets} has both {other!r} and {label!r} for {field.name}, which "
+                    f"{self._table} cannot tell apart as {field.type}. Store that column as text, "
+                    "or merge those totals."
+                )
+        return {stored: exact[label] for stored, label in labels.items()}
+
+    def _labelled(self, exact: dict[str, int], field: pa.Field) -> dict[str, int]:
+        """Targets may name the strata by the value labels of Stata or SPSS, or by their codes."""
+        pairs = [
+            (_printed(str(c), field.type), _loose(t)) for c, t in tag(field, "value_labels", [])
+        ]
+        given = {_loose(label): code for label, code in exact.items() if label} if pairs else {}
+        named = {stored: text for stored, text in pairs if text in given}
+        if not given.keys() <= {_loose(stored) for stored, _ in pairs}:
+            return {stored: given[text] for stored, text in named.items()}
+        if given.keys() <= set(named.values()) and any(_loose(s) != t for s, t in named.items()):
+            raise InputError(
+                f"The values of {field.name} in {self._targets} could be the codes in "
+                f"{self._table} or their labels, which differ. Drop that column's value labels."
+            )
+        return {}
+
+
+def as_labels(column: pa.ChunkedArray) -> tuple[list[str], Integers]:
+    """The distinct values as text, with a missing one as "", and each row's place among them."""
+    values = column.combine_chunks()
+    if not pa.types.is_dictionary(values.type):
+        values = values.dictionary_encode()
+    labels = [(text or "").strip() for text in values.dictionary.cast("large_string").to_pylist()]
+    return [*labels, ""], values.indices.cast("int64").fill_null(len(labels)).to_numpy()
+
+
+def _printed(label: str, kind: pa.DataType) -> str:
+    """How a typed column would print this value: 2020.0 as 2020, and True as true."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    for parsed_as in () if is_text(kind) else (kind, pa.float64()):
+        with suppress(pa.ArrowException):
+            return str(pa.scalar(label).cast(parsed_as).cast(kind).cast("string").as_py())
+    return label
+
+
+def _loose(label: str) -> str:
+    """Without letter case, or the zeros that a spreadsheet or a float adds or drops."""
+    whole = re.fullmatch(r"(-?)0*([0-9]+)([.,]0{1,2})?", label)
+    return whole[1] + whole[2] if whole else folded(label)
+
+
+def _alike(labels: Iterable[str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for label in labels:
+        groups[_loose(label)].append(label)
+    return groups

@@ -1,0 +1,188 @@
+"""Reading targets from text or a workbook."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import islice
+
+import pyarrow as pa
+
+from distcal.errors import InputError
+from distcal.options import Options
+from distcal.storage.paths import Location, PathName, locate, shown
+from distcal.tables.formats import caps
+from distcal.tables.formats.detect import format_of
+from distcal.tables.formats.header import SEARCHED_ROWS, given_mark, score_header
+from distcal.tables.formats.names import folded, is_total, listed
+from distcal.tables.formats.numerals import (
+    Mark,
+    decimals_shown,
+    first_mark,
+    is_doubtful,
+    is_numeral,
+    parse_numbers,
+)
+from distcal.tables.formats.text_file import Record, TextFile
+from distcal.tables.formats.workbook import Typed, Workbook, open_workbook
+from distcal.tables.targets.target_rows import (
+    Entry,
+    read_entries,
+    require_few_strata,
+    targets_header,
+)
+from distcal.tables.targets.targets import Key, OtherReading, Targets
+from distcal.tables.targets.total_rows import Amount, without_sums
+
+
+def read_targets(
+    given: PathName, options: Options, columns: Sequence[str] | None = None
+) -> Targets:
+    """`columns` are the table's, if they are known."""
+    path, name = locate(given), shown(given)
+    try:
+        found = format_of(path, name) if not path.is_dir() else "a folder"
+        if found == "text":
+            return _from_text(path, name, options, columns)
+        if found != "xlsx":
+            raise InputError(f"The targets file {name} is {found}. Give a CSV or an xlsx file.")
+        with open_workbook(path, name) as book:
+            title = _chosen_sheet(name, book, options)
+            sheet = f"{name} (sheet {title!r})" if len(book.sheets) > 1 else name
+            return from_records(sheet, book.records(title, padded=True), options, columns)
+    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        reason = error.strerror or "it does not exist"
+        raise InputError(f"The targets file {name} cannot be read: {reason}.") from error
+
+
+def from_records(
+    name: str,
+    records: Iterable[Record],
+    options: Options,
+    columns: Sequence[str] | None,
+    separator: str | None = None,
+) -> Targets:
+    entries, notes = read_entries(name, records, options, columns or ())
+    _require_one_unit(name, entries)
+
+    def read(mark: Mark) -> Targets:
+        amounts, excess = without_sums(name, _amounts(entries, mark), columns, options)
+        lines = [(*f.entry.stratum, f.entry.label, _total(name, f, mark)) for f in amounts]
+        decimals: dict[Key, int] = {}
+        for (_, stratum, _, text), _ in amounts:
+            if places := decimals_shown(text, mark):
+                decimals[stratum] = max(places, decimals.get(stratum, 0))
+        targets = Targets.from_lines(name, options.by or (), lines)
+        return replace(targets, notes=notes + excess, decimals=decimals)
+
+    written = [entry for entry in entries if type(entry.text) is not Typed]
+    doubtful = [e for e in written if is_doubtful(e.text) and (separator != "," or "," in e.text)]
+    mark = first_mark(entry.text for entry in written) or (
+        given_mark(options) if doubtful else None
+    )
+    if mark or not doubtful:
+        return read(mark or ".")
+
+    marks: list[Mark] = [",", "."] if separator == ";" else [".", ","]  # the likelier first
+    readings, errors = [], []
+    for mark in marks:
+        try:
+            readings.append(read(mark))
+        except InputError as error:  # A row of sums may fit only one of them.
+            errors.append(error)
+    if not readings:
+        raise errors[0]
+    likely, *others = sorted(readings, key=lambda reading: len(reading.classes))
+    if not others or others[0].totals.shape != likely.totals.shape:
+        return likely
+    return replace(
+        likely, other_reading=OtherReading(others[0].totals, _complaint(name, doubtful[0]))
+    )
+
+
+def _from_text(
+    path: Location, name: str, options: Options, columns: Sequence[str] | None
+) -> Targets:
+    file = TextFile(path, name, options, targets_header(options))
+    with file.unzipped() as stream:
+        lines = 0
+        while stream.tell() <= caps.TARGETS_BYTES and (block := stream.read(1 << 20)):
+            lines += block.count(b"\n")
+        if stream.tell() > caps.TARGETS_BYTES:
+            raise InputError(
+                f"{name} is over the limit of {caps.TARGETS_BYTES // 10**6} MB for targets. Check "
+                "that it is not the table, or give a column to each class."
+            )
+    if lines > caps.STRATA:
+        with file.text() as text:
+            require_few_strata(name, file.records(text), options)
+    with file.text() as text:
+        targets = from_records(name, file.records(text), options, columns, file.separator)
+    return replace(targets, notes=[*file.notes, *targets.notes])
+
+
+def _chosen_sheet(name: str, book: Workbook, options: Options) -> str:
+    if len(book.visible) == 1:
+        return book.visible[0]
+    heads = {
+        title: [record.cells for record in islice(book.records(title), SEARCHED_ROWS)]
+        for title in book.visible
+        if title.casefold() != (options.sheet or "").casefold()
+    }
+    numeric = [t for t, rows in heads.items() if any(map(is_numeral, (c for r in rows for c in r)))]
+    numeric = [t for t in numeric if not any(map(score_header(options), heads[t]))] or numeric
+    found = (
+        [title for title in heads if folded(title) == "targets"]
+        or [title for title in numeric if any(map(targets_header(options), heads[title]))]
+        or numeric
+    )
+    if len(found) != 1:
+        raise InputError(
+            f"In {name}, {'any' if found else 'none'} of the sheets {listed(found or book.sheets)} "
+            "could hold the targets. Name the right one 'targets'."
+        )
+    return found[0]
+
+
+def _amounts(entries: Sequence[Entry], mark: Mark) -> list[Amount]:
+    texts = pa.chunked_array([[str(entry.text) for entry in entries]], pa.string())
+    values = parse_numbers(texts, mark).fill_null(math.nan).to_pylist()
+    return [
+        Amount(entry, float(entry.text) if type(entry.text) is Typed else value)
+        for entry, value in zip(entries, values, strict=True)
+    ]
+
+
+def _total(name: str, amount: Amount, mark: Mark) -> float:
+    entry, value = amount
+    if 0 <= value < math.inf:
+        return value
+    remedy = "Give a number that is not negative, such as 1250, 0.25 or 25%."
+    if math.isnan(value) and is_numeral(entry.text):
+        remedy = f"Other totals there have the decimal mark {mark!r}. Write them all alike."
+    raise InputError(
+        f"Line {entry.line:,} of {name} gives class {entry.label!r} the total "
+        f"{entry.text[:60]!r}. {remedy}"
+    )
+
+
+def _require_one_unit(name: str, entries: Sequence[Entry]) -> None:
+    """Beside 18%, a bare 22 or 0.22 could mean either."""
+    percentages = {entry.stratum for entry in entries if "%" in entry.text}
+    for line, stratum, label, text in entries if percentages else ():
+        bare = "%" not in text and is_numeral(text) and text.strip(" 0.,")
+        if bare and stratum in percentages and not is_total(label):
+            raise InputError(
+                f"Line {line:,} of {name} gives class {label!r} the total {text.strip()}, among "
+                "percentages. Give it a % too."
+            )
+
+
+def _complaint(name: str, entry: Entry) -> str:
+    text = entry.text.strip()
+    large, small = text.replace(",", "").replace(".", ""), text.replace(",", ".")
+    if_large, if_small = (".", ",") if "," in text else (",", ".")
+    return (
+        f"Line {entry.line:,} of {name} has {text}, and neither the other totals nor the table "
+        f"settles what that is. If it is {large}, add --decimal '{if_large}'; if it is about "
+        f"{float(small):.1f}, add --decimal '{if_small}'."
+    )

@@ -1,0 +1,209 @@
+"""Targets as people lay them out: a row or a column for each class, among titles and notes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+from distcal.errors import InputError
+from distcal.options import Options
+from distcal.tables.formats import caps, header
+from distcal.tables.formats.header import Recognise, Row, extent, filled
+from distcal.tables.formats.names import as_seen, folded, is_total, listed, without_prefix
+from distcal.tables.formats.text import plain_cell
+from distcal.tables.formats.text_file import Record
+from distcal.tables.targets.targets import Key, scored
+
+_FOOTNOTE = re.compile(r"(?i)\s*((sources?|notes?|n\.?b)\b|[*#†`]|.*: )")
+_NO_VALUE = re.compile(r"(?i)\W*(n/?a|nan|null|none|inf|infinity|x)?\W*$|#")
+
+
+class Entry(NamedTuple):
+    line: int
+    stratum: Key
+    label: str
+    text: str
+
+
+class Entries(NamedTuple):
+    entries: list[Entry]
+    notes: list[str]
+
+
+def targets_header(options: Options) -> Recognise:
+    by = set(map(folded, options.by or ()))
+
+    def recognise(row: Row) -> bool:
+        names = set(map(folded, row))
+        return {"class", "total"} <= names or (
+            bool(by) and by < names and filled(row) > len(by) + 1
+        )
+
+    return recognise
+
+
+def read_entries(
+    name: str, records: Iterable[Record], options: Options, columns: Sequence[str]
+) -> Entries:
+    """`columns` are the table's."""
+    layout, rows, at, rest = _headed(name, records, options)
+    body = layout.body(rest)
+    found = (
+        layout.long(body)
+        if "class" in layout.places
+        else layout.wide(body, rows[at + 1 :], columns)
+    )
+    entries, strata, labels = [], set(), set()
+    for entry in found:
+        entries.append(entry)
+        strata.add(entry.stratum)
+        labels.add(entry.label)
+        caps.require_few_strata(name, len(strata))
+        caps.require_few_classes(name, len(labels))
+    return Entries(entries, header.title_note(name, rows[:at]) + layout.notes)
+
+
+def require_few_strata(name: str, records: Iterable[Record], options: Options) -> None:
+    """Far quicker than finding that out while reading the totals."""
+    layout, _, _, rest = _headed(name, records, options)
+    strata, last = set(), max(layout.by, default=0)
+    for _, cells in rest if layout.by else ():
+        if len(cells) > last:
+            strata.add("\0".join([cells[k] for k in layout.by]))
+            caps.require_few_strata(name, len(strata))
+
+
+def _headed(
+    name: str, records: Iterable[Record], options: Options
+) -> tuple["_TargetsSheet", list[list[str]], int, Iterator[Record]]:
+    """The layout, the first rows, the header's place among them, and all that is below it."""
+    records = iter(records)
+    head = list(islice(records, header.SEARCHED_ROWS))
+    if not head:
+        raise InputError(f"{name} has no header. {_remedy(options)}")
+    rows = [record.cells for record in head]
+    at = header.find_header(rows, targets_header(options))
+    return _TargetsSheet(name, rows[at], options), rows, at, chain(head[at + 1 :], records)
+
+
+class _TargetsSheet:
+    def __init__(self, name: str, names: Row, options: Options) -> None:
+        self._name, self._options = name, options
+        self._spellings: dict[str, str] = {}
+        self._read_as: dict[str, str] = {}
+        self._fields = len(names)
+        self._names = [self._plain(cell) for cell in names[: extent(names)]]
+        self.places: dict[str, list[int]] = defaultdict(list)
+        for k, cell in enumerate(self._names):
+            self.places[folded(cell)].append(k)
+        self.by = [self._place(column) for column in options.by or ()]
+        self.notes: list[str] = []
+
+    def body(self, records: Iterable[Record]) -> Iterator[Record]:
+        width = len(self._names)
+        for line, cells in records:
+            if filled(cells) == 1 and _FOOTNOTE.match("".join(cells)):
+                continue
+            if extent(cells) > width or len(cells) < width:
+                raise self._ragged(line, cells)
+            yield Record(line, cells)
+
+    def long(self, body: Iterable[Record]) -> Iterator[Entry]:
+        label, total = self._place("class"), self._place("total")
+        others = [k for k in range(len(self._names)) if k not in (label, total, *self.by)]
+        seen: dict[tuple[Key, str], Record] = {}
+        for record in body:
+            line, cells = record
+            entry = Entry(line, self._key(cells), self._plain(cells[label]), cells[total])
+            if len(cells) > self._fields and total + 1 in others:  # 1,500 as 1 and a remark
+                raise self._ragged(line, cells)
+            if not entry.label and any(map(is_total, cells)):  # as a pivot table has them
+                continue
+            if not entry.label:
+                raise InputError(f"Line {line:,} of {self._name} names no class. Fill it in.")
+            first = seen.setdefault((entry.stratum, entry.label), record)
+            differing = [self._names[k] for k in others if first.cells[k] != cells[k]]
+            if differing and not is_total(entry.label):
+                raise InputError(
+                    f"{self._name} gives class {entry.label!r} twice, on lines {first.line:,} and "
+                    f"{line:,}. If {listed(differing)} names strata, give it to --by."
+                )
+            yield entry
+
+    def wide(
+        self, body: Iterable[Record], sample: Sequence[Row], columns: Sequence[str]
+    ) -> Iterator[Entry]:
+        caps.require_few_classes(self._name, len(self._names) - len(self.by))
+        rest = [k for k in range(len(self._names)) if k not in self.by]
+        rows = [row for row in sample if filled(row) > 1]
+        known = scored([self._names[k] for k in rest], columns, self._options)
+        titles = [k for k in rest if self._is_title(k, rows, known)]
+        labels = {k: self._names[k] for k in rest if k not in titles}
+        classes = [k for k, label in labels.items() if not is_total(label)]
+        if not rows or len(labels) < 2 or not classes:
+            raise self._unfit()
+        bare = {k: without_prefix(label, self._options.input_prefix) for k, label in labels.items()}
+        if all(bare[k] for k in classes):  # headed as the table's own columns are
+            labels = {k: bare[k] or label for k, label in labels.items()}
+        if unused := [self._names[k] for k in titles if self._names[k]]:
+            self.notes.append(
+                f"In {self._name}, {listed(unused)} matched no class and went unused."
+            )
+        first: dict[Key, int] = {}
+        for line, cells in body:
+            if first and any(is_total(cells[k]) for k in titles):
+                continue
+            if first.setdefault(key := self._key(cells), line) != line:
+                raise InputError(
+                    f"Lines {first[key]:,} and {line:,} of {self._name} are both read as totals "
+                    f"for the columns {listed(list(labels.values()))}. {_remedy(self._options)} "
+                    "If a column names strata, give it to --by."
+                )
+            yield from (Entry(line, key, label, cells[k]) for k, label in labels.items())
+
+    def _is_title(self, k: int, rows: Sequence[Row], known: set[str]) -> bool:
+        """Whether a column holds something other than totals. `known` are the table's classes."""
+        name = self._names[k]
+        if len(known) > 1 and name not in known and not is_total(name):
+            return True
+        cells = [row[k] for row in rows if k < len(row) and not _NO_VALUE.match(row[k])]
+        is_words = bool(cells) and not any(re.match(r"\W*\d", cell) for cell in cells)
+        return not name or (is_words and name not in known)
+
+    def _plain(self, cell: str) -> str:
+        """Names that look the same become the first of them."""
+        if cell not in self._read_as:
+            text = plain_cell(cell.strip()).strip()
+            self._read_as[cell] = self._spellings.setdefault(as_seen(text), text)
+        return self._read_as[cell]
+
+    def _key(self, cells: Row) -> Key:
+        return tuple(self._plain(cells[k]) for k in self.by)
+
+    def _place(self, wanted: str) -> int:
+        places = self.places.get(folded(wanted), [])
+        places = [k for k in places if self._names[k] == wanted] or places
+        if len(places) != 1:
+            raise self._unfit()
+        return places[0]
+
+    def _ragged(self, line: int, cells: Row) -> InputError:
+        return InputError(
+            f"Line {line:,} of {self._name} has {len(cells)} fields, {','.join(cells)[:80]!r}, but "
+            f"the header has {len(self._names)}. Give it all its fields, with quotes around a "
+            "number that has a comma in it."
+        )
+
+    def _unfit(self) -> InputError:
+        found = ",".join(self._names)[:80]
+        return InputError(f"{self._name} has the header {found!r}. {_remedy(self._options)}")
+
+
+def _remedy(options: Options) -> str:
+    by = options.by or ()
+    row = f"a row for each {','.join(by)}" if by else "one row of totals"
+    return (
+        f"Give it the header {','.join([*by, 'class', 'total'])} and a row for each class, or "
+        f"a column for each class and {row}."
+    )

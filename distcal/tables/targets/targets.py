@@ -1,0 +1,140 @@
+"""The known totals, for each class in each stratum."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from distcal.errors import InputError
+from distcal.kernels.arrays import Matrix
+from distcal.options import Options
+from distcal.tables.formats import caps
+from distcal.tables.formats.names import folded, listed, without_prefix
+
+Key = tuple[str, ...]
+"""A stratum's value in each `by` column. A table without strata is the one stratum ()."""
+
+
+class OtherReading(NamedTuple):
+    """A file that does not show whether 1,234 is above a thousand. The table may yet settle it."""
+
+    other_totals: Matrix
+    complaint: str
+
+
+@dataclass(frozen=True)
+class Targets:
+    name: str
+    """What messages call them."""
+    by: tuple[str, ...]
+    strata: list[Key]
+    classes: list[str]
+    totals: Matrix  # strata × classes
+    notes: Sequence[str] = ()
+    """What was assumed in reading them."""
+    other_reading: OtherReading | None = None
+    decimals: Mapping[Key, int] = field(default_factory=dict)
+    """The most that each stratum's totals were written with. Their values lose trailing zeros."""
+
+    @classmethod
+    def from_lines(cls, name: str, by: Sequence[str], lines: Iterable[Sequence[Any]]) -> "Targets":
+        """Each line is a stratum's values, a class and its total."""
+        found: dict[Key, dict[str, float]] = {}
+        for *values, label, total in lines:
+            key, label = tuple(map(_as_text, values)), str(label).strip()
+            cell = f"class {label!r}{_in_stratum(by, key)}"
+            if label in found.setdefault(key, {}):
+                raise InputError(f"{name} gives {cell} twice. Keep one total for it.")
+            found[key][label] = _total(name, cell, total)
+            caps.require_few_strata(name, len(found))
+        classes = list(dict.fromkeys(label for totals in found.values() for label in totals))
+        caps.require_few_classes(name, len(classes))
+        if len(classes) < 2:
+            raise InputError(f"{name} must give at least two classes, not {len(classes)}.")
+        for key, totals in found.items():
+            if len(totals) < len(classes):
+                label = next(label for label in classes if label not in totals)
+                raise InputError(
+                    f"{name} has no total for class {label!r}{_in_stratum(by, key)}. Add that "
+                    "row, with 0 if the class is absent there, and spell each name alike "
+                    f"throughout. The classes are {listed(classes)}."
+                )
+        if not 0 < sum(sum(totals.values()) for totals in found.values()) < math.inf:
+            raise InputError(f"The totals in {name} must have a positive, finite sum.")
+        strata = sorted(found)
+        table = np.array([[found[key][label] for label in classes] for key in strata])
+        return cls(name, tuple(by), strata, classes, table)
+
+    def chosen_by(self, options: Options, columns: Sequence[str]) -> "Targets":
+        """Less the classes that the table has `columns` for, but --columns leaves out."""
+        if options.columns is None:
+            return self
+        prefix = options.input_prefix
+        omitted = _named(self.classes, columns, prefix)
+        omitted -= _named(self.classes, options.columns, prefix)
+        kept = [j for j, label in enumerate(self.classes) if label not in omitted]
+        if not omitted or len(kept) < 2:
+            return self
+        note = f"In {self.name}, {listed(sorted(omitted))} went unused, as --columns asks."
+        return replace(
+            self,
+            classes=[self.classes[j] for j in kept],
+            totals=self.totals[:, kept],
+            notes=[*self.notes, note],
+            other_reading=self.other_reading
+            and self.other_reading._replace(other_totals=self.other_reading.other_totals[:, kept]),
+        )
+
+    def in_order_of(self, classes: Sequence[str]) -> Matrix:
+        places = {label: j for j, label in enumerate(self.classes)}
+        return self.totals.take([places[label] for label in classes], axis=1)
+
+    def about(self, stratum: int, finding: str) -> str:
+        """A finding, after the stratum's name if it has one."""
+        return f"in stratum {self.describe(stratum)}, {finding}" if self.by else finding
+
+    def describe(self, stratum: int) -> str:
+        return describe(self.by, self.strata[stratum])
+
+
+def scored(labels: Collection[str], columns: Sequence[str], options: Options) -> set[str]:
+    """The labels that the table has scores for. Beside p_dem and p_rep, `year` is no class."""
+    prefix = options.input_prefix
+    taken = {folded(name) for name in (options.weight, *(options.by or ())) if name}
+    offered = [name for name in columns if folded(name) not in taken]
+    prefixed = [name for name in offered if prefix and without_prefix(name, prefix)]
+    found = _named(labels, [*prefixed, *(options.columns or ())], prefix)
+    return found if len(found) > 1 else _named(labels, offered, prefix)
+
+
+def _named(labels: Iterable[str], columns: Iterable[str], prefix: str) -> set[str]:
+    names = {folded(without_prefix(name, prefix) or name) for name in columns}
+    return {label for label in labels if folded(without_prefix(label, prefix) or label) in names}
+
+
+def describe(by: Sequence[str], key: Key) -> str:
+    return ", ".join(f"{column}={value[:60]!r}" for column, value in zip(by, key, strict=True))
+
+
+def _as_text(value: Any) -> str:
+    return "" if pd.isna(value) else str(value).strip()
+
+
+def _in_stratum(by: Sequence[str], key: Key) -> str:
+    return f" in stratum {describe(by, key)}" if by else ""
+
+
+def _total(name: str, cell: str, value: Any) -> float:
+    try:
+        total = float(value)
+    except (TypeError, ValueError):
+        total = math.nan
+    if not 0 <= total < math.inf:
+        raise InputError(
+            f"{name} gives {cell} the total {str(value)!r}. Give a number that is not negative, "
+            "such as 1250 or 0.25."
+        )
+    return total

@@ -1,0 +1,1 @@
+"""Checking a table's columns and rows, and reading them as numbers."""

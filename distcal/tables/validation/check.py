@@ -1,0 +1,103 @@
+"""A table's rows, checked and read as probabilities. Every command starts here."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import pyarrow as pa
+
+from distcal.errors import InputError
+from distcal.execution.partitions import Partitions
+from distcal.kernels.arrays import Matrix
+from distcal.options import Options
+from distcal.problem.chunks import Scores
+from distcal.tables.formats.source import Table, read_piece
+from distcal.tables.formats.tags import tag
+from distcal.tables.targets.reconcile import require_same_strata
+from distcal.tables.targets.stratum_index import StratumIndex
+from distcal.tables.targets.targets import Targets
+from distcal.tables.validation.columns import Columns, require_numeric
+from distcal.tables.validation.row_sums import OrderSource, to_probabilities
+from distcal.tables.validation.scan import Raw, Scan, as_raw, scan
+from distcal.tables.validation.skipping import Skipped
+
+
+@dataclass(frozen=True)
+class Checked:
+    """All but `skipped` is of the rows kept, in chunks that are never empty."""
+
+    table: Table
+    inputs: Partitions[pa.Table]
+    """The columns that were checked. A task that also uses `scores` reads them only once."""
+    raw: Partitions[Raw]
+    scores: Partitions[Scores]
+    order_source: OrderSource
+    scan: Scan
+    notes: list[str]
+    skipped: Skipped | None = field(default=None, kw_only=True)
+
+    @property
+    def skipped_rows(self) -> int:
+        return 0 if self.skipped is None else self.skipped.rows
+
+    def in_place(self, q: Partitions[Matrix], classes: int) -> Partitions[Matrix]:
+        """Results for the user's own rows, with NaN in those that were skipped."""
+        return q if self.skipped is None else self.skipped.restored(q, classes)
+
+    def read(self, names: Sequence[str]) -> Partitions[pa.Table]:
+        """Other columns, row for row with `scores`."""
+        return self.table.pieces.view(read_piece, list(names))
+
+
+def check(
+    table: Table, columns: Columns, options: Options, targets: Targets | None = None
+) -> Checked:
+    """`targets` say which strata there are, if `columns` has any."""
+    if not table.sizes:
+        raise InputError(f"{table.name} has no rows. Check the step that wrote it.")
+    require_numeric(table.name, table.schema, columns.numbers)
+    index = StratumIndex(targets, table.name, table.schema, columns.by)
+    inputs, kind = table.pieces.view(read_piece, columns.inputs), options.input_kind
+    notes = [*tag(table.schema, "notes", []), *(targets.notes if targets else ())]
+
+    def as_numbers(index: StratumIndex) -> Partitions[Raw]:
+        raw = inputs.view(as_raw, columns, index, kind)
+        return raw.kept() if len(raw) == 1 or not table.cheap_to_reread else raw
+
+    def scanned(table: Table, raw: Partitions[Raw]) -> Scan:
+        return raw.sum(scan, table.pieces, table.first_rows, columns, index, kind).get()
+
+    # A clean table takes one pass. Only one that needs mending pays for more.
+    raw = as_numbers(index)
+    found = scanned(table, raw)
+    if found.unknown_strata:
+        strata = table.pieces.view(read_piece, index.by)
+        if respelled := index.respelled(strata.collect(index.spellings, table.first_rows)):
+            raw = as_numbers(index := respelled)
+            found = scanned(table, raw)
+    faults, skipped = found.faults, None
+    if options.on_bad_row == "refuse" or not faults.skippable:
+        faults.refuse(table.name)
+    if faults.found:
+        skipped = Skipped(table, inputs, raw, kind, len(found.stratum_rows))
+        if skipped.rows == found.rows:
+            raise InputError(f"{table.name} has no rows but bad ones: {faults.in_brief()}.")
+        notes.append(
+            f"Skipped {skipped.rows:,} of {found.rows:,} rows, whose results are empty: "
+            f"{faults.in_brief()}."
+        )
+        table, inputs, raw = skipped.kept_table(), skipped.kept(inputs), skipped.kept(raw)
+        # The skipped rows are in the output, so they are part of what identifies the input.
+        found = replace(scanned(table, raw), fingerprint=found.fingerprint)
+    if targets is not None:
+        require_same_strata(table.name, targets, found, skipped.losses if skipped else None)
+    if not 0 < found.weight < math.inf:
+        raise InputError(
+            f"The weights in {columns.weight!r} sum to {found.weight:g}. Their sum must be "
+            "positive and finite."
+        )
+    made = to_probabilities(table.name, raw, table.row_numbers, found, options)
+    notes += made.notes
+    return Checked(
+        table, inputs, raw, made.scores, made.order_source, found, notes, skipped=skipped
+    )
