@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests import test_airflow
+from tests.airflow.test_operators import EXAMPLE
 from tests.tools import CHECKOUT
 
 JOBS = CHECKOUT / "jobs"
@@ -37,4 +37,4 @@ def test_a_job_file_runs_as_its_heading_says(job, cli, tmp_path):
 
 def test_no_file_is_left_out():
     files = {path for path in JOBS.iterdir() if path.is_file() and path.name[0] != "."}
-    assert files - set(JOBS.glob("*.toml")) == {test_airflow.EXAMPLE}
+    assert files - set(JOBS.glob("*.toml")) == {EXAMPLE}

@@ -13,7 +13,7 @@ from distcal.tables.formats import caps
 from distcal.tables.formats.text import plain_cell, safe_cell
 from distcal.tables.targets.given import as_targets
 from tests import samples
-from tests.test_saved_tables import workbook
+from tests.tables.formats.test_saved_tables import workbook
 
 COUNTS = {(): {"a": 1250.5, "b": 12000, "c": 749.5}}
 SHARES = {(): {"a": 0.125, "b": 0.3, "c": 0.575}}

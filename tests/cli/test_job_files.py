@@ -8,9 +8,10 @@ import distcal
 from distcal.cli import job_file
 from distcal.cli.configurable import TABLE_COMMANDS, read_job
 from distcal.cli.main import commands
+from tests.tools import TESTS
 
 JOB = 'input = "in.csv"\ntargets = "targets.csv"\noutput = "out"\n'
-FORMATS = sorted(job.parent for job in (Path(__file__).parent / "formats").glob("*/job.toml"))
+FORMATS = sorted(job.parent for job in (TESTS / "formats").glob("*/job.toml"))
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
@@ -14,8 +13,7 @@ import pytest
 from distcal.cli.main import commands
 from distcal.execution.cluster import Cluster
 from tests.processes import DISTCAL, distcal, started
-
-CHECKOUT = Path(__file__).parents[1]
+from tests.tools import CHECKOUT
 
 
 def test_bad_input_prints_no_traceback(table, tmp_path):

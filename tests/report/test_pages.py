@@ -20,9 +20,9 @@ from distcal.progress import ignore
 from distcal.report import charts, verdicts, wording
 from distcal.report.comparison import Comparison
 from tests import samples
+from tests.api.test_tradeoff import write
 from tests.browser import chromium, visit
-from tests.test_metrics import as_rows
-from tests.test_tradeoff import write
+from tests.metrics.test_measures import as_rows
 
 AWKWARD = [
     "<script>alert(1)</script>",

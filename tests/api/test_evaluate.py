@@ -12,9 +12,10 @@ from distcal import InputError
 from distcal.api.evaluate import Evaluation, evaluate
 from distcal.metrics import groups, measure
 from tests import samples
-from tests.test_metrics import flat, labelled
+from tests.metrics.test_measures import flat, labelled
+from tests.tools import TESTS
 
-FORMATS = Path(__file__).parent / "formats" / "1"
+FORMATS = TESTS / "formats" / "1"
 ROWS = 1_500
 
 

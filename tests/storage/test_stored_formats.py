@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -11,8 +10,9 @@ import distcal
 from distcal.pipeline import summary
 from distcal.storage import checkpoint
 from distcal.tables.output import write
+from tests.tools import TESTS
 
-FORMATS = Path(__file__).parent / "formats"
+FORMATS = TESTS / "formats"
 SAMPLES = sorted(output.parent for output in FORMATS.glob("*/output"))
 CHECKPOINTS = sorted(saved.parent for saved in FORMATS.glob("*/checkpoint"))
 

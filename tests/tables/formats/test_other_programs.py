@@ -19,9 +19,10 @@ from distcal import InputError, Options
 from distcal.storage.paths import locate, written_whole
 from distcal.tables.formats.opening import open_table
 from tests import samples
+from tests.tools import TESTS
 
 TOTALS = {"a": 0.5, "b": 0.5}
-SPARK = Path(__file__).parent / "spark"
+SPARK = TESTS / "spark"
 """Written by pyspark 4.3.0. `until` and `visits` are INT96, and `features` is an ML vector."""
 SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 

@@ -13,9 +13,10 @@ import pytest
 import distcal
 from distcal.storage.single_file import SingleFile
 from distcal.tables.output.destination import Destination
+from tests.tools import TESTS
 
 RUN = "run in.parquet --targets targets.csv"
-RELEASED = Path(__file__).parent / "formats" / "1" / "output"
+RELEASED = TESTS / "formats" / "1" / "output"
 OUTPUTS = [
     ("--output out.csv", "out.csv.summary.json", "out.csv.summary.failed.json"),
     ("--output out.parquet --summary s.json", "s.json", "s.failed.json"),

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from tests.labelled import overconfident
-from tests.test_saved_tables import workbook
+from tests.tables.formats.test_saved_tables import workbook
 
 RUN = "run in.csv --targets t.csv --output out.csv"
 FIT = "fit in.csv --label label --model m.json --method"

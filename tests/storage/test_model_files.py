@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,8 +15,9 @@ from distcal.calibrators import METHODS, TemperatureScaling
 from distcal.storage import model_file
 from distcal.storage.model_file import Model
 from tests.labelled import GROUPED, fitted, overconfident, predicted
+from tests.tools import TESTS
 
-SAMPLES = sorted((Path(__file__).parent / "formats").glob("*/models"))
+SAMPLES = sorted((TESTS / "formats").glob("*/models"))
 TRAIN = overconfident(300)
 
 

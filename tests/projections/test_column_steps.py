@@ -15,8 +15,8 @@ from distcal.projections.banding import find_bands
 from distcal.projections.orders import Strict
 from tests import relaxed_oracles as oracles
 from tests import samples
+from tests.execution.test_engines import KEYS, random_edges
 from tests.samples import TIES, chunked, joined, scores
-from tests.test_engines import KEYS, random_edges
 
 RELAXATIONS = [
     *({"ties": ties, "slack": slack} for ties in TIES for slack in (1e-4, 0.03)),

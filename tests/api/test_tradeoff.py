@@ -11,7 +11,7 @@ from distcal.pipeline.request import JobRequest
 from distcal.pipeline.subsample import Subsample
 from distcal.progress import ignore
 from tests import samples
-from tests.test_metrics import labelled
+from tests.metrics.test_measures import labelled
 
 HARD = np.array([0.08, 0.22, 0.3, 0.4])
 NO_LOCAL = {"try_slack": [], "try_penalty": []}
