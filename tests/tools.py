@@ -21,8 +21,17 @@ def activated(**more):
 
 
 def absent(reason):
-    """A developer may do without a tool, and CI may not."""
+    """A developer may do without a tool or an oracle, and CI may not."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def oracle(module, minversion=None):
+    """An independent implementation to compare with."""
+    try:
+        return pytest.importorskip(module, minversion)
+    except pytest.skip.Exception as missing:
+        reason = missing.msg
+    return absent(reason)
 
 
 def program(name):

@@ -16,6 +16,7 @@ from sklearn.isotonic import IsotonicRegression
 
 from distcal import CalibrationWarning, calibrators
 from tests.labelled import fitted, nll, overconfident, predicted
+from tests.tools import oracle
 
 TRAIN, TEST = overconfident(250), overconfident(200, seed=1)
 Y = np.eye(3)[TRAIN.y]
@@ -48,7 +49,7 @@ class Logits(ClassifierMixin, BaseEstimator):
 
 
 def test_temperature_is_scikit_learns():
-    pytest.importorskip("sklearn", minversion="1.8")
+    oracle("sklearn", minversion="1.8")
     frozen = FrozenEstimator(Logits().fit(TRAIN.z, TRAIN.y))
     theirs = CalibratedClassifierCV(frozen, method="temperature").fit(TRAIN.z, TRAIN.y)
     ours = predicted(fitted("temperature", TRAIN), TEST)
@@ -105,7 +106,7 @@ def test_matrix_scaling_takes_logits_that_sum_to_zero():
 
 @pytest.mark.parametrize("bent", [False, True])
 def test_beta_is_betacals(bent):
-    betacal = pytest.importorskip("betacal")
+    betacal = oracle("betacal")
     # Labels that turn back at high p would make b negative, so it is dropped.
     train = TRAIN._replace(y=np.where(TRAIN.p[:, 0] > 0.99, 1, TRAIN.y)) if bent else TRAIN
     theirs = [

@@ -11,6 +11,7 @@ from sklearn.exceptions import NotFittedError
 from distcal import CalibrationWarning
 from distcal.calibrators import BBSECorrection, EMCorrection, FitError
 from distcal.calibrators.prior import adapt_by
+from tests.tools import oracle
 
 SHARES = [0.6, 0.3, 0.1]
 
@@ -27,7 +28,7 @@ SOURCE, (P, TRUTH) = drawn([1 / 3] * 3, 4000, 0), drawn(SHARES, 4000, 1)
 
 @pytest.mark.parametrize("source", ["scores", "labels"])
 def test_em_is_abstentions(source):
-    shift = pytest.importorskip("abstention.label_shift")
+    shift = oracle("abstention.label_shift")
     adapter = shift.EMImbalanceAdapter(source == "labels", tolerance=1e-13, max_iterations=1000)
     theirs = adapter(P, SOURCE[0], np.eye(3)[SOURCE[1]])(P)
     ours = EMCorrection(source=source).fit(*SOURCE).adapt(P).predict_proba(P)
@@ -35,7 +36,7 @@ def test_em_is_abstentions(source):
 
 
 def test_bbse_is_abstentions():
-    shift = pytest.importorskip("abstention.label_shift")
+    shift = oracle("abstention.label_shift")
     theirs = shift.BBSEImbalanceAdapter()(np.eye(3)[SOURCE[1]], P, SOURCE[0])(P)
     assert_allclose(BBSECorrection().fit(*SOURCE).adapt(P).predict_proba(P), theirs, atol=1e-10)
 
