@@ -1,6 +1,5 @@
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 from distributed import Client
@@ -9,8 +8,46 @@ from distcal.cli.main import commands
 from distcal.errors import DistcalError
 from tests import samples
 from tests.processes import dask_cluster
+from tests.selection import LONG, QUICK, quick_among
+from tests.tools import CHECKOUT, TESTS
 
-SHARED = Path(__file__).parents[2] / "shared"
+SHARED = CHECKOUT.parent / "shared"
+ON_A_REAL_TABLE = ("table", "real")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Run the subset in tests/selection.py.")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files of most tests.
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and collection_path.match("test_*.py"):
+        return collection_path not in [TESTS / name for name in QUICK] or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        kept = quick_among(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+    places = {TESTS / name: place for place, name in enumerate(LONG)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
+    for item in items:
+        if "shared" in item.fixturenames:
+            item.user_properties.append(ON_A_REAL_TABLE)  # Reports carry it out of xdist's workers.
+
+
+def pytest_terminal_summary(terminalreporter):
+    def tests(*outcomes):
+        reports = (r for outcome in outcomes for r in terminalreporter.stats.get(outcome, ()))
+        return {r.nodeid for r in reports if ON_A_REAL_TABLE in getattr(r, "user_properties", ())}
+
+    made, skipped = tests("passed", "failed", "error"), tests("skipped")
+    terminalreporter.write_line(f"Tests on real tables: {len(made)} run, {len(skipped)} skipped.")
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +65,7 @@ def client(scheduler):
 
 @pytest.fixture(scope="session")
 def shared():
+    """Unlike a tool or an oracle, the real tables may be absent in CI too."""
     if not (SHARED / "data").is_dir():
         pytest.skip("the real tables are not distributed with distcal, and are absent")
     return SHARED
