@@ -162,10 +162,10 @@ def test_spark_s_partitions_and_far_dates_pass_through():
 
 
 @pytest.mark.parametrize("output", ["out.parquet", "out"])
-def test_spark_sees_the_results_and_its_own_types(output):
+def test_spark_sees_the_results_and_its_own_types(client, output):
     given = json.loads(pq.read_schema(next(SPARK.glob("*/*"))).metadata[SPARK_SCHEMA])["fields"]
     shutil.copytree(SPARK / "_g=1", "t/g=1")
-    schema = calibrated("t", output, partition_rows=1).schema
+    schema = calibrated("t", output, partition_rows=1, client=client).schema
     fields = json.loads(schema.metadata[SPARK_SCHEMA])["fields"]
     assert fields[:-3] == given
     added = {field["name"]: field["type"] for field in fields[-3:]}
@@ -185,12 +185,12 @@ def test_spark_s_schema_is_dropped_once_it_is_untrue(change):
 
 
 @pytest.mark.parametrize("output", ["out.csv", "out.parquet", "out"])
-def test_a_named_range_index_is_a_column(output):
+def test_a_named_range_index_is_a_column(client, output):
     Path("t").mkdir()
     indexes = [pd.RangeIndex(*ends, name="respondent") for ends in [(101, 111), (50, 20, -3)]]
     for k, index in enumerate(indexes):
         rows(range(10)).to_pandas().set_axis(index).to_parquet(f"t/{k}.parquet", row_group_size=4)
-    found = calibrated("t", output, partition_rows=3)
+    found = calibrated("t", output, partition_rows=3, client=client)
     found = found["respondent"].map(int) if output == "out.csv" else found.to_pandas().index
     assert (found.name, found.tolist()) == ("respondent", [*indexes[0], *indexes[1]])
 
