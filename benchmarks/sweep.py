@@ -1,6 +1,6 @@
-"""The cost of one ADMM sweep on one core, in copies of the table and against a prototype's sweep.
+"""The cost of one ADMM sweep on one core, in copies of the table.
 
-Run as: python -m benchmarks.sweep [--study solver_study.py]
+Run as: python -m benchmarks.sweep
 """
 
 import runpy
@@ -57,8 +57,7 @@ def study_epochs(path: str, table: Matrix) -> Callable[[], None]:
 
 @click.command(help=__doc__)
 @click.option("--rows", default=1_000_000, show_default=True)
-@click.option("--study", type=click.Path(exists=True), help="The prototype to compare with.")
-def main(rows: int, study: str | None) -> None:
+def main(rows: int) -> None:
     table = softmax_table(rows)
     p = np.ascontiguousarray(table.T)
     chunks: Partitions[Scores] = Partitions(InlineRunner(), [Scores(p, p, np.ones(rows))])
@@ -72,15 +71,11 @@ def main(rows: int, study: str | None) -> None:
         "distcal": epochs_of(Problem(WholeEngine(chunks, Strict("free")), Euclidean(), SHARES)),
         "copy": copies,
     }
-    if study:
-        contenders["study"] = study_epochs(study, table)
     # In turns, so that a busy moment hits all alike. The first turn compiles, and is dropped.
     turns = [{name: timed(run)[0] for name, run in contenders.items()} for _ in range(6)][1:]
     each = {name: statistics.median(turn[name] for turn in turns) / SWEEPS for name in contenders}
     for name, seconds in each.items():
         print(f"{name}: {1e3 * seconds:.1f} ms, {seconds / each['copy']:.1f} copies")
-    if study:
-        print(f"study / distcal: {each['study'] / each['distcal']:.2f}")
 
     tracemalloc.start()
     epochs_of(Problem(WholeEngine(chunks, Strict("free")), Euclidean(), SHARES))()
