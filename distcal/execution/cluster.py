@@ -112,10 +112,10 @@ class Cluster:
 
 def _start(workers: int, memory: int | None, scratch: Path | None, stack: ExitStack) -> Client:
     environment = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **_ALLOCATOR}
-    stack.enter_context(dask.config.set({"distributed.nanny.pre-spawn-environ": environment}))
-    stack.enter_context(dask.config.set(_UNWATCHED))
+    settings = {"distributed.nanny.pre-spawn-environ": environment, **_UNWATCHED}
     if scratch is not None:
-        stack.enter_context(dask.config.set({"temporary-directory": str(scratch)}))
+        settings["temporary-directory"] = str(scratch)
+    stack.enter_context(dask.config.set(settings))
     cluster = LocalCluster(
         n_workers=workers,
         threads_per_worker=1,

@@ -54,8 +54,9 @@ class HingeJoin:
             cells = stretches.map(_cells, values, places).parts
             borders = values.runner.call(_borders, cells, self._penalty)
             fits = stretches.map(_fit, values, places, borders, values.numbers(), self._penalty)
-            self._bends, exact = map(list, zip(*fits.collect(_bends_and_exactness), strict=True))
-            if all(exact):
+            found = fits.view(attrgetter("bends", "exact")).collect(tuple)
+            self._bends = [bends for bends, _ in found]
+            if all(exact for _, exact in found):
                 return self._columns.to_rows(fits.view(attrgetter("values")))
             pairs = zip(chosen, self._bends, strict=True)
             chosen = [list(map(np.union1d, old, new)) for old, new in pairs]  # It grows, so ends.
@@ -119,7 +120,3 @@ def _near_ends(string: String) -> tuple[Integers, Integers]:
     deciding = [side[end] for side in (inner[falls], inner[~falls]) for end in (0, -1) if len(side)]
     steps = _NEARBY[len(inner) > _NEARBY]
     return np.array(deciding, np.int64), np.append(inner[steps], inner[::-1][steps])
-
-
-def _bends_and_exactness(fits: _Fits) -> tuple[list[Integers], bool]:
-    return fits.bends, fits.exact

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 from distributed import Client
 
 from distcal.errors import DistcalError, InputError, ResourceError
-from distcal.execution.dask_runner import DaskRunner, cluster_errors
-from distcal.execution.runner import Runner
+from distcal.execution.dask_runner import cluster_errors
 from distcal.storage.redaction import redacted
 
 T = TypeVar("T")
@@ -23,11 +22,6 @@ _SECONDS_TO_ANSWER = 120  # A lost mount blocks for ever.
 @dataclass(frozen=True)
 class Workers:
     client: Client
-
-    @classmethod
-    def of(cls, runner: Runner) -> "Workers":
-        assert isinstance(runner, DaskRunner)
-        return cls(runner.client)
 
     @contextmanager
     def at_least_one(self, timeout: float) -> Iterator[None]:
@@ -85,8 +79,8 @@ class Workers:
             answers = self.client.run(function, *args, on_error="return")
         # A job outlives a worker, so one that has left is no obstacle.
         silent = [who for who, answer in answers.items() if isinstance(answer, OSError)]
-        if silent and (deaf := sorted(self._members().keys() & silent)):
-            raise ResourceError(f"{self.named(deaf)} does not answer. Restart it, and run again.")
+        if silent and (stuck := sorted(self._members().keys() & silent)):
+            raise ResourceError(f"{self.named(stuck)} does not answer. Restart it, and run again.")
         return {who: answers[who] for who in sorted(answers.keys() - silent)}
 
     def _members(self) -> dict[str, dict[str, Any]]:

@@ -38,9 +38,8 @@ class Model:
     def __post_init__(self) -> None:
         from distcal.calibrators import METHODS
 
-        if type(self.calibrator) not in METHODS.values() or not hasattr(
-            self.calibrator, "classes_"
-        ):
+        is_fitted = hasattr(self.calibrator, "classes_")
+        if type(self.calibrator) not in METHODS.values() or not is_fitted:
             raise InputError("A model needs one of distcal.calibrators, already fitted.")
         wanted = np.shape(getattr(self.calibrator, "gates_", ()))[-1]
         if len(self.features) != wanted:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from distcal.errors import DistcalError, ResourceError
 from distcal.storage.redaction import redacted, redacted_url
@@ -104,13 +104,9 @@ def write_bytes(path: Location, data: bytes, drafts: Location | None = None) -> 
 
 def move(file: Location, target: Location) -> None:
     """Within one disk or store. The target appears whole."""
-    if isinstance(file, Url):
-        assert isinstance(target, Url)
-        file.replace(target)
-    else:
-        assert isinstance(target, Path)
+    if isinstance(file, Path) and isinstance(target, Path):
         inherit_access(file, target)
-        file.replace(target)
+    file.replace(cast(Any, target))
 
 
 def entries(folder: Location) -> list[Location]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, cast, overload
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 from distcal.storage.redaction import redacted_url
 from distcal.storage.url_errors import explained
@@ -60,24 +60,11 @@ class Url:
         return str(self).partition("?")[0].partition("::")[0].rpartition("/")[2]
 
     @property
-    def stem(self) -> str:
-        return PurePosixPath(self.name).stem
-
-    @property
     def suffix(self) -> str:
         return PurePosixPath(self.name).suffix
 
-    @property
-    def suffixes(self) -> list[str]:
-        return PurePosixPath(self.name).suffixes
-
     def with_name(self, name: str) -> "Url":
         return self.parent / name
-
-    def resolve(self) -> "Url":
-        return self
-
-    absolute = resolve
 
     def is_relative_to(self, other: "Url") -> bool:
         return self._path.is_relative_to(other._path)
@@ -146,21 +133,12 @@ class Url:
             else:
                 fs.mv(key, target._path.path)
 
-    @overload
-    def open(self, mode: Literal["rb"]) -> IO[bytes]: ...
-
-    @overload
-    def open(
-        self, mode: Literal["r"] = "r", *, encoding: str, newline: str | None = None
-    ) -> IO[str]: ...
-
-    def open(self, mode: str = "r", **text: Any) -> IO[Any]:
-        """For reading. To write, use `written_whole`."""
-        if mode not in ("r", "rb"):
+    def open(self, mode: Literal["rb"]) -> IO[bytes]:
+        """Open the file for reading. To write, use `written_whole`."""
+        if mode != "rb":
             raise ValueError(f"A URL cannot be opened with mode {mode!r}.")
         with self._store() as (fs, key):
-            file = io.BufferedReader(_Reader(fs.open(key, "rb", _READ_AHEAD), self._text))
-        return file if mode == "rb" else io.TextIOWrapper(file, **text)
+            return io.BufferedReader(_Reader(fs.open(key, mode, _READ_AHEAD), self._text))
 
     def read_bytes(self) -> bytes:
         with self._store() as (fs, key):

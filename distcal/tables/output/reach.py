@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from distcal.errors import InputError
+from distcal.execution.dask_runner import DaskRunner
 from distcal.execution.runner import Runner
 from distcal.execution.workers import Workers
 from distcal.storage.folders import temporary_folder
-from distcal.storage.paths import Location, written_whole
+from distcal.storage.paths import Location, write_bytes
 from distcal.tables.formats.listing import digest
 
 _MOST_BYTES_COMPARED = 1 << 22
@@ -26,27 +27,29 @@ class SharedFolder(NamedTuple):
 def require_shared(runner: Runner, shared: SharedFolder) -> None:
     """Each worker must find a folder that we just made, and we must find what it puts there."""
     with temporary_folder(shared.folder, ".reach") as probe:
-        _touch(probe / "client")
+        write_bytes(probe / "client", b"")
         task = f"write {shared.name}"
-        _require(Workers.of(runner), task, lambda name: (probe / name).exists(), _answer, probe)
+        _require(runner, task, lambda name: (probe / name).exists(), _answer, probe)
 
 
 def require_same_table(runner: Runner, table: Location) -> None:
     ours = digest(table, _MOST_BYTES_COMPARED)
-    _require(Workers.of(runner), f"read the input {table}", ours.__eq__, _digest_if_present, table)
+    _require(runner, f"read the input {table}", ours.__eq__, _digest_if_present, table)
 
 
 def _require(
-    workers: Workers,
+    runner: Runner,
     task: str,
     is_ours: Callable[[str], bool],
     look: Callable[[Location], str | None],
     place: Location,
 ) -> None:
+    assert isinstance(runner, DaskRunner)
+    workers = Workers(runner.client)
     answers = workers.ask(task, look, place)
-    if outsiders := [who for who, seen in answers.items() if seen is None or not is_ours(seen)]:
+    if failed := [who for who, seen in answers.items() if seen is None or not is_ours(seen)]:
         raise InputError(
-            f"{workers.named(outsiders)} cannot {task}: it does not see there what this process "
+            f"{workers.named(failed)} cannot {task}: it does not see there what this process "
             f"sees. {_REMEDY}"
         )
 
@@ -58,10 +61,5 @@ def _digest_if_present(table: Location) -> str | None:
 def _answer(probe: Location) -> str | None:
     if not (probe / "client").exists():
         return None
-    _touch(answer := probe / uuid.uuid4().hex)
+    write_bytes(answer := probe / uuid.uuid4().hex, b"")
     return answer.name
-
-
-def _touch(path: Location) -> None:
-    with written_whole(path):
-        pass
