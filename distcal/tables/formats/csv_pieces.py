@@ -98,7 +98,8 @@ class Splitter:
             self._rows += int(is_row.sum())
             self.blank_rows += int(np.count_nonzero(records.fields[~is_row] > 1))
             if is_row.any():
-                self.last_row = self._cells(data[records.starts[is_row][-1] : records.rest])
+                last = io.StringIO(data[records.starts[is_row][-1] : records.rest].decode(), "")
+                self.last_row = next(csv.reader(last, delimiter=self._layout.separator))
         sizes = [min(most_rows, self._rows - first) for first in range(0, self._rows, most_rows)]
         spans = pairwise([*starts, path.stat().st_size])
         return [
@@ -143,10 +144,6 @@ class Splitter:
                 f"fields, put quotes around text that holds {self._layout.separator!r}, and delete "
                 "any notes below the table."
             )
-
-    def _cells(self, data: bytes) -> list[str]:
-        lines = io.StringIO(data.decode(), newline="")
-        return next(csv.reader(lines, delimiter=self._layout.separator))
 
     def _row(self, number: int) -> str:
         return f"Row {number + 1:,} of {self._name}"

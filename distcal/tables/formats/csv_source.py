@@ -8,8 +8,6 @@ from collections.abc import Callable
 from itertools import islice
 from typing import IO
 
-import pyarrow as pa
-
 from distcal.errors import InputError
 from distcal.options import Options
 from distcal.storage.paths import Location
@@ -42,18 +40,11 @@ class CsvSource:
         self._header_lines, self._sample = records[at].line, rows[at + 1 :]
         self._layout = self._laid_out(rows[at], options)
         self._notes = file.notes + header.title_note(name, rows[:at])
+        self.schema = tagged(self._layout.schema, notes=self._notes)
         self._copy = Spooled(".csv", self._convert)
-        self._blank_rows = 0
         self.stored_bytes = path.stat().st_size * (_GZIP_RATIO if file.is_gzip else 1)
         line_bytes = sum(map(len, file.head)) // len(file.head)
         self.row_bytes = 2 * line_bytes + 4 * self._layout.fields  # as bytes, and as columns
-
-    @property
-    def schema(self) -> pa.Schema:
-        notes = list(self._notes)
-        if count := self._blank_rows:
-            notes.append(f"Rows of {self.name} that hold only separators were left out: {count:,}.")
-        return tagged(self._layout.schema, notes=notes)
 
     def cheap_to_reread(self, most_rows: int) -> bool:
         return False
@@ -68,7 +59,9 @@ class CsvSource:
             path, start = file.path, start + len("".join(file.head[: self._header_lines]).encode())
         splitter = Splitter(self.name, self._layout, _BLOCK_BYTES)
         pieces = splitter.split(path, start, most_rows)
-        self._blank_rows = splitter.blank_rows
+        if count := splitter.blank_rows:
+            note = f"Rows of {self.name} that hold only separators were left out: {count:,}."
+            self.schema = tagged(self._layout.schema, notes=[*self._notes, note])
         header.refuse_total_row(self.name, splitter.last_row, self._sample)
         return pieces
 

@@ -1,7 +1,5 @@
 """What kind of file this is, by its first bytes: a name is easily wrong."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Literal
 
 from distcal.errors import InputError
@@ -35,11 +33,3 @@ def format_of(path: Location, name: str) -> Format:
             raise InputError(f"{name} is {what}.")
     marked = (found for mark, found in _BY_START.items() if start.startswith(mark))
     return next(marked, _BY_SUFFIX.get(path.suffix.lower(), "text"))
-
-
-@contextmanager
-def permitted(name: str) -> Iterator[None]:
-    try:
-        yield
-    except PermissionError as error:
-        raise InputError(f"{name} cannot be read: {error.strerror}.") from error

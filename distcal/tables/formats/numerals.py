@@ -39,17 +39,14 @@ def is_doubtful(cell: str) -> bool:
     return re.match(_DOUBTFUL, cell.strip()) is not None
 
 
-def mark_shown(cell: str) -> Mark | None:
-    """The decimal mark, if this is a number with just one of the two."""
-    if "." not in cell and "," not in cell:
-        return None
-    cell = cell.strip()
-    point, comma = (re.match(_NUMERAL[mark], cell) is not None for mark in ".,")
-    return None if point == comma else "." if point else ","
-
-
 def first_mark(cells: Iterable[str]) -> Mark | None:
-    return next(filter(None, map(mark_shown, cells)), None)
+    """Return the decimal mark of the first cell that is a number with just one of the two."""
+    for cell in cells:
+        if "." in cell or "," in cell:
+            point, comma = (re.match(_NUMERAL[mark], cell.strip()) is not None for mark in ".,")
+            if point != comma:
+                return "." if point else ","
+    return None
 
 
 def decimals_shown(cell: str, mark: Mark) -> int:

@@ -4,7 +4,7 @@ from distcal.errors import InputError
 from distcal.options import Options
 from distcal.storage.paths import PathName, locate, shown
 from distcal.tables.formats.csv_source import CsvSource
-from distcal.tables.formats.detect import format_of, permitted
+from distcal.tables.formats.detect import format_of
 from distcal.tables.formats.parquet_source import ParquetSource
 from distcal.tables.formats.sheet_source import SheetSource
 from distcal.tables.formats.source import Source
@@ -13,7 +13,7 @@ from distcal.tables.formats.stat_source import StatSource
 
 def open_table(given: PathName, options: Options) -> Source:
     path, name = locate(given), shown(given)
-    with permitted(name):
+    try:
         if not path.exists():
             raise InputError(
                 f"{name} does not exist. Give a Parquet file or folder, or a CSV, xlsx, Stata or "
@@ -27,3 +27,5 @@ def open_table(given: PathName, options: Options) -> Source:
         if found == "text":
             return CsvSource(path, name, options)
         return StatSource(path, name, found, options.encoding)
+    except PermissionError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}.") from error

@@ -22,21 +22,15 @@ from distcal.tables.formats.text import is_text
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-class _File(NamedTuple):
-    path: Location
-    unstored: dict[str, Any]
-    """The columns that the file does not hold: a partition's value, or a range of numbers."""
-
-
 class _Span(NamedTuple):
     """Consecutive rows of one row group."""
 
-    file: _File
+    path: Location
+    unstored: dict[str, Any]
+    """The columns that the file does not hold: a partition's value, or ids from this group on."""
     group: int
     start: int
     length: int
-    rows_before: int
-    """In the file's earlier row groups."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +47,9 @@ class ParquetPiece:
         if columns is not None:
             schema = pa.schema([schema.field(name) for name in columns])
         tables = []
-        for path in dict.fromkeys(span.file.path for span in self.spans):
+        for path in dict.fromkeys(span.path for span in self.spans):
             with opened_parquet(path, pre_buffer=False, buffer_size=1 << 20) as reader:
-                spans = (span for span in self.spans if span.file.path == path)
+                spans = (span for span in self.spans if span.path == path)
                 tables += [_read_span(reader, span, schema) for span in spans]
         return pa.concat_tables(tables)
 
@@ -82,12 +76,9 @@ class ParquetSource:
         self._groups: list[_Span] = []
         self.stored_bytes = sum(file.size for file in listed)
         schemas, widest = {}, 0
-        for file, schema, groups in for_each(_describe, partitions.items(), at=path):
-            schemas[file.path], before = schema, 0
-            for g, (rows, size) in enumerate(groups):
-                self._groups.append(_Span(file, g, 0, rows, before))
-                before += rows
-                widest = max(widest, size // max(rows, 1000))
+        for file, schema, groups, width in for_each(_describe, partitions.items(), at=path):
+            schemas[file], widest = schema, max(widest, width)
+            self._groups += groups
         self.schema = _common_schema(schemas) if declared is None else declared
         # A column that is stored as a dictionary is far larger once decoded.
         self.row_bytes = max(widest, sum(24 if is_text(kind) else 8 for kind in self.schema.types))
@@ -114,18 +105,20 @@ def _hive_partition(listed: Listed) -> dict[str, Any]:
     return {unquote(key): None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
 
 
-def _describe(
-    item: tuple[Listed, dict[str, Any]],
-) -> tuple[_File, pa.Schema, list[tuple[int, int]]]:
-    """With the rows and the bytes of each row group."""
+def _describe(item: tuple[Listed, dict[str, Any]]) -> tuple[Location, pa.Schema, list[_Span], int]:
+    """Return a file's path, its schema, its row groups, and the most bytes that a row takes."""
     listed, partition = item
     with opened_parquet(listed.path) as reader:
-        groups = map(reader.metadata.row_group, range(reader.metadata.num_row_groups))
-        sizes = [(group.num_rows, group.total_byte_size) for group in groups]
-        schema, index = _with_range_index(reader.schema_arrow, reader.metadata.num_rows)
+        footer = reader.metadata
+        schema, index = _with_range_index(reader.schema_arrow, footer.num_rows)
     for key in partition:
         schema = schema if key in schema.names else schema.append(pa.field(key, "string"))
-    return _File(listed.path, partition | index), schema, sizes
+    spans, widest = [], 0
+    for g, group in enumerate(map(footer.row_group, range(footer.num_row_groups))):
+        spans.append(_Span(listed.path, partition | index, g, 0, group.num_rows))
+        index = {name: ids[group.num_rows :] for name, ids in index.items()}
+        widest = max(widest, group.total_byte_size // max(group.num_rows, 1000))
+    return listed.path, schema, spans, widest
 
 
 def _with_range_index(schema: pa.Schema, rows: int) -> tuple[pa.Schema, dict[str, range]]:
@@ -180,9 +173,9 @@ def _read_span(reader: pq.ParquetFile, span: _Span, schema: pa.Schema) -> pa.Tab
     else:
         table = pa.Table.from_batches(_batches_in(reader, span, stored))
     for name in set(schema.names) - set(stored):
-        value = span.file.unstored.get(name)  # A Delta table may have gained the column since.
+        value = span.unstored.get(name)  # A Delta table may have gained the column since.
         if isinstance(value, range):
-            column = pa.array(value[span.rows_before + span.start :][: span.length])
+            column = pa.array(value[span.start :][: span.length])
         else:
             column = pa.repeat(pa.scalar(value, schema.field(name).type), span.length)
         table = table.append_column(name, column)

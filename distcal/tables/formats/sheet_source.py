@@ -35,9 +35,8 @@ class SheetSource:
         self._used = sorted({k for row in rows[at:] for k, cell in enumerate(row) if cell.strip()})
         names, *self._sample = map(self._cells, records[at:])
         names = header.column_names(names)
-        marks = header.decimal_marks(
-            names, list(map(_as_evidence, self._sample)), options, "unknown"
-        )
+        evidence = list(map(_as_evidence, self._sample))
+        marks = header.decimal_marks(names, evidence, options, "unknown")
         self._layout = CsvLayout.of(names, marks, ",", len(names))
         self.schema = tagged(self._layout.schema, notes=notes + header.title_note(name, rows[:at]))
         self._copy = Spooled(".csv", self._convert)

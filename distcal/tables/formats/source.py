@@ -26,23 +26,14 @@ class Piece(Protocol):
 
 
 class Source(Protocol):
-    @property
-    def name(self) -> str:
-        """What messages call the table."""
-
-    @property
-    def schema(self) -> pa.Schema: ...
-
-    @property
-    def from_text(self) -> bool:
-        """Whether the columns are text because the format has no types."""
-
-    @property
-    def stored_bytes(self) -> int: ...
-
-    @property
-    def row_bytes(self) -> int:
-        """About what one row takes in memory."""
+    name: str
+    """What messages call the table."""
+    schema: pa.Schema
+    from_text: bool
+    """Whether the columns are text because the format has no types."""
+    stored_bytes: int
+    row_bytes: int
+    """About what one row takes in memory."""
 
     def cheap_to_reread(self, most_rows: int) -> bool:
         """Whether reading a piece again costs less than keeping it."""

@@ -30,14 +30,9 @@ _MOMENTS = {  # by how the display format begins
     ("DATETIME", "YMDHMS"): (pa.timestamp("ms"), 1000),
     ("DATE", "ADATE", "EDATE", "JDATE", "SDATE"): (pa.date32(), 1000),
 }
-_AFTER_LEAP_SECONDS = np.array(
-    [f"{year}-07" for year in (1972, 1981, 1982, 1983, 1985, 1992, 1993, 1994, 1997, 2012, 2015)]
-    + [
-        f"{year}-01"
-        for year in (*range(1973, 1981), 1988, 1990, 1991, 1996, 1999, 2006, 2009, 2017)
-    ],
-    "datetime64[ms]",
-).astype(np.int64)
+_JULYS = 1972, 1981, 1982, 1983, 1985, 1992, 1993, 1994, 1997, 2012, 2015
+_JANUARIES = *range(1973, 1981), 1988, 1990, 1991, 1996, 1999, 2006, 2009, 2017
+_AFTER_LEAP_SECONDS = sorted([f"{y}-07" for y in _JULYS] + [f"{y}-01" for y in _JANUARIES])
 
 
 class StatSource:
@@ -81,11 +76,8 @@ class StatSource:
         return (self._described.original_variable_types[name] or "").replace("%-", "%")
 
     def _convert(self, copy: IO[bytes]) -> None:
-        step, done, stated = (
-            max(1, _CELLS_AT_ONCE // len(self.schema)),
-            0,
-            self._described.number_rows,
-        )
+        step = max(1, _CELLS_AT_ONCE // len(self.schema))
+        done, stated = 0, self._described.number_rows
         with pq.ParquetWriter(copy, self.schema) as writer:
             while stated is None or done < stated:  # SPSS need not say how many rows there are.
                 cells = self._read(row_offset=done, row_limit=step)[0]
@@ -107,19 +99,20 @@ class StatSource:
         for span in self._described.missing_ranges.get(field.name, []):  # A code is no date.
             since[(span["lo"] <= values) & (values <= span["hi"])] = np.nan
         if self._display_format(field.name).startswith("%tC"):  # It counts leap seconds.
-            starts = np.sort(_AFTER_LEAP_SECONDS) + 1000 * np.arange(len(_AFTER_LEAP_SECONDS))
+            starts = np.array(_AFTER_LEAP_SECONDS, "datetime64[ms]").astype(np.int64)
+            starts += 1000 * np.arange(len(starts))
             since -= 1000 * np.searchsorted(starts, since, "right")
         whole = pa.array(since, from_pandas=True).cast(pa.int64(), safe=False)
         return whole.cast(pa.timestamp("ms")).cast(field.type)
 
-    def _read(self, **which: Any) -> tuple[Any, Any]:
+    def _read(self, **which: Any) -> Any:
         import pyreadstat  # Only these files pay for the import.
 
         is_spss = self._program == "SPSS"
         read = pyreadstat.read_sav if is_spss else pyreadstat.read_dta
         try:
             with self._path.open("rb") as file:
-                cells, described = read(
+                return read(
                     file,
                     encoding=self._encoding,
                     user_missing=is_spss,  # Stata's are letters, which no column of numbers holds.
@@ -129,7 +122,6 @@ class StatSource:
                 )
         except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
             raise self._unreadable(str(error)) from error
-        return cells, described
 
     def _unreadable(self, reason: str) -> InputError:
         return InputError(

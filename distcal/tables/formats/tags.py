@@ -1,7 +1,7 @@
 """What a file says besides its cells. It travels in the Arrow schema, to wherever they are read."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
@@ -13,7 +13,6 @@ Tag = Literal[
     "value_labels",  # of a column: [code, label] pairs
     "notes",  # of a table: what was assumed in reading it
 ]
-_OF_THE_READING: Sequence[Tag] = ("decimal", "notes")
 SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _SPARK_TYPES = {pa.float64(): "double", pa.string(): "string"}  # of results, and of partitions
 
@@ -36,9 +35,9 @@ def without(item: Tagged, keys: Collection[bytes]) -> Tagged:
 
 def for_output(schema: pa.Schema) -> pa.Schema:
     """The schema without what is true only of the input file."""
-    passing = set(map(_key, _OF_THE_READING))
-    fields = [without(field, passing) for field in schema]
-    return _for_spark(without(pa.schema(fields, schema.metadata), passing))
+    input_only = {_key("decimal"), _key("notes")}
+    fields = [without(field, input_only) for field in schema]
+    return _for_spark(without(pa.schema(fields, schema.metadata), input_only))
 
 
 def _for_spark(schema: pa.Schema) -> pa.Schema:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distcal.errors import InputError
-from distcal.tables.formats.numerals import parse_numbers as parse_numbers
+from distcal.tables.formats.numerals import parse_numbers
 from distcal.tables.formats.tags import tag
 
 # Numbers as programs print them. A leading or trailing zero, or too many digits, marks a code.

@@ -44,7 +44,7 @@ class TextFile:
             if len(head) == _HEAD_BYTES and max(map(head.count, b"\n\r")) < 10:  # very long lines
                 head += file.read(4 * caps.LINE_BYTES)
             whole = not file.read(1)
-        self.encoding = _encoding(name, head, whole, _given_encoding(options))
+        self.encoding = _encoding(name, head, whole, options.encoding)
         self.notes: list[str] = []
         if self.encoding == _WESTERN and options.encoding is None:
             self.notes.append(
@@ -135,19 +135,14 @@ def _given_separator(options: Options) -> str | None:
     return separator
 
 
-def _given_encoding(options: Options) -> str | None:
-    given = options.encoding
-    try:
-        "".encode(given or "ascii")
-    except (LookupError, UnicodeError) as error:
-        raise InputError(f"--encoding must be a name such as cp1251, not {given!r}.") from error
-    return given
-
-
 def _encoding(name: str, head: bytes, whole: bool, given: str | None) -> str:
     """Among more code pages than one, a guess from a few names would often be wrong."""
     from charset_normalizer import from_bytes  # Parquet jobs do not pay for the import.
 
+    try:
+        "".encode(given or "ascii")
+    except (LookupError, UnicodeError) as error:
+        raise InputError(f"--encoding must be a name such as cp1251, not {given!r}.") from error
     # The sample ends on a whole character, and is judged on whether it decodes, not on its words.
     ends = (n for n in range(len(head) // 4 * 4, 0, -4) if head[n - 1] < 0x30)
     sample = head if whole else head[: next(ends, None)]

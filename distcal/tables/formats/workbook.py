@@ -14,16 +14,9 @@ from distcal.storage.paths import Location
 from distcal.tables.formats import caps
 from distcal.tables.formats.text_file import Record
 
+_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, OSError
 # XML's errors are SyntaxErrors, whichever parser raises them.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    LookupError,
-    SyntaxError,
-    TypeError,
-    ValueError,
-)
+_CONTENT_ERRORS = LookupError, SyntaxError, TypeError, ValueError
 
 
 class Typed(str):
@@ -65,7 +58,7 @@ def open_workbook(path: Location, name: str) -> Iterator[Workbook]:
             yield Workbook(name, book)
         except InputError:
             raise
-        except (*_DAMAGE, OSError) as error:
+        except (*_ZIP_ERRORS, *_CONTENT_ERRORS) as error:
             if getattr(error, "errno", None):  # the storage failed, not the format
                 raise
             raise InputError(
