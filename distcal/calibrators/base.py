@@ -45,9 +45,8 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
 
         Raises `FitError` if these rows cannot support the method, and leaves it unfitted.
         """
-        return self._fit(
-            Labelled.label(CalibratorInput.of(X, self.input_kind), y, sample_weight, classes)
-        )
+        scores = CalibratorInput.of(X, self.input_kind)
+        return self._fit(Labelled.label(scores, y, sample_weight, classes))
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """Rows × classes, each row summing to 1."""

@@ -26,11 +26,8 @@ _LOG_TEMPERATURES = -18.0, 18.0
 
 
 @dataclass(frozen=True)
-class _Split(Labelled):
+class _WithHoldout(Labelled):
     holdout: Mask
-
-    def _by_row(self) -> tuple[str, ...]:
-        return *super()._by_row(), "holdout"
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -64,15 +61,14 @@ class GroupCalibration(Calibrator):
         self._require("partitions", int, 1, 10_000)
         self._require("gate_penalty", float, 0)
         self._require("random_state", int, 0, np.inf)
-        rows = Labelled.label(
-            CalibratorInput.of(X, self.input_kind, features), y, sample_weight, classes
-        )
+        scores = CalibratorInput.of(X, self.input_kind, features)
+        rows = Labelled.label(scores, y, sample_weight, classes)
         if not len(rows.features):
             raise InputError("Group calibration needs features, an array of rows × features.")
         chosen = self._random_half(rows) if holdout is None else np.asarray(holdout)
         if chosen.shape != (len(rows),) or chosen.dtype != np.bool_:
             raise InputError(f"holdout must be True or False for each of X's {len(rows):,} rows.")
-        return self._fit(_Split(**vars(rows), holdout=chosen))
+        return self._fit(_WithHoldout(**vars(rows), holdout=chosen))
 
     def predict_proba(
         self, X: ArrayLike, *, features: ArrayLike | None = None
@@ -87,7 +83,7 @@ class GroupCalibration(Calibrator):
         """A temperature and a mixture, as ETS has them."""
 
     def _learn(self, rows: Labelled) -> None:
-        assert isinstance(rows, _Split)
+        assert isinstance(rows, _WithHoldout)
         validation, holdout = rows.take(~rows.holdout), rows.take(rows.holdout)
         if not len(validation) or not len(holdout):
             raise FitError(
@@ -158,20 +154,20 @@ def gate_loss(variables: Vector, rows: Labelled, penalty: float) -> tuple[float,
     `variables` has a line for each group: its row of A, and then log τ.
     """
     table = variables.reshape(-1, len(rows.features) + 1)
-    gate, coldness = table[:, :-1], np.exp(-table[:, -1:])
+    gate, inverse_tau = table[:, :-1], np.exp(-table[:, -1:])
     z, observed = rows.margins, rows.at_label(rows.margins)
     sums, expected = np.empty((2, len(gate), len(rows)))
     powers = np.empty(z.shape)
     for k in range(len(gate)):
-        np.exp(np.multiply(z, coldness[k], out=powers), out=powers)
+        np.exp(np.multiply(z, inverse_tau[k], out=powers), out=powers)
         sums[k], expected[k] = powers.sum(axis=0), np.einsum("ji,ji->i", powers, z)
 
     votes = gate @ rows.features
     log_all, prior = _log_sum_and_shares(votes)
-    log_right, posterior = _log_sum_and_shares(votes + coldness * observed - np.log(sums))
+    log_right, posterior = _log_sum_and_shares(votes + inverse_tau * observed - np.log(sums))
     loss = rows.share @ (log_all - log_right) + penalty * np.mean(gate**2)
     by_gate = ((prior - posterior) * rows.share) @ rows.features.T + 2 * penalty * gate / gate.size
-    by_temperature = (posterior * coldness * (observed - expected / sums)) @ rows.share
+    by_temperature = (posterior * inverse_tau * (observed - expected / sums)) @ rows.share
     return float(loss), np.column_stack([by_gate, by_temperature]).ravel()
 
 

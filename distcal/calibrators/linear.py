@@ -29,9 +29,8 @@ class LinearScaling(Calibrator):
     def _map(self, rows: CalibratorInput) -> Matrix:
         # Not `@`: the rounding of BLAS depends on its number of threads.
         product = "j,ji->ji" if self.coef_.ndim == 1 else "jk,ki->ji"
-        return softmax(
-            np.einsum(product, self.coef_, self._inputs(rows)) + self.intercept_[:, None]
-        )
+        scaled = np.einsum(product, self.coef_, self._inputs(rows))
+        return softmax(scaled + self.intercept_[:, None])
 
     def _adopt(self, coef: Matrix, intercept: Vector, rows: Labelled, unbounded: Matrix) -> None:
         """`unbounded` is the part of the fitted logits that no penalty keeps from growing."""
@@ -129,8 +128,7 @@ def _full_matrix(
         basis = _whitening(softmax(start @ design), design, rows.share, penalty)
 
         def moved(step: Vector) -> Matrix:
-            result: Matrix = start + (basis @ step.reshape(count, -1, 1))[..., 0]
-            return result
+            return start + (basis @ step.reshape(count, -1, 1))[..., 0]
 
         def objective(step: Vector) -> tuple[float, Vector]:
             both = moved(step)

@@ -144,8 +144,7 @@ class BBSECorrection(PriorCorrection):
 
     def _estimate(self, mean: Mean) -> Vector:
         ratios = np.linalg.solve(self.confusion_, mean(_predicted))
-        shares: Vector = np.maximum(ratios, 0) * self.source_shares_
-        return shares
+        return np.maximum(ratios, 0) * self.source_shares_
 
 
 def _standard_errors(rows: Labelled, averaged: Matrix) -> Vector:

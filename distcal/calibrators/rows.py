@@ -1,7 +1,7 @@
 """The arrays that a calibrator is given, checked and laid out as (classes, rows)."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -58,12 +58,11 @@ class CalibratorInput:
         return int(self.values.shape[1])
 
     def take(self, chosen: Mask | slice) -> Self:
-        arrays = {name: getattr(self, name) for name in self._by_row()}
-        taken: dict[str, Any] = {n: np.ascontiguousarray(a[..., chosen]) for n, a in arrays.items()}
+        by_row = (f.name for f in fields(self) if f.name not in ("are_logits", "classes"))
+        taken: dict[str, Any] = {
+            name: np.ascontiguousarray(getattr(self, name)[..., chosen]) for name in by_row
+        }
         return replace(self, **taken)
-
-    def _by_row(self) -> tuple[str, ...]:
-        return "values", "features"
 
     @cached_property
     def p(self) -> Matrix:
@@ -131,9 +130,6 @@ class Labelled(CalibratorInput):
         _refuse(numbers < 0, "y", wanted)
         weights = row_weights(weight, len(rows))
         return cls(rows.values, rows.are_logits, rows.features, numbers, weights, names)
-
-    def _by_row(self) -> tuple[str, ...]:
-        return *super()._by_row(), "y", "weight"
 
     @cached_property
     def share(self) -> Vector:

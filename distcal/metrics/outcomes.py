@@ -102,9 +102,7 @@ def _against_labels(values: Matrix, labels: Integers) -> tuple[Vector, Vector]:
 
 
 @compiled
-def _binned(
-    values: Matrix, happened: Integers, weight: Vector, edges: Vector
-) -> tuple[Matrix, Matrix, Matrix]:
+def _binned(values: Matrix, happened: Integers, weight: Vector, edges: Vector) -> Matrix:
     bins = len(edges) - 1
     sums = np.zeros((3, len(values), bins))
     for j in range(len(values)):
@@ -115,4 +113,4 @@ def _binned(
             sums[0, j, k] += weight[i]
             sums[1, j, k] += weight[i] * value
             sums[2, j, k] += weight[i] * (happened[i] == j)
-    return sums[0], sums[1], sums[2]
+    return sums

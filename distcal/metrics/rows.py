@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -48,15 +48,11 @@ def uniforms(numbers: Integers, seed: int) -> tuple[Vector, Integers]:
     return (hashes >> np.uint64(11)) / 2.0**53, (hashes % np.uint64(_GROUPS)).astype(np.int64)
 
 
-class _Drawn(NamedTuple):
-    rows: Observations
-    chance: Vector
-    group: Integers
-
-
 @dataclass(frozen=True)
 class PoissonSample(Mergeable):
-    parts: tuple[_Drawn, ...]
+    chunks: tuple[Observations, ...]
+    chance: Annotated[Vector, np.append]
+    group: Annotated[Integers, np.append]
 
     @classmethod
     def draw(cls, rows: Observations, first_row: int, chance: Vector, seed: int) -> "PoissonSample":
@@ -64,26 +60,25 @@ class PoissonSample(Mergeable):
         uniform, group = uniforms(np.arange(first_row, first_row + len(chance)), seed)
         drawn = np.flatnonzero(uniform < chance)
         chosen, chance = rows.select(drawn), np.minimum(chance[drawn], 1.0)
-        return cls((_Drawn(chosen._replace(weight=chosen.weight / chance), chance, group[drawn]),))
+        return cls((chosen._replace(weight=chosen.weight / chance),), chance, group[drawn])
 
     def __len__(self) -> int:
-        return sum(len(part.chance) for part in self.parts)
+        return len(self.chance)
 
     def rows(self) -> Observations:
-        return Observations.concatenate([part.rows for part in self.parts])
+        return Observations.concatenate(self.chunks)
 
     def weightings(self) -> Matrix:
         """The rows' own weights, and then the delete-a-group jackknife's, unless all were certain.
 
         A row varies by the root of its chance of being missed, so a certain one adds no error.
         """
-        weight = np.concatenate([part.rows.weight for part in self.parts])
-        doubt = np.sqrt(1 - np.concatenate([part.chance for part in self.parts]))
-        if not doubt.any():
+        weight = np.concatenate([chunk.weight for chunk in self.chunks])
+        root_missed = np.sqrt(1 - self.chance)
+        if not root_missed.any():
             return weight[None]
-        group = np.concatenate([part.group for part in self.parts])
-        changes = (np.where(group == g, -1, 1 / (_GROUPS - 1)) for g in range(_GROUPS))
-        return np.array([weight, *(weight * (1 + doubt * change) for change in changes)])
+        changes = (np.where(self.group == g, -1, 1 / (_GROUPS - 1)) for g in range(_GROUPS))
+        return np.array([weight, *(weight * (1 + root_missed * change) for change in changes)])
 
 
 def margin(figures: Matrix) -> Vector:

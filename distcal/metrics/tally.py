@@ -101,7 +101,7 @@ class Tally(Mergeable):
     ) -> "Tally":
         sample = None
         if wanted.rate is not None and (rows.labels is not None or rows.sets[1:]):
-            chance = _chances(rows.weight, wanted.rate)
+            chance = np.sign(rows.weight) if wanted.rate == math.inf else rows.weight * wanted.rate
             sample = PoissonSample.draw(rows, first_row, chance, wanted.seed)
         return cls(
             rows=len(rows.weight),
@@ -129,10 +129,6 @@ class Tally(Mergeable):
                 Measures(totals=totals, max_row_error=tally.row_error, **figures, margins=margins)
             )
         return found
-
-
-def _chances(weight: Vector, rate: float) -> Vector:
-    return np.where(weight > 0, 1.0, 0.0) if rate == math.inf else weight * rate
 
 
 def _plain(values: Vector) -> Any:
