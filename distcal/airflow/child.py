@@ -3,7 +3,7 @@
 import shlex
 import subprocess
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import click
 
@@ -40,8 +40,7 @@ def _truth(name: str, value: object) -> bool:
         raise InputError(f"{name} must be True or False, not {value!r}.") from error
 
 
-@dataclass(frozen=True)
-class Ending:
+class Exit(NamedTuple):
     status: int
     """The exit status, or minus the signal that killed the process."""
     complaint: str
@@ -55,7 +54,7 @@ class Child:
         self._process: subprocess.Popen[str] | None = None
         self._stopped = False
 
-    def run(self, python: str, words: list[str], log: Callable[[str], None]) -> Ending:
+    def run(self, python: str, words: list[str], log: Callable[[str], None]) -> Exit:
         command, complaint = [python, "-m", "distcal", *words], ""
         log(shlex.join(map(shown, command)))
         try:
@@ -77,7 +76,7 @@ class Child:
                     log(line.rstrip())
                     if line.startswith("Error: "):
                         complaint = line.removeprefix("Error: ").rstrip()
-                return Ending(process.wait(), complaint)
+                return Exit(process.wait(), complaint)
             except BaseException:  # Airflow raises its timeout here, from a signal handler.
                 process.terminate()
                 try:

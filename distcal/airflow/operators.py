@@ -14,7 +14,7 @@ from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from airflow.sdk.log import mask_secret
 
-from distcal.airflow.child import Child, Ending, arguments
+from distcal.airflow.child import Child, Exit, arguments
 from distcal.cli.configurable import read_job
 from distcal.cli.job_file import Settings
 from distcal.errors import InputError, ResourceError
@@ -74,7 +74,7 @@ class _DistcalOperator(BaseOperator):
             raise InputError(f"Give {missing[0]}_path to the operator, or set it in the job file.")
         return job
 
-    def _run(self, command: str, job: Settings) -> Ending:
+    def _run(self, command: str, job: Settings) -> Exit:
         python = os.fspath(self.python or sys.executable)
         return self._child.run(python, arguments(command, job), self.log.info)
 
@@ -106,19 +106,19 @@ class CalibrateOperator(_DistcalOperator):
                 raise AirflowException(f"The summary of {written.output} cannot be read.")
         return {name: value for name, value in summary.items() if name not in _LONG_LISTS}
 
-    def _resume(self, job: Settings) -> Ending:
+    def _resume(self, job: Settings) -> Exit:
         job = {**job, "checkpoint": _checkpoint_of(job)}
         folder = locate(job["checkpoint"])
         inherited = folder.exists()
-        ending = self._run("run", job)
-        refused = ending.status == InputError.exit_status and folder.name in ending.complaint
+        exited = self._run("run", job)
+        refused = exited.status == InputError.exit_status and folder.name in exited.complaint
         if inherited and refused:
             self.log.warning("That checkpoint is of no use to this job, which starts afresh.")
             discard(folder)
-            ending = self._run("run", job)
-        if ending.status in (0, *_UNCONVERGED):
+            exited = self._run("run", job)
+        if exited.status in (0, *_UNCONVERGED):
             discard(folder)
-        return ending
+        return exited
 
 
 class VerifyOperator(_DistcalOperator):
@@ -143,12 +143,12 @@ def _checkpoint_of(job: Settings) -> str:
     return posixpath.join(parent, f".distcal-{digest}")
 
 
-def _require_success(ending: Ending) -> None:
-    if ending.status == 0:
+def _require_success(exited: Exit) -> None:
+    if exited.status == 0:
         return
-    cause = ending.complaint or _UNCONVERGED.get(ending.status, "Its output is above.")
-    message = f"distcal exited with status {ending.status}. {cause}"
-    if ending.status in _WORTH_A_RETRY or ending.status < 0:
+    cause = exited.complaint or _UNCONVERGED.get(exited.status, "Its output is above.")
+    message = f"distcal exited with status {exited.status}. {cause}"
+    if exited.status in _WORTH_A_RETRY or exited.status < 0:
         raise AirflowException(message)
     raise AirflowFailException(message)
 

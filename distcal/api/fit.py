@@ -91,7 +91,7 @@ def fit(
         progress(Progress("checking"))
         checked = check(table, columns, settings)
         labels = read_labels(checked, label, columns.classes)
-        used = labels.view(_teaches, checked.scores)
+        used = labels.view(_is_usable, checked.scores)
         count = int(used.sum(np.count_nonzero).get())
         _require_space(table, label, count, len(columns.classes), len(features))
         wanted: dict[str, Partitions[Any]] = {
@@ -179,7 +179,7 @@ def _require_space(table: Table, label: str, rows: int, classes: int, features: 
         )
 
 
-def _teaches(labels: Integers, scores: Scores) -> NDArray[np.bool_]:
+def _is_usable(labels: Integers, scores: Scores) -> NDArray[np.bool_]:
     used: NDArray[np.bool_] = (labels != MISSING) & (scores.weight > 0)
     return used
 

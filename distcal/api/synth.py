@@ -47,9 +47,7 @@ def synth(
     adds a `stratum` column, and `weights` a `weight` column. `cluster` is as for `run`.
     The results are `Path`s, or strings if `folder` is a URL.
     """
-    spec = Synthetic(
-        rows=rows, classes=classes, distinct=distinct, strata=strata, weights=weights, seed=seed
-    )
+    spec = Synthetic(rows, classes, distinct, strata, weights, seed)
     final = locate(folder)
     if final.exists():
         raise InputError(f"{shown(folder)} exists. Choose a new folder.")
@@ -81,16 +79,16 @@ _PART_CELLS = 4_000_000
 _SPREAD_OF_LOGITS = 1.5
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Synthetic:
     """A table of any size. Each part depends only on the seed and its own position."""
 
     rows: int
-    classes: int = 4
-    distinct: int | None = None
-    strata: int | None = None
-    weights: bool = False
-    seed: int = 0
+    classes: int
+    distinct: int | None
+    strata: int | None
+    weights: bool
+    seed: int
 
     def __post_init__(self) -> None:
         for name, least in {"rows": 1, "classes": 2, "distinct": 1, "strata": 1, "seed": 0}.items():
@@ -106,10 +104,6 @@ class Synthetic:
     def part_rows(self) -> int:
         return max(1, _PART_CELLS // self.classes)
 
-    @property
-    def labels(self) -> list[str]:
-        return [f"c{j}" for j in range(self.classes)]
-
     def write_part(self, first_row: int, path: Location) -> None:
         rng = np.random.default_rng([self.seed, 0, first_row])
         ids = np.arange(first_row, min(first_row + self.part_rows, self.rows))
@@ -118,7 +112,7 @@ class Synthetic:
         else:
             pool = self._scores(np.random.default_rng([self.seed, 1]), self.distinct)
             p = pool.take(rng.integers(0, self.distinct, len(ids)), axis=1)
-        columns = {"id": ids, **{f"p_{name}": p[j] for j, name in enumerate(self.labels)}}
+        columns = {"id": ids, **{f"p_c{j}": column for j, column in enumerate(p)}}
         if self.strata is not None:
             columns["stratum"] = rng.permutation(ids % self.strata)
         if self.weights:
@@ -130,14 +124,15 @@ class Synthetic:
         """Shares that rise evenly from 0.7 to 1.3 times the scores' own, varied by stratum."""
         base = np.linspace(0.7, 1.3, self.classes)
         if self.strata is None:
-            return "\n".join(["class,total", *self._lines("", base), ""])
+            return "class,total\n" + _target_lines("", base)
         noise = np.random.default_rng([self.seed, 2]).normal(0, 0.1, (self.strata, self.classes))
-        lines = (self._lines(f"{s},", base * np.exp(noise[s])) for s in range(self.strata))
-        return "\n".join(["stratum,class,total", *(line for part in lines for line in part), ""])
+        lines = (_target_lines(f"{s},", base * np.exp(noise[s])) for s in range(self.strata))
+        return "stratum,class,total\n" + "".join(lines)
 
     def _scores(self, rng: np.random.Generator, rows: int) -> Matrix:
         return softmax(_SPREAD_OF_LOGITS * rng.standard_normal((self.classes, rows)))
 
-    def _lines(self, prefix: str, sizes: Vector) -> list[str]:
-        shares = (sizes / sizes.sum()).tolist()
-        return [f"{prefix}{name},{share}" for name, share in zip(self.labels, shares, strict=True)]
+
+def _target_lines(prefix: str, sizes: Vector) -> str:
+    shares = (sizes / sizes.sum()).tolist()
+    return "".join(f"{prefix}c{j},{share}\n" for j, share in enumerate(shares))

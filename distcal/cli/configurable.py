@@ -8,7 +8,7 @@ from click.core import ParameterSource
 from distcal.cli import calibrate, measure, models
 from distcal.cli.job_file import JobFile, parameters, without_rivals
 from distcal.errors import InputError
-from distcal.storage.paths import PathName, shown
+from distcal.storage.paths import PathName
 
 _CONFIG = click.Option(
     ["--config"], metavar="FILE", help="A TOML job file of these options. Flags override it."
@@ -26,20 +26,13 @@ class Configurable(click.Command):
     """A command whose defaults come from a job file."""
 
     def __init__(self, plain: click.Command) -> None:
-        super().__init__(
-            plain.name,
-            context_settings=plain.context_settings,
-            callback=plain.callback,
-            params=[_CONFIG, *plain.params],
-            help=plain.help,
-            epilog=plain.epilog,
-            short_help=plain.short_help,
-        )
+        params = [_CONFIG, *plain.params]
+        super().__init__(plain.name, callback=plain.callback, params=params, help=plain.help)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         given, job = self._given(ctx, args), None
         if "config" in given and not ctx.resilient_parsing:
-            job = JobFile.read(given["config"], TABLE_COMMANDS)
+            job = JobFile(given["config"], TABLE_COMMANDS)
             ctx.default_map = without_rivals(job.settings_for(self), given)
         try:
             rest = super().parse_args(ctx, args)
@@ -72,7 +65,7 @@ def read_job(path: PathName, command: str = "run", /, **overrides: Any) -> dict[
     if command not in TABLE_COMMANDS:
         raise InputError(f"Job files serve {', '.join(TABLE_COMMANDS)}, and not {command!r}.")
     chosen = TABLE_COMMANDS[command]
-    job = JobFile.read(path, TABLE_COMMANDS)
+    job = JobFile(path, TABLE_COMMANDS)
     known, context = parameters(chosen), click.Context(chosen)
     set_here = {name: value for name, value in overrides.items() if value is not None}
     keywords = {}
@@ -80,6 +73,6 @@ def read_job(path: PathName, command: str = "run", /, **overrides: Any) -> dict[
         try:
             keywords[name] = known[name].process_value(context, value)
         except click.BadParameter as error:
-            raise InputError(f"{shown(path)}: {name}: {error.message}") from error
+            raise InputError(f"{job.name}: {name}: {error.message}") from error
     job.require_spared(chosen, keywords | overrides)
     return keywords | overrides

@@ -8,8 +8,7 @@ import os
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import click
 
@@ -69,31 +68,22 @@ def require_known(names: Iterable[str], known: Collection[str], place: str) -> N
             raise InputError(f"{place}: there is no option {name!r}. {advice}")
 
 
-@dataclass(frozen=True)
 class JobFile:
-    path: str
-    shared: Settings
-    tables: dict[str, Settings]
-
-    @classmethod
-    def read(cls, path: PathName, commands: Mapping[str, click.Command]) -> Self:
+    def __init__(self, path: PathName, commands: Mapping[str, click.Command]) -> None:
+        self.path = os.fspath(path)
+        self.name = name = shown(path)
         with storage_errors():
-            name, document = shown(path), _document(path)
-        tables = {}
+            document = _document(path)
+        self.tables: dict[str, Settings] = {}
         for title in [key for key, value in document.items() if isinstance(value, dict)]:
             if title not in commands:
                 raise InputError(
                     f"{name}: [{title}] is not a command. The tables are {', '.join(commands)}."
                 )
             known = parameters(commands[title])
-            tables[title] = _settings(document.pop(title), known, f"{name}, under [{title}]")
+            self.tables[title] = _settings(document.pop(title), known, f"{name}, under [{title}]")
         anywhere = {key for command in commands.values() for key in parameters(command)}
-        shared = _settings(document, anywhere | {"format_version"}, name)
-        return cls(os.fspath(path), shared, tables)
-
-    @property
-    def name(self) -> str:
-        return shown(self.path)
+        self.shared = _settings(document, anywhere | {"format_version"}, name)
 
     def settings_for(self, command: click.Command) -> Settings:
         """Values as the command line would have given them, with paths made whole."""
@@ -192,7 +182,7 @@ def _settings(table: Settings, known: Collection[str], place: str) -> Settings:
 
 
 def _kinds(parameter: click.Parameter) -> tuple[tuple[type, ...], str]:
-    """Click would take 2.5 for 2, and true for 1."""
+    """Return the types that a value may have. Click would take 2.5 for 2, and true for 1."""
     if isinstance(parameter.type, click.types.BoolParamType):
         return (bool,), "true or false, without quotes"
     if isinstance(parameter.type, click.types.IntParamType):

@@ -5,7 +5,6 @@ import logging
 import signal
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
 from types import FrameType
 
 import click
@@ -27,8 +26,7 @@ class Commands(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, words = super().resolve_command(ctx, args)
         if command is not None and not ctx.resilient_parsing:
-            for warning in _warnings(command, words):
-                click.echo(f"Warning: {warning}", err=True)
+            _warn_of_repeats(command, words)
         return name, command, words
 
 
@@ -40,9 +38,7 @@ def commands() -> None:
     """Move class probabilities to known totals, keeping the order within every class."""
 
 
-for _command in TABLE_COMMANDS.values():
-    commands.add_command(Configurable(_command))
-for _command in samples.COMMANDS:
+for _command in *map(Configurable, TABLE_COMMANDS.values()), *samples.COMMANDS:
     commands.add_command(_command)
 
 
@@ -66,10 +62,11 @@ def main() -> None:
         sys.exit(error.exit_status)
 
 
-def _warnings(command: click.Command, words: list[str]) -> Iterator[str]:
+def _warn_of_repeats(command: click.Command, words: list[str]) -> None:
     for flag, (*earlier, last) in _values(command, words).items():
         if ignored := [repr(shown(value)) for value in dict.fromkeys(earlier) if value != last]:
-            yield f"{flag} was repeated. Using {shown(last)!r}, and ignoring {', '.join(ignored)}."
+            choice = f"Using {shown(last)!r}, and ignoring {', '.join(ignored)}."
+            click.echo(f"Warning: {flag} was repeated. {choice}", err=True)
 
 
 def _values(command: click.Command, words: list[str]) -> dict[str, list[str]]:
@@ -79,9 +76,8 @@ def _values(command: click.Command, words: list[str]) -> dict[str, list[str]]:
     for option in copies:
         option.multiple = True
     trial = click.Command(None, params=[*copies])
-    found, _, _ = trial.make_parser(click.Context(trial, resilient_parsing=True)).parse_args(
-        list(words)
-    )
+    parser = trial.make_parser(click.Context(trial, resilient_parsing=True))
+    found, _, _ = parser.parse_args(list(words))
     values = defaultdict(list)
     for option in options:
         for value in [] if option.is_flag else found.get(option.name or "", []):

@@ -21,9 +21,7 @@ def _parameters(
     context: click.Context, flag: click.Parameter, settings: Sequence[str]
 ) -> dict[str, Any]:
     pairs = (setting.partition("=") for setting in settings)
-    return {
-        name.strip().replace("-", "_"): _number_or_text(text.strip()) for name, _, text in pairs
-    }
+    return {key.strip().replace("-", "_"): _number_or_text(text.strip()) for key, _, text in pairs}
 
 
 def _number_or_text(text: str) -> int | float | str:
