@@ -16,7 +16,7 @@ _SECONDS_TO_CLEAN_UP = 30
 
 
 def arguments(command: str, job: Settings) -> list[str]:
-    """The command line for these keywords. Any value may be text, as a rendered template is."""
+    """Build the command line for a job. Any value may be text, as a rendered template is."""
     known = parameters(TABLE_COMMANDS[command])
     require_known(job, known, f"distcal {command}")
     flags, positional = [], []
@@ -42,13 +42,13 @@ def _truth(name: str, value: object) -> bool:
 
 class Exit(NamedTuple):
     status: int
-    """The exit status, or minus the signal that killed the process."""
+    """This is the exit status, or minus the signal that killed the process."""
     complaint: str
-    """The command's own error message, if it gave one."""
+    """This is the command's own error message, if it gave one."""
 
 
 class Child:
-    """It stays in this process group, so that Airflow's last resort, SIGKILL, reaches it too."""
+    """The child stays in this process group, so that Airflow's last resort, SIGKILL, reaches it."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
@@ -86,7 +86,7 @@ class Child:
                 raise
 
     def stop(self) -> None:
-        """Returns at once, so a signal handler may call it."""
+        """Ask the process to end. This returns at once, so a signal handler may call it."""
         self._stopped = True
         if self._process is not None:
             self._process.terminate()

@@ -134,7 +134,7 @@ class VerifyOperator(_DistcalOperator):
 
 
 def _checkpoint_of(job: Settings) -> str:
-    """A folder for this output alone, which the operator may therefore delete.
+    """Name a checkpoint folder for this output alone, which the operator may therefore delete.
 
     It is built as text, since a `Location` would not give its URL's password to the command.
     """

@@ -23,9 +23,9 @@ class Estimate:
     method: str
     rows: int
     totals: dict[str, float]
-    """They sum to the table's weight, and `run` and `calibrate` take them as they are."""
+    """The totals sum to the table's weight, and `run` and `calibrate` take them as they are."""
     totals_before: dict[str, float]
-    """The sums of the scores themselves."""
+    """These are the sums of the scores themselves."""
     warnings: list[str]
 
 

@@ -141,7 +141,7 @@ def _unfitted(method: str, parameters: Mapping[str, Any], options: Options) -> "
 def _group_columns(
     request: Request, method: str, label: str, prefix: str | None, holdout: str | None
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The features, and the holdout rows' column and value if they were named."""
+    """Return the feature columns, and the holdout rows' column and value if they were named."""
     name, schema = request.source.name, request.source.schema
     if method not in get_args(GroupMethod):
         if prefix is not None or holdout is not None:
@@ -185,7 +185,7 @@ def _is_usable(labels: Integers, scores: Scores) -> NDArray[np.bool_]:
 
 
 def _gathered(used: Partitions[Any], arrays: list[Partitions[Any]]) -> list[Any]:
-    """The used rows of each array, rows first. No worker holds more than its own pieces."""
+    """Fetch the used rows of each array, rows first. No worker holds more than its own pieces."""
     pieces = [part.get() for part in used.map(_chosen, *arrays).parts]
     return [np.concatenate(parts, axis=-1).T for parts in zip(*pieces, strict=True)]
 

@@ -26,12 +26,12 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
     input_kind: Literal["probabilities", "logits"] = "probabilities"
 
     _state: ClassVar[tuple[str, ...]]
-    """The attributes that a model file stores: arrays, or else lists of one for each class."""
+    """A model file stores these attributes. Each is an array, or a list with one for each class."""
     _state_is_ragged: ClassVar[bool] = False
     _needs_every_class: ClassVar[bool] = True
 
     on_log_odds_ = False
-    """Whether the fitted scores saturated, so that knots and edges are log-odds in place of p."""
+    """This is true if the fitted scores saturated. Knots and edges are then log-odds, not p."""
 
     def fit(
         self,
@@ -49,7 +49,7 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
         return self._fit(Labelled.label(scores, y, sample_weight, classes))
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
-        """Rows × classes, each row summing to 1."""
+        """Return probabilities as rows × classes, with each row summing to 1."""
         return self._predict(self._rows(X))
 
     def predict(self, X: ArrayLike, **more: Any) -> NDArray[Any]:
@@ -118,7 +118,7 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
 
 
 def method_state(fitted: Calibrator) -> dict[str, Any]:
-    """What was learned, as numbers and lists of them."""
+    """Return what a calibrator learned, as numbers and lists of them."""
     check_is_fitted(fitted)
     ragged, state = fitted._state_is_ragged, {}
     for name in fitted._state:
@@ -128,7 +128,7 @@ def method_state(fitted: Calibrator) -> dict[str, Any]:
 
 
 def restore(blank: Calibrator, classes: list[str], state: dict[str, Any], notes: list[str]) -> None:
-    """The inverse of `method_state`."""
+    """Give an unfitted calibrator the state that `method_state` returned."""
     for name in blank._state:
         if blank._state_is_ragged:
             value: Any = [np.array(part, np.float64) for part in state[name]]

@@ -43,7 +43,7 @@ class BetaCalibration(Calibrator):
         return result
 
     def _terms(self, x: Matrix) -> Matrix:
-        """log p and −log(1 − p)."""
+        """Return log p and −log(1 − p)."""
         if self.on_log_odds_:
             inside = np.clip(x, -self.limit_, self.limit_)
             return np.array([log_expit(inside), -log_expit(-inside)])

@@ -16,7 +16,7 @@ _NEGLIGIBLE_LOG_SCORE = 40  # below the best: such a binning changes no bit of t
 
 
 class Binning(Calibrator):
-    """For each class, the inner `edges_` of a step function, and its `values_`."""
+    """Each class has a step function, with inner `edges_` and the steps' heights in `values_`."""
 
     _state = ("edges", "values")
     _state_is_ragged = True
@@ -36,7 +36,7 @@ class Binning(Calibrator):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class HistogramBinning(Binning):
-    """`bins` of equal width. An empty one predicts 0."""
+    """Histogram binning uses `bins` bins of equal width. An empty one predicts 0."""
 
     bins: int = 15
 

@@ -80,7 +80,7 @@ class GroupCalibration(Calibrator):
 
     @abstractmethod
     def _base(self, rows: Labelled) -> tuple[float, Vector]:
-        """A temperature and a mixture, as ETS has them."""
+        """Fit the base method, and return it as a temperature and a mixture, as ETS has them."""
 
     def _learn(self, rows: Labelled) -> None:
         assert isinstance(rows, _WithHoldout)
@@ -127,7 +127,7 @@ class GroupCalibration(Calibrator):
         return total
 
     def _random_half(self, rows: Labelled) -> Mask:
-        """Decided by each row's content, so neither row order nor repetition changes it."""
+        """Pick half the rows by their content, so neither row order nor repetition matters."""
         hashes = hash_rows(np.ascontiguousarray(np.vstack([rows.values, rows.features, rows.y])))
         distinct = np.unique(hashes[rows.weight > 0])
         shuffled = np.random.default_rng([self.random_state, 1]).permutation(distinct)

@@ -76,7 +76,7 @@ class NormalisationAwareIsotonic(Calibrator):
 
 
 def _likelihood(rows: Labelled, steps: Integers, jumps: Vector) -> newton.Measured:
-    """The mean NLL, in the jumps of log g from each step to the next."""
+    """Measure the mean NLL as a function of the jumps of log g from each step to the next."""
     count, logits = len(jumps) + 1, np.append(0, np.cumsum(jumps))[steps]
     loss, by_cell = optimise.log_loss(logits, rows)
     gradient = np.bincount(steps.ravel(), by_cell.ravel(), count)

@@ -146,7 +146,7 @@ def _full_matrix(
 
 
 def _whitening(q: Matrix, design: Matrix, share: Vector, penalty: Matrix) -> Matrix:
-    """For each class, a basis in which its own block of the Hessian at `q` is near the identity.
+    """Find for each class a basis in which its block of the Hessian at `q` is near the identity.
 
     Logits are strongly correlated and most rows nearly certain, so L-BFGS crawls without this.
     """

@@ -35,7 +35,7 @@ def minimise(measure: Callable[[Vector], Measured], x: Vector, at_start: Measure
 
 
 def is_singular(hessian: Matrix) -> bool:
-    """Among the variables that have any curvature. The others are taken to be best at 0."""
+    """Test only the variables that have any curvature. The others are taken to be best at 0."""
     return bool(np.linalg.eigvalsh(_correlations(hessian)[2])[0] < 1e-10)
 
 
@@ -46,7 +46,7 @@ def _correlations(hessian: Matrix) -> tuple[Mask, Vector, Matrix]:
 
 
 def _goal(x: Vector, gradient: Vector, hessian: Matrix) -> Vector:
-    """The minimum of the quadratic model over x ≥ 0."""
+    """Return the minimum of the quadratic model over x ≥ 0."""
     live, scale, unit = _correlations(hessian)
     root = cholesky(unit + 1e-12 * np.eye(len(unit)))
     wanted = root @ (x[live] * scale) - solve_triangular(root, gradient[live] / scale, trans="T")

@@ -12,7 +12,7 @@ from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix, Vector
 
 Objective = Callable[[Vector], tuple[float, Vector]]
-"""Gives a value and its gradient."""
+"""An objective returns a value and its gradient."""
 
 _MOST_ITERATIONS = 10_000
 _GRADIENT_SOUGHT, _GRADIENT_ACCEPTED = 1e-8, 1e-5
@@ -23,7 +23,7 @@ class FitError(InputError):
 
 
 def minimise(objective: Objective, start: Vector, floor: Vector | float = -np.inf) -> Vector:
-    """For a smooth convex mean loss, over variables of about unit scale."""
+    """Minimise a smooth convex mean loss, over variables of about unit scale."""
     found = _search(objective, start, floor, _MOST_ITERATIONS)
     x: Vector = found.x
     slope = np.abs(np.minimum(found.jac, x - floor)).max()
@@ -37,7 +37,7 @@ def minimise(objective: Objective, start: Vector, floor: Vector | float = -np.in
 
 
 def approach(objective: Objective, start: Vector, iterations: int) -> Vector:
-    """A better start for `minimise`."""
+    """Take a few iterations, to give `minimise` a better start."""
     x: Vector = _search(objective, start, -np.inf, iterations).x
     return x
 
@@ -55,7 +55,7 @@ def _search(objective: Objective, start: Vector, floor: Vector | float, iteratio
 
 
 def descend(slope: Callable[[float], float], low: float, high: float) -> float:
-    """From 1, downhill to the first minimum of a function of a positive number, or to a limit."""
+    """Go downhill from 1 to the first minimum of a function of a positive number, or to a limit."""
     here, sign = 1.0, np.sign(slope(1.0))
     while sign and low < here < high:
         there = min(max(here * 2.0**-sign, low), high)
@@ -66,7 +66,7 @@ def descend(slope: Callable[[float], float], low: float, high: float) -> float:
 
 
 def log_loss(logits: Matrix, rows: Labelled) -> tuple[float, Matrix]:
-    """The mean negative log likelihood of softmax(logits), and its gradient in the logits."""
+    """Return the mean negative log likelihood of softmax(logits), and its gradient in them."""
     shifted = logits - logits.max(axis=0)
     gradient = np.exp(shifted)
     sums = gradient.sum(axis=0)
@@ -76,7 +76,7 @@ def log_loss(logits: Matrix, rows: Labelled) -> tuple[float, Matrix]:
 
 
 def standard_scale(values: Matrix, share: Vector) -> tuple[Vector, Vector]:
-    """Each line's mean and spread. Optimising in these units saves most of the iterations."""
+    """Return each variable's mean and spread. Optimising in these units saves most iterations."""
     mean = values @ share
     with np.errstate(over="ignore"):
         spread = np.sqrt((values - mean[:, None]) ** 2 @ share)

@@ -49,7 +49,7 @@ class PriorCorrection(Calibrator):
 
     @abstractmethod
     def _estimate(self, mean: Mean) -> Vector:
-        """The population's shares, up to a factor."""
+        """Estimate the population's shares, up to a factor."""
 
     def _map(self, rows: CalibratorInput) -> Matrix:
         q: Matrix = rows.p * (self.shares_ / self.source_shares_)[:, None]
@@ -59,7 +59,7 @@ class PriorCorrection(Calibrator):
 
 
 def adapt_by(correction: PriorCorrection, mean: Mean) -> list[str]:
-    """`adapt`, for a population in pieces. Returns what the user should know."""
+    """Do what `adapt` does, for a population in pieces, and return any notes for the user."""
     shares = correction._estimate(mean)
     correction.shares_ = shares / shares.sum()
     if shares.all():
@@ -101,7 +101,7 @@ class EMCorrection(PriorCorrection):
             )
 
     def _estimate(self, mean: Mean) -> Vector:
-        """Minimises Σx − mean log(x · p / source) over x ≥ 0, where Σx comes out as 1."""
+        """Minimise Σx − mean log(x · p / source) over x ≥ 0, where Σx comes out as 1."""
         source = self.source_shares_
 
         def measure(x: Vector) -> newton.Measured:
@@ -148,7 +148,7 @@ class BBSECorrection(PriorCorrection):
 
 
 def _standard_errors(rows: Labelled, averaged: Matrix) -> Vector:
-    """Of EM's shares in a large population with no shift, by the delta method.
+    """Find the standard errors of EM's shares by the delta method, for a large, unshifted table.
 
     The ratios r solve mean(p / (r · p)) = s, so an error ds in the source's shares moves the
     estimate r·s by ds − s·mean(ppᵀ)⁻¹·ds.
@@ -165,7 +165,7 @@ def _predicted(p: Matrix, weight: Vector) -> Vector:
 
 
 def _likelihood_sums(p: Matrix, weight: Vector, ratios: Vector) -> Matrix:
-    """Stacked: Σ w·log(ratios · p), its gradient, and minus its Hessian. Without BLAS."""
+    """Stack Σ w·log(ratios · p), its gradient, and minus its Hessian, without using BLAS."""
     sums = np.zeros((len(p) + 2, len(p)))
     density = np.where(weight > 0, np.einsum("j,ji->i", ratios, p), 1.0)
     if density.min(initial=1.0) < 1e-120:  # These ratios make a row all but impossible.

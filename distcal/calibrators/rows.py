@@ -20,7 +20,7 @@ _MOST_ROUNDING = 0.1  # in a row's sum
 
 
 def normalised(frequencies: ArrayLike) -> Matrix:
-    """From one estimate for each class. They may all be 0, so each is raised a little."""
+    """Scale one estimate for each class to sum to 1. All may be 0, so each is raised a little."""
     result: Matrix = np.add(frequencies, 1e-10)
     result /= result.sum(axis=0)
     return result
@@ -70,7 +70,7 @@ class CalibratorInput:
 
     @cached_property
     def logs(self) -> Matrix:
-        """The logits as given, or log p."""
+        """These are the logits as given, or else log p."""
         with np.errstate(divide="ignore"):
             return self.values if self.are_logits else np.log(self.values)
 
@@ -80,12 +80,12 @@ class CalibratorInput:
 
     @property
     def saturate(self) -> bool:
-        """Whether some p is so near 0 or 1, without being it, that a fit to p would lose ranks."""
+        """Say whether some p is so near 0 or 1, but not at it, that a fit to p would lose ranks."""
         return bool(((self.p < SATURATED) & (self.logs > -np.inf)).any())
 
     @cached_property
     def z(self) -> Matrix:
-        """`logs`, but always finite, so that a 0 can be corrected too.
+        """These are `logs` made finite, so that a 0 can be corrected too.
 
         A 0 stands for 1e-12 of its row's largest value, or for less than its smallest if need be.
         """
@@ -98,7 +98,7 @@ class CalibratorInput:
 
     @cached_property
     def margins(self) -> Matrix:
-        """Logits less their row's largest, so that no positive multiple can overflow `exp`."""
+        """Each row's largest logit is subtracted, so no positive multiple can overflow `exp`."""
         result: Matrix = self.z - self.z.max(axis=0)
         return result
 
@@ -133,13 +133,13 @@ class Labelled(CalibratorInput):
 
     @cached_property
     def share(self) -> Vector:
-        """The weights, summing to 1."""
+        """These are the weights, scaled to sum to 1."""
         result: Vector = self.weight / self.weight.sum()
         return result
 
     @cached_property
     def outcomes(self) -> Matrix:
-        """The labels, one-hot."""
+        """These are the labels in one-hot form."""
         result: Matrix = (np.arange(len(self.values))[:, None] == self.y).astype(np.float64)
         return result
 

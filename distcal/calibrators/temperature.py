@@ -68,7 +68,7 @@ def likeliest_temperature(rows: Labelled) -> float:
         raise FitError(_UNINFORMATIVE)
 
     def slope(temperature: float) -> float:
-        """Up to a positive factor. The loss is convex in 1 / t, so there is one root."""
+        """Give the slope up to a positive factor. The loss is convex in 1 / t: it has one root."""
         return float(observed - rows.share @ (tempered(z, temperature) * z).sum(axis=0))
 
     temperature = descend(slope, *_ANY_TEMPERATURE)
@@ -80,7 +80,7 @@ def likeliest_temperature(rows: Labelled) -> float:
 
 
 def best_ensemble(rows: Labelled) -> tuple[float, Vector]:
-    """The temperature first, and then the mixture."""
+    """Fit ETS: find the temperature first, and then the mixture."""
     z = rows.margins
 
     def slope(temperature: float) -> float:

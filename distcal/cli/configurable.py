@@ -47,7 +47,7 @@ class Configurable(click.Command):
         return rest
 
     def _given(self, ctx: click.Context, args: list[str]) -> dict[str, Any]:
-        """What the command line itself sets, from a trial that asks for nothing more."""
+        """Find what the command line itself sets, by a trial parse that requires nothing."""
         trial = click.Context(self, parent=ctx.parent, resilient_parsing=True)
         super().parse_args(trial, list(args))
         return {
@@ -58,7 +58,7 @@ class Configurable(click.Command):
 
 
 def read_job(path: PathName, command: str = "run", /, **overrides: Any) -> dict[str, Any]:
-    """The keywords that a job file gives a command: `distcal.run(**read_job("job.toml"))`.
+    """Read the keywords that a job file gives a command: `distcal.run(**read_job("job.toml"))`.
 
     `overrides` act as flags do: `scheduler=` also drops the file's `workers`.
     """

@@ -49,7 +49,7 @@ _DISPLACES = {
 
 
 def without_rivals(settings: Settings, chosen: Settings) -> Settings:
-    """What still stands once a higher authority has set the `chosen` options."""
+    """Drop the settings that the `chosen` options, which take precedence, replace or rule out."""
     displaced = set(chosen).union(*(_DISPLACES.get(name, ()) for name in chosen))
     if chosen.get("method") == "rake":
         displaced |= _IDLE_IN_RAKING
@@ -86,7 +86,7 @@ class JobFile:
         self.shared = _settings(document, anywhere | {"format_version"}, name)
 
     def settings_for(self, command: click.Command) -> Settings:
-        """Values as the command line would have given them, with paths made whole."""
+        """Return a command's settings as flags would give them, with relative paths resolved."""
         known, own = parameters(command), self.tables.get(command.name or "", {})
         allowed = {"run": _RUN_ONLY, "verify": _ALSO_VERIFIED}.get(command.name or "", set())
         offered = known.keys() - (_RUN_ONLY - allowed)
@@ -99,7 +99,7 @@ class JobFile:
         }
 
     def require_spared(self, command: click.Command, arguments: Settings) -> None:
-        """With --overwrite, a result could otherwise replace the job file."""
+        """Refuse to write a result over the job file, which --overwrite would otherwise allow."""
         for key in _WRITTEN & parameters(command).keys():
             path = arguments.get(key)
             if isinstance(path, str | os.PathLike) and locate(path) == locate(self.path):
@@ -126,7 +126,7 @@ class JobFile:
             raise InputError(f"{self.name}: {parameter.name}: {error.message}") from error
 
     def _resolved(self, path: str) -> str:
-        """With `os.path`, as a `Path` would mangle the folder of a job file that is at a URL."""
+        """Resolve a path from the job file's folder. A `Path` would mangle a folder at a URL."""
         if "://" in path:
             return path
         return os.path.join(os.path.dirname(self.path), os.path.expanduser(path))  # noqa: PTH111, PTH118, PTH120

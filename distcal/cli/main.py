@@ -70,7 +70,7 @@ def _warn_of_repeats(command: click.Command, words: list[str]) -> None:
 
 
 def _values(command: click.Command, words: list[str]) -> dict[str, list[str]]:
-    """Every value of each setting that holds only one, from a trial in which all may repeat."""
+    """Collect every value given to each single-valued flag, by a parse in which all may repeat."""
     options = [option for option in command.params if isinstance(option, click.Option)]
     copies = list(map(copy.copy, options))
     for option in copies:

@@ -26,7 +26,7 @@ class SegmentFits(NamedTuple):
 
 
 class ClipJoin:
-    """Strict order."""
+    """Projects onto strict order, by fitting each segment alone and then clipping the fits."""
 
     def __init__(self, columns: SortedColumns, mass: Chunked[Vector], cache: DiskCache) -> None:
         self._columns = columns
@@ -56,7 +56,7 @@ class ClipJoin:
 
 
 class RaisedJoin(ClipJoin):
-    """Order in which values may fall. `rises` are by segment, and run on from one to the next."""
+    """Lets values fall a little. `rises` are by segment, and run on from one to the next."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class RaisedJoin(ClipJoin):
 
 
 class TieJoin(ClipJoin):
-    """The tie rule alone. Only the pieces of a tie that spans partitions have anything to join."""
+    """Applies the tie rule alone. Only the pieces of a tie that spans partitions need joining."""
 
     def __init__(self, columns: SortedColumns, mass: Chunked[Vector], cache: DiskCache) -> None:
         super().__init__(columns, mass, cache)
@@ -132,7 +132,7 @@ def _sketches(fits: SegmentFits, focus: Vector) -> list[Sketch]:
 def _find_cuts(
     sketches: list[list[Sketch]], levels: Integers, pooled: NDArray[np.bool_], joined: Integers
 ) -> tuple[Vector, bool]:
-    """(low, high) for every segment of every class, and whether all of them are exact."""
+    """Find (low, high) for every segment of every class, and say whether all of them are exact."""
     cuts, exact = np.tile([-np.inf, np.inf], (*levels.shape, 1)), True
     for j in range(levels.shape[1]):
         for group in set(joined[:, j].ravel()) - {_ALONE}:

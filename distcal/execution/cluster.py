@@ -37,16 +37,16 @@ class Cluster:
 
     client: Client | None = None
     scheduler: PathName | None = None
-    """An address, or the path of a scheduler file."""
+    """This is an address, or the path of a scheduler file."""
     scheduler_file: PathName | None = None
     tls_ca_file: PathName | None = None
     tls_cert: PathName | None = None
     tls_key: PathName | None = None
     workers: int | None = None
     memory_limit: str | int | None = None
-    """For each worker that distcal starts."""
+    """The limit applies to each worker that distcal starts."""
     timeout: float = DEFAULT_TIMEOUT
-    """Seconds to wait for a scheduler or workers that are absent."""
+    """A job waits this many seconds for a scheduler or workers that are absent."""
 
     def __post_init__(self) -> None:
         choices = self.client, self.scheduler, self.scheduler_file, self.workers
@@ -75,7 +75,7 @@ class Cluster:
 
     @contextmanager
     def runner(self, large: bool, scratch: Path | None = None) -> Iterator[Runner]:
-        """Whatever this starts ends with it. Its workers spill to `scratch`."""
+        """Provide a runner, and stop any cluster started for it. Its workers spill to `scratch`."""
         with ExitStack() as stack:
             if self.is_joined:
                 client = self.client or stack.enter_context(self._joined())

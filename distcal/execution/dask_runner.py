@@ -141,7 +141,7 @@ class DaskRunner(Runner):
         )
 
     def _planned(self, arg: Any, inputs: dict[Any, int], copies: dict[Any, Any]) -> Any:
-        """A copy of an argument in which each handle is a position among the task's inputs."""
+        """Copy an argument, replacing each handle with its position among the task's inputs."""
         if isinstance(arg, DaskRef):
             if arg.submitted is not None:
                 self._inputs.append(arg.submitted)
@@ -187,7 +187,7 @@ def cluster_errors() -> Iterator[None]:
 
 
 def _priority(key: Any) -> int:
-    """Packets first: a list of them that waited would be spilled, and read back for each one."""
+    """Run packets first: a list of them that waited would be spilled, and read back for each."""
     return int(str(key[0]).startswith(f"{packet.__name__}-"))
 
 

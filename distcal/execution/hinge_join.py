@@ -33,7 +33,7 @@ class _Fits(NamedTuple):
 
     values: Vector
     bends: list[Integers]
-    """Where to let the coarse column bend next."""
+    """The coarse column may bend at these places in the next round."""
     exact: bool
 
 
@@ -71,7 +71,7 @@ def _stretches(layout: SortedPartition, masses: list[Vector]) -> list[_Stretch]:
 
 
 def _cells(stretches: list[_Stretch], values: Vector, places: tuple[Integers, ...]) -> list[Matrix]:
-    """For each class, the total and the mass between the chosen places."""
+    """Sum, for each class, the weighted values and the mass between the chosen places."""
     return [
         np.add.reduceat([mass * values[order], mass], [0, *own], axis=1)
         if len(order)
@@ -81,7 +81,7 @@ def _cells(stretches: list[_Stretch], values: Vector, places: tuple[Integers, ..
 
 
 def _borders(cells: list[list[Matrix]], penalty: float) -> Vector:
-    """(partitions, classes, 4): the dual at each end of a stretch, and then the value."""
+    """Return (partitions, classes, 4): the duals at a stretch's two ends, then the values there."""
     found = np.empty((len(cells), len(cells[0]), 4))
     for j, column in enumerate(zip(*cells, strict=True)):
         totals, mass = np.hstack(column)
@@ -115,7 +115,7 @@ def _fit(
 
 
 def _near_ends(string: String) -> tuple[Integers, Integers]:
-    """The first and last bend on each side of the tube, and a thinning sample of the others."""
+    """Return the first and last bend on each side of the tube, and a thinning sample of others."""
     inner, falls = string.ends[:-1], string.duals[:-1] > 0
     deciding = [side[end] for side in (inner[falls], inner[~falls]) for end in (0, -1) if len(side)]
     steps = _NEARBY[len(inner) > _NEARBY]

@@ -18,12 +18,12 @@ _TLS_FLAGS = "--tls-ca-file, --tls-cert and --tls-key"
 
 
 def is_scheduler_file(text: str) -> bool:
-    """An address has a colon, or is a bare host."""
+    """Tell a file's name from an address, which has a colon or is a bare host."""
     return ":" not in text and ("/" in text or text.endswith(".json") or Path(text).is_file())
 
 
 def announced_address(file: PathName, timeout: float) -> str:
-    """A scheduler that is still starting has yet to write its file."""
+    """Read the address in a scheduler file, waiting for a starting scheduler to write it."""
     path, deadline = locate(file), time.monotonic() + timeout
     try:
         while path.is_dir() or not (path.exists() and path.stat().st_size):

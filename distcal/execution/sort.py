@@ -57,25 +57,25 @@ class SortedColumns:
             scores.map(_pack_keys, self._routes).exchange(count).view(_layout, ties)
         )
         self.score_levels = _score_levels(splitters.get().keys)
-        """(partitions, classes, SEGMENTS). Within a class, only pieces of one tie share a level."""
+        """Levels are (partitions, classes, SEGMENTS). In a class, only tied pieces share one."""
         in_sequence = np.arange(count * SEGMENTS).reshape(count, 1, SEGMENTS)
         self.levels = np.where(ties == "stable", in_sequence, self.score_levels)
-        """Likewise, but the pieces of a `stable` tie rise too."""
+        """These are like `score_levels`, but the pieces of a `stable` tie rise too."""
         self.pooled: NDArray[np.bool_] = (self.levels % 2 == 1) & (ties == "equal")
-        """Likewise: the segments whose whole level must end at one value."""
+        """This marks the segments whose whole level must end at one value."""
 
     def to_columns(self, values: Chunked[Matrix]) -> Partitions[Vector]:
-        """Each sorted partition's values, as its layout indexes them."""
+        """Send values to the sorted partitions, in the order in which their layouts index them."""
         return self._routes.map(_pack, values).exchange(self.count).view(np.concatenate)
 
     def masses(self, mass: Chunked[Vector]) -> Partitions[list[Vector]]:
-        """The rows' masses, along each segment's chain."""
+        """Return the rows' masses along each segment's chain."""
         per_cell = mass.view(np.tile, (self.levels.shape[1], 1))
         return self.layouts.view(_ranked, self.to_columns(per_cell))
 
     @cached_property
     def first_ranks(self) -> Integers:
-        """For each segment, how many distinct scores of its class lie below it."""
+        """Count, for each segment, the distinct scores of its class that lie below it."""
         levels = self.score_levels
         distinct = np.reshape(self.layouts.collect(_distinct_scores), levels.shape)
         ranks = np.empty_like(levels)
@@ -86,7 +86,7 @@ class SortedColumns:
         return ranks
 
     def to_rows(self, values: Partitions[Vector], cuts: Vector | None = None) -> Partitions[Matrix]:
-        """The way back, clipping each segment to its (low, high) in `cuts`."""
+        """Send values back to their rows, clipping each segment to its (low, high) in `cuts`."""
         if cuts is None:
             cuts = np.tile([-np.inf, np.inf], (*self.levels.shape, 1))
         packets = self.layouts.map(_split_by_source, values).exchange(len(self._routes))
@@ -104,7 +104,7 @@ def _ranks(scores: Scores) -> Positions:
 def _sample(
     scores: Scores, ranks: Positions, first_row: int, count: int, seed: int
 ) -> tuple[Splitters, Vector]:
-    """Evenly spaced order statistics from a random start, and the rows that each stands for."""
+    """Take evenly spaced order statistics from a random start, with the rows each stands for."""
     rows = ranks.shape[1]
     size = min(_SAMPLES_PER_SPLITTER * count, -(-rows // 4))
     stride = rows / max(size, 1)

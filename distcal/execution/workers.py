@@ -25,7 +25,7 @@ class Workers:
 
     @contextmanager
     def at_least_one(self, timeout: float) -> Iterator[None]:
-        """An adaptive cluster starts a worker only for a task, and keeps it for the result."""
+        """Wait for a worker. An adaptive cluster starts one only for a task, so hold one open."""
         try:
             with cluster_errors():
                 demand = self.client.submit(int, pure=False)
@@ -42,7 +42,7 @@ class Workers:
             demand.release()
 
     def require_same_versions(self) -> None:
-        """Asked through a standard function, which a process without distcal can load too."""
+        """Compare versions through a standard function, which a worker without distcal can load."""
         for package in _PACKAGES:
             attribute = f"{package}:__version__"
             ours = pkgutil.resolve_name(attribute)
@@ -60,7 +60,7 @@ class Workers:
             raise _mismatch("The scheduler", "distcal", theirs, ours)
 
     def ask(self, task: str, function: Callable[..., T], *args: Any) -> dict[str, T]:
-        """Each worker's answer, by its address. `task` completes "The worker cannot"."""
+        """Return each worker's answer, by its address. `task` completes "The worker cannot"."""
         answers = self._run(_off_the_loop, function, *args)
         if failed := [who for who, answer in answers.items() if isinstance(answer, Exception)]:
             error = answers[failed[0]]
@@ -100,7 +100,7 @@ def _mismatch(who: str, package: str, theirs: object, ours: str) -> InputError:
 
 
 async def _off_the_loop(function: Callable[..., T], *args: Any) -> T | DistcalError:
-    """Failures are returned, so that an OSError can only mean a worker that did not answer."""
+    """Call in a thread, and return failures, so that an OSError can only mean a silent worker."""
     try:
         return await asyncio.wait_for(asyncio.to_thread(function, *args), _SECONDS_TO_ANSWER)
     except DistcalError as error:

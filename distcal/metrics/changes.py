@@ -11,7 +11,7 @@ _BINS = 128  # equal in √p, so that a rare class has bins enough
 
 
 class Curve(NamedTuple):
-    """For each bin with weight: the mean of p, and where its mean and extreme changes take that."""
+    """Each bin with weight has its mean p, and that p plus its mean, least and greatest change."""
 
     p: Vector
     q: Vector

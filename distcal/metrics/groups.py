@@ -18,9 +18,9 @@ class Partition(NamedTuple):
     """One way to group a chunk's rows."""
 
     names: NDArray[Any]
-    """Sortable, and the same for a group in every chunk."""
+    """The groups' names can be sorted, and a group has the same name in every chunk."""
     places: Integers
-    """Each row's place in `names`."""
+    """This is each row's index into `names`."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class GroupGaps:
         return self._merged(names, np.hstack([self.gaps, other.gaps]))
 
     def errors(self, weight: float) -> tuple[float, float]:
-        """For the top label, and averaged over the classes."""
+        """Return the error of the top label, and the mean error of the classes."""
         errors = np.abs(self.gaps).sum(axis=1) / weight
         return float(errors[0]), float(errors[1:].mean())
 

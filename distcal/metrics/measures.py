@@ -13,7 +13,7 @@ TOP = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class Measures:
-    """docs/evaluation.md defines each. None where it is undefined, or what it needs is absent.
+    """docs/evaluation.md defines each figure. One is None if it is undefined or lacks its input.
 
     Lists run in the order of the classes.
     """
@@ -48,7 +48,7 @@ class Measures:
     auc_by_class: list[float | None] | None = None
 
     margins: dict[str, Any] = field(default_factory=dict)
-    """For each figure that a sample gave, half the width of its 95% interval."""
+    """Each figure that came from a sample has here half the width of its 95% interval."""
 
 
 def require_bins(bins: Any) -> int:

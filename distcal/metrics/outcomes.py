@@ -13,13 +13,13 @@ NLL_FLOOR = float(np.finfo(np.float64).eps)
 
 
 class Predictions(NamedTuple):
-    """Probabilities, and for each row the one whose event happened, or a negative number."""
+    """Probabilities of events, and the index of each row's true event (negative if none)."""
 
     values: Matrix
     happened: Integers
 
     def top_label(self) -> "Predictions":
-        """One event a row: that its likeliest class is the true one. The first wins a tie."""
+        """Reduce each row to one event: that its likeliest class is true. The first wins a tie."""
         confidence, predicted = _likeliest(self.values)
         return Predictions(confidence[None], np.where(predicted == self.happened, 0, -1))
 
@@ -91,7 +91,7 @@ def _likeliest(values: Matrix) -> tuple[Vector, Integers]:
 
 @compiled
 def _against_labels(values: Matrix, labels: Integers) -> tuple[Vector, Vector]:
-    """Each row's probability for its true class, and its squared distance from the truth."""
+    """Return each row's probability for its true class, and its squared distance from the truth."""
     own, squared_errors = np.ones(len(labels)), np.zeros(len(labels))
     for j in range(len(values)):
         for i in range(len(labels)):

@@ -12,7 +12,7 @@ from distcal.kernels.sums import sums_by
 from distcal.metrics.rows import Observations
 
 Figures = dict[str, Matrix | Vector]
-"""By the name of a field of `Measures`. The last axis is the weighting. NaN where undefined."""
+"""Keys are fields of `Measures`. The last axis is the weighting, and NaN means undefined."""
 
 
 class _Ranking(NamedTuple):
@@ -36,12 +36,12 @@ class _Ranking(NamedTuple):
         return sums_by(self.level, len(self.stratum), weight)
 
     def in_top(self, weight: Vector, share: float) -> Vector:
-        """How much of each row is in its stratum's top. Rows tied at the cut share what is left."""
+        """Find how much of each row is in its stratum's top. Rows tied at the cut share it."""
         return _top_parts(self.masses(weight), self.stratum, share)[self.level]
 
 
 def rank_figures(rows: Observations, weightings: Matrix, top: float) -> list[Figures]:
-    """For each set. Pairs and tops are within strata, as order is, and AUC is over all rows."""
+    """Measure each set. Pairs and tops are within strata, as order is; AUC is over all rows."""
     weightings = weightings / (weightings[0].sum() or 1.0)  # so that products cannot overflow
     shape = (len(rows.sets), len(rows.keys), len(weightings))
     pairs, overlap, auc = np.empty((3, *shape)), np.empty(shape), np.empty(shape)
@@ -76,7 +76,7 @@ def rank_figures(rows: Observations, weightings: Matrix, top: float) -> list[Fig
 
 
 def _ratio(part: Vector, whole: Vector) -> Vector:
-    """Of a part to its whole, which rounding must not take over 1."""
+    """Divide a part by its whole, without letting rounding take the ratio over 1."""
     ratio = np.full(part.shape, np.nan)
     np.divide(np.minimum(part, whole), whole, out=ratio, where=whole > 0)
     return ratio
@@ -94,7 +94,7 @@ def _jaccard(old: Vector, new: Vector, weight: Vector) -> float:
 
 
 def _auc(ranking: _Ranking, labels: Integers, j: int, weight: Vector) -> float:
-    """The chance that a row of class j outscores a row of another class. A tie counts half."""
+    """Find the chance that a row of class j outscores a row of another. A tie counts half."""
     own = ranking.masses(weight * (labels == j))
     other = ranking.masses(weight * ((labels != j) & (labels >= 0)))
     pairs = own.sum() * other.sum()
@@ -105,7 +105,7 @@ def _auc(ranking: _Ranking, labels: Integers, j: int, weight: Vector) -> float:
 def _count_pairs(
     old: Integers, stratum: Integers, new: Integers, levels: int, weight: Vector
 ) -> tuple[float, float, float]:
-    """The weight of the pairs that had an order, and of those now tied and now reversed.
+    """Weigh the pairs that had an order, and those of them now tied and now reversed.
 
     Rows come by rising old level. A Fenwick tree holds the rows passed, by falling new level. No
     sum is a difference, so no reversal gives exactly 0.

@@ -14,12 +14,12 @@ class Observations(NamedTuple):
     """A chunk of rows, with several sets of probabilities for each."""
 
     sets: tuple[Matrix, ...]
-    """The first is the reference, with which the others are compared."""
+    """The first set is the reference, with which the others are compared."""
     keys: Matrix
-    """The numbers that give the reference's order. Usually the reference itself."""
+    """These numbers give the reference's order. They are usually the reference itself."""
     weight: Vector
     labels: Integers | None
-    """Class numbers, negative where the class is not known."""
+    """Labels are class numbers, and are negative where the class is not known."""
     strata: Positions
 
     def select(self, rows: Integers) -> "Observations":
@@ -43,7 +43,7 @@ _T_95 = 2.093  # Student's t, two-sided, at _GROUPS − 1 degrees of freedom
 
 
 def uniforms(numbers: Integers, seed: int) -> tuple[Vector, Integers]:
-    """For each number, a uniform value below 1, and apart from that a jackknife group."""
+    """Hash each number to a uniform value below 1, and to an independent jackknife group."""
     hashes = hash_rows(np.array([np.full(len(numbers), seed % 2**53), numbers], np.float64))
     return (hashes >> np.uint64(11)) / 2.0**53, (hashes % np.uint64(_GROUPS)).astype(np.int64)
 
@@ -56,7 +56,7 @@ class PoissonSample(Mergeable):
 
     @classmethod
     def draw(cls, rows: Observations, first_row: int, chance: Vector, seed: int) -> "PoissonSample":
-        """Each row has its own `chance`, and if drawn stands for its weight over that."""
+        """Draw each row with its own `chance`, and divide a drawn row's weight by that chance."""
         uniform, group = uniforms(np.arange(first_row, first_row + len(chance)), seed)
         drawn = np.flatnonzero(uniform < chance)
         chosen, chance = rows.select(drawn), np.minimum(chance[drawn], 1.0)
@@ -69,7 +69,7 @@ class PoissonSample(Mergeable):
         return Observations.concatenate(self.chunks)
 
     def weightings(self) -> Matrix:
-        """The rows' own weights, and then the delete-a-group jackknife's, unless all were certain.
+        """Stack the rows' weights, then the delete-a-group jackknife's, unless all were certain.
 
         A row varies by the root of its chance of being missed, so a certain one adds no error.
         """
@@ -82,7 +82,7 @@ class PoissonSample(Mergeable):
 
 
 def margin(figures: Matrix) -> Vector:
-    """Half the width of a 95% interval, from a figure under each of `weightings` (last axis)."""
+    """Find half the width of a 95% interval, from a figure under each weighting (last axis)."""
     squares = ((figures[..., 1:] - figures[..., :1]) ** 2).sum(axis=-1)
     found: Vector = _T_95 * np.sqrt(squares * (_GROUPS - 1) / _GROUPS)
     return found

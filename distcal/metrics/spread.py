@@ -39,7 +39,7 @@ class Spread:
         return weighted_sums(self.mean, self.weight)
 
     def kept_from(self, reference: "Spread") -> tuple[float, Vector]:
-        """The ratio of standard deviations, pooled and by class. A constant reference gives 1."""
+        """Return the ratio of standard deviations, pooled and by class. It is 1 for a constant."""
         before, after = (np.append(s.scatter, s.scatter.sum()) for s in (reference, self))
         varies = before > CONSTANT_VARIANCE * self.weight.sum()
         ratios = np.sqrt(np.divide(after, before, out=np.ones_like(after), where=varies))

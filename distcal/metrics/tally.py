@@ -24,7 +24,7 @@ class Wanted:
     bins: int = BINS
     top: float = TOP
     rate: float | None = math.inf
-    """A row's chance of being ranked, for each unit of its weight. None ranks nothing."""
+    """This is a row's chance of being ranked, for each unit of its weight. None ranks nothing."""
     seed: int = 0
     changes: bool = False
 
@@ -111,7 +111,7 @@ class Tally(Mergeable):
         )
 
     def measures(self, wanted: Wanted, shares: Matrix | None = None) -> list[Measures]:
-        """For each set. `shares` are the targets, as strata × classes."""
+        """Return each set's measures. `shares` are the targets, as strata × classes."""
         ranks: list[Figures] = [{} for _ in self.sets]
         if self.sample:
             ranks = rank_figures(self.sample.rows(), self.sample.weightings(), wanted.top)
@@ -132,5 +132,5 @@ class Tally(Mergeable):
 
 
 def _plain(values: Vector) -> Any:
-    """A number or a list of them, with None for NaN."""
+    """Convert an array to a number or a list of numbers, with None for NaN."""
     return np.where(np.isnan(values), np.array(None), values).tolist()

@@ -26,7 +26,7 @@ def measure(
     top: float = TOP,
     ranks: bool = True,
 ) -> Measures:
-    """Every measure that the arguments allow, exactly: nothing is sampled.
+    """Compute every measure that the arguments allow, exactly: nothing is sampled.
 
     Args:
         Q: Probabilities, as rows × classes.

@@ -16,7 +16,7 @@ _FAMILIES = {"strict": "s1", "bands": "s3", "slack": "s2", "penalty": "s4", "rak
 
 
 def colour(position: int) -> str:
-    """Grey for the scores, and five colours in turn for the rest."""
+    """Return a CSS class: grey for the scores, and five colours in turn for the other sets."""
     return f"s{position and 1 + (position - 1) % 5}"
 
 
@@ -37,7 +37,7 @@ def class_map(comparison: Comparison, j: int) -> Plot:
 
 
 def reliability(comparison: Comparison, j: int | None) -> Plot:
-    """Of class j, or of each row's likeliest class."""
+    """Draw the reliability diagram of class j, or of each row's likeliest class if j is None."""
     title = "The likeliest class" if j is None else comparison.classes[j]
     plot = Plot(title, Axis.linear("predicted", 0, 1), Axis.linear("observed", 0, 1))
     plot.diagonal()
@@ -81,7 +81,7 @@ def convergence(trace: Sequence[Progress], goals: Mapping[str, float | None]) ->
 
 
 def frontier(choices: Sequence[Mapping[str, Any]], figure: str, title: str, form: str) -> Plot:
-    """Each choice as its number in the table, joined to the next setting of its kind."""
+    """Draw each choice as its number in the table, joined to the next setting of its kind."""
     kept = [1.0 if choice["pairs_kept"] is None else choice["pairs_kept"] for choice in choices]
     values = [choice[figure] for choice in choices]
     x = Axis.linear("pairs kept", min(*kept, 0.95), 1, ".0%")

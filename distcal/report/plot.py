@@ -19,7 +19,7 @@ class Axis:
 
     @classmethod
     def linear(cls, title: str, low: float, high: float, form: str = "g", most: int = 5) -> "Axis":
-        """Widened to round numbers, with up to about `most` steps between them."""
+        """Make an axis that ends on round numbers, with up to about `most` steps between them."""
         least = (high - low or abs(high) or 1.0) / most
         power = 10.0 ** math.floor(math.log10(least))
         step = next(m * power for m in (1, 2, 5, 10) if m * power >= least * (1 - 1e-9))
@@ -29,7 +29,7 @@ class Axis:
 
     @classmethod
     def of_powers(cls, title: str, low: float, high: float) -> "Axis":
-        """For values that are already logarithms to base 10."""
+        """Make an axis for values that are already logarithms to base 10."""
         first, last = math.floor(low), max(math.ceil(high), math.floor(low) + 1)
         powers = range(last, first - 1, -math.ceil((last - first) / 5))
         return cls(title, first, last, {k: f"1e{k}" if k else "1" for k in powers})
@@ -61,7 +61,7 @@ class Plot:
 
     @property
     def frame(self) -> tuple[int, int, int, int]:
-        """Left, right, bottom and top."""
+        """The plotting area has these left, right, bottom and top edges."""
         return 54, self.width - 18, self.height - 42, 12
 
     def xs(self, values: Numbers) -> list[float]:

@@ -20,7 +20,7 @@ Place = TypeVar("Place", bound=Location)
 
 @contextmanager
 def temporary_folder(parent: Place, stem: str, job: Location | None = None) -> Iterator[Place]:
-    """Removed at the end, with any folders above it on a disk that it made and that stayed empty.
+    """Make a folder, and remove it at the end with any new parents on a disk that stayed empty.
 
     What a killed attempt left is removed first, if it had the same `job` (its checkpoint).
     """
@@ -88,7 +88,7 @@ def within(inner: Location, outer: Location) -> bool:
 
 
 def _try_writing_beside(url: Url) -> None:
-    """No store says beforehand what it will allow."""
+    """Write a probe and delete it, because no store says beforehand what it will allow."""
     if url.is_pattern:
         raise InputError(f"{url} cannot be written: fsspec takes *, ? and [ for a pattern.")
     if (folder := url.parent) is url:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 FORMAT = "distcal model"
 FORMAT_VERSION = 2
-"""That of a fit on log-odds. Any other is written as format 1, which every release opens."""
+"""Only a fit on log-odds needs this format. Others are written as 1, which every release opens."""
 _REMEDY = "Restore it, or write it again with `distcal fit`."
 
 PriorMethod = Literal["em", "bbse"]
@@ -33,7 +33,7 @@ class Model:
 
     calibrator: "Calibrator"
     features: Sequence[str] = ()
-    """For group calibration, the feature columns in the order in which they were fitted."""
+    """Group calibration needs these feature columns, in the order in which they were fitted."""
 
     def __post_init__(self) -> None:
         from distcal.calibrators import METHODS
@@ -57,7 +57,7 @@ class Model:
 
     @property
     def notes(self) -> list[str]:
-        """What the fit warned of."""
+        """These are the warnings that the fit gave."""
         return self.calibrator.notes_
 
     @property
@@ -132,12 +132,12 @@ def _restored(content: dict[str, Any]) -> Model:
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    """Of the values alone, so that line endings and indentation may change in transit."""
+    """Hash the values and not the text, so that line endings and indentation may change."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _laid_out(value: Any, indent: str = "") -> str:
-    """JSON with each innermost list on one line, so that a matrix looks like one."""
+    """Write JSON with each innermost list on one line, so that a matrix looks like one."""
     inner = indent + "  "
     if isinstance(value, dict):
         lines = [f"{json.dumps(key)}: {_laid_out(item, inner)}" for key, item in value.items()]

@@ -21,7 +21,7 @@ _REQUESTS_AT_ONCE = 10
 
 PathName = str | os.PathLike[str]
 Location = Path | Url
-"""Where a file or a folder is. It means the same on every worker."""
+"""A location is where a file or a folder is. It means the same on every worker."""
 
 
 def locate(path: PathName | Location) -> Location:
@@ -39,7 +39,7 @@ def locate_if_given(path: PathName | None) -> Location | None:
 
 
 def shown(path: PathName | Location) -> str:
-    """As it was written, but for any password or signature: for messages and records."""
+    """Return a path as it was written, less any password or signature, for messages and records."""
     return str(path) if isinstance(path, Url) else redacted_url(os.fspath(path))
 
 
@@ -103,14 +103,14 @@ def write_bytes(path: Location, data: bytes, drafts: Location | None = None) -> 
 
 
 def move(file: Location, target: Location) -> None:
-    """Within one disk or store. The target appears whole."""
+    """Move a file within one disk or store. The target appears whole."""
     if isinstance(file, Path) and isinstance(target, Path):
         inherit_access(file, target)
     file.replace(cast(Any, target))
 
 
 def entries(folder: Location) -> list[Location]:
-    """Empty if there is no such folder."""
+    """List a folder. The list is empty if there is no such folder."""
     return [*folder.iterdir()] if folder.is_dir() else []
 
 

@@ -18,12 +18,12 @@ _SHORTEST_SECRET = 6  # Hiding every "1" or "true" would leave a message unreada
 
 
 def redacted_url(url: str) -> str:
-    """Without its password or its query, which may be a signature."""
+    """Hide a URL's password, and its query, which may be a signature."""
     return _hide(_IN_URL, url)
 
 
 def redacted(message: str, url: str = "") -> str:
-    """A library's message, without the secrets of `url`, of other URLs or of the environment."""
+    """Hide, in a library's message, the secrets of `url`, of other URLs and of the environment."""
     login, token, query = (_pieces(pattern, url) for pattern in _IN_URL)
     values = {value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)}
     secrets = login | token | {text for text in query | values if len(text) >= _SHORTEST_SECRET}
@@ -34,7 +34,7 @@ def redacted(message: str, url: str = "") -> str:
 
 
 def _pieces(pattern: re.Pattern[str], url: str) -> set[str]:
-    """A parser may cut a secret at any of a URL's separators, and quote what it cut off."""
+    """Return a secret and its parts. A parser may cut it at a separator, and quote a part."""
     secret = match[2] if (match := pattern.search(url)) else ""
     pieces = {secret, *re.split("[/@&=?#]", secret)} - {""}
     return pieces | set(map(unquote, pieces))

@@ -45,7 +45,7 @@ class SingleFile:
 def side_file(
     path: PathName | None, flag: str, suffix: str, overwrite: bool, others: Iterable[Any]
 ) -> SingleFile | None:
-    """A file to write only if asked, checked now. `others` are what else is read or written."""
+    """Check an optional output now. `others` are the other paths that the job reads or writes."""
     if path is None:
         return None
     file = SingleFile(locate(path), flag, overwrite)
@@ -59,7 +59,7 @@ T = TypeVar("T")
 
 
 def read_record(path: PathName, kind: str, latest: int, build: Callable[..., T]) -> T:
-    """`build` takes the record's fields as keywords, if its format is `latest` or earlier."""
+    """Read a JSON record of format `latest` or earlier, and give `build` its fields as keywords."""
     try:
         stored: dict[str, Any] = json.loads(locate(path).read_text(encoding="utf-8"))
         version = stored["format_version"]

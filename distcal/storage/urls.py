@@ -31,7 +31,7 @@ class Stat(NamedTuple):
 class Url:
     _path: "UPath"
     _text: str = field(compare=False)
-    """As the user wrote it. A `UPath` may forget the host."""
+    """This is the URL as the user wrote it. A `UPath` may forget the host."""
 
     @classmethod
     def parse(cls, text: str) -> "Url":
@@ -75,7 +75,7 @@ class Url:
 
     @property
     def is_in_bucket(self) -> bool:
-        """On an object store, where a folder is only part of its files' names."""
+        """Say whether this is on an object store, where a folder is only a prefix of names."""
         from upath.implementations.cloud import CloudPath
 
         return isinstance(self._path, CloudPath)
@@ -99,7 +99,7 @@ class Url:
         return [self / path.rpartition("/")[2] for path in sorted(paths)]
 
     def files(self) -> list[tuple[str, int, str | None]]:
-        """The name below here, size and version of each file, all from one listing."""
+        """List each file's relative name, size and version, all from one listing of the store."""
         with self._store() as (fs, key):
             if (info := fs.info(key))["type"] == "file":
                 return [("", info["size"], _version(info))]
@@ -217,7 +217,7 @@ class _Reader(io.RawIOBase):
 
 
 class _Upload(io.RawIOBase):
-    """Closing it publishes nothing, for a library may close it on the way out of a failure."""
+    """A file being uploaded. Closing it publishes nothing, as a failing library may close it."""
 
     def __init__(self, file: Any, url: str) -> None:
         self._file, self._url = file, url

@@ -35,7 +35,7 @@ def beside(table: Table, other: Source, pieces: Sequence[Piece], names: dict[str
 class _Widened:
     piece: Piece
     span: tuple[tuple[Piece, ...], int]
-    """The other table's pieces that hold these rows, and how many of their rows come before."""
+    """These pieces of the other table hold our rows, after skipping this many of their own."""
     names: dict[str, str]
 
     @property

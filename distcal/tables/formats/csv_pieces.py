@@ -26,7 +26,7 @@ class CsvLayout:
     schema: pa.Schema
     separator: str
     fields: int
-    """In each record. Any beyond the schema's are empty."""
+    """Each record has this many fields. Any beyond the schema's are empty."""
 
     @classmethod
     def of(
@@ -77,13 +77,13 @@ def write_rows(rows: Iterable[Sequence[str]], file: IO[bytes], separator: str) -
 
 
 class Splitter:
-    """One pass over UTF-8 rows, which finds the pieces and refuses what a task could not read."""
+    """Finds the pieces in one pass over UTF-8 rows, and refuses what a task could not read."""
 
     def __init__(self, name: str, layout: CsvLayout, block_bytes: int = 1 << 22) -> None:
         self._name, self._layout, self._block_bytes = name, layout, block_bytes
         self._rows = 0
         self.blank_rows = 0
-        """Those with separators. A line with none is nothing to speak of."""
+        """This counts rows that hold only separators. Wholly empty lines are not counted."""
         self.last_row: list[str] = []
 
     def split(self, path: Location, start: int, most_rows: int) -> list[CsvPiece]:

@@ -12,14 +12,14 @@ _FIELD_START, _BARE, _QUOTED, _AFTER_QUOTE = range(4)
 
 
 class Records(NamedTuple):
-    """Those that a line ending completes. An empty line is none."""
+    """The records that a line ending completes. An empty line is not a record."""
 
     starts: Integers
     fields: Integers
     extents: Integers
-    """The fields as far as the last with anything in it, so 0 for a blank record."""
+    """A record's extent counts its fields up to the last filled one, so a blank has 0."""
     rest: int
-    """Where the unfinished one begins."""
+    """The unfinished last record begins at this byte."""
 
 
 def find_records(data: bytes, separator: str) -> Records:

@@ -66,7 +66,7 @@ class CsvSource:
         return pieces
 
     def _laid_out(self, names: list[str], options: Options) -> CsvLayout:
-        """A separator may end every row, or the header, or both."""
+        """Work out the columns. A spare separator may end every row, or the header, or both."""
         sample, separator = self._sample, self._file.separator
         width = header.extent(names)
         width = max(width, min(len(names), max(map(header.extent, sample), default=0)))
@@ -78,7 +78,7 @@ class CsvSource:
         return CsvLayout.of(names, marks, separator, fields)
 
     def _convert(self, copy: IO[bytes]) -> None:
-        """The rows as UTF-8, unzipped and without the space after each separator."""
+        """Copy the rows as UTF-8, unzipped and without the space after each separator."""
         file = self._file
         with file.text() as text:
             for _ in range(self._header_lines):

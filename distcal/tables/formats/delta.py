@@ -33,7 +33,7 @@ def is_delta(files: Iterable[Listed]) -> bool:
 
 
 def require_no_log(folder: Location, name: str, files: Iterable[Listed]) -> None:
-    """The log may be below the folder, or above a partition or Iceberg's `data`."""
+    """Refuse a folder with a log below it, or above it if it is a partition or Iceberg's `data`."""
     names = [file.name for file in files]
     while ("=" in folder.name or folder.name == "data") and folder.parent != folder:
         folder = folder.parent
@@ -52,7 +52,7 @@ def require_no_log(folder: Location, name: str, files: Iterable[Listed]) -> None
 def live_files(
     folder: Location, name: str, files: list[Listed]
 ) -> tuple[pa.Schema, dict[Listed, dict[str, Any]]]:
-    """The schema of the latest version, and its files with their partition values."""
+    """Return the latest version's schema, and its files with their partition values."""
     try:
         from deltalake import DeltaTable
         from deltalake.exceptions import DeltaError
@@ -89,7 +89,7 @@ def live_files(
 
 
 def _copy_log(folder: Location, files: list[Listed], copy: Path) -> None:
-    """deltalake would reach a URL with its own client and credentials, and knows fewer stores."""
+    """Copy the log to disk. deltalake knows fewer stores, and would use its own credentials."""
     last = folder / DELTA_LOG / "_last_checkpoint"
     version = json.loads(last.read_bytes())["version"] if last.exists() else 0
     first = f"{DELTA_LOG}/{version:020}"

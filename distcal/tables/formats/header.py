@@ -9,7 +9,7 @@ from distcal.tables.formats.numerals import Mark, first_mark, is_numeral
 
 Row = Sequence[str]
 Recognise = Callable[[Row], bool]
-"""Whether a row is surely the header."""
+"""Such a function says whether a row is surely the header."""
 
 SEARCHED_ROWS = 100
 SAMPLED_ROWS = 1_000
@@ -20,12 +20,12 @@ def filled(row: Row) -> int:
 
 
 def extent(row: Row) -> int:
-    """The cells as far as the last one with anything in it."""
+    """Count the cells up to the last one that has anything in it."""
     return next((k for k in range(len(row), 0, -1) if row[k - 1].strip()), 0)
 
 
 def find_header(rows: Sequence[Row], recognise: Recognise) -> int:
-    """The first row that is recognised, or else the first that is as full as any. Needs a row."""
+    """Find the first recognised row, or else the first of the fullest. `rows` must not be empty."""
     rows = rows[:SEARCHED_ROWS]
     for index, row in enumerate(rows):
         if recognise(row):
@@ -55,7 +55,7 @@ def column_names(header: Row) -> list[str]:
 def decimal_marks(
     names: Row, rows: Sequence[Row], options: Options, default: Mark | None
 ) -> list[Mark | None]:
-    """Each column's own if it shows one, or else the scores', or else --decimal."""
+    """Give each column the mark that it shows, or else the scores' mark, or else --decimal."""
     own = [first_mark(row[k] for row in rows if k < len(row)) for k in range(len(names))]
     shown = {own[k] for k in _score_columns(names, options) or range(len(names))} - {None}
     usual = shown.pop() if len(shown) == 1 else given_mark(options) or default
@@ -75,7 +75,7 @@ def title_note(name: str, above: Sequence[Row]) -> list[str]:
 
 
 def refuse_total_row(name: str, last: Row, earlier: Sequence[Row]) -> None:
-    """Sums of logits, or means of probabilities, would pass for one more case."""
+    """Refuse a last row of totals: sums of logits or mean probabilities would pass for a case."""
     k = next((k for k, cell in enumerate(last) if cell.strip()), 0)
     if not last or not is_plain_total(last[k]):
         return

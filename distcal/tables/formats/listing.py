@@ -18,14 +18,14 @@ _END_BYTES = 1 << 16
 class Listed(NamedTuple):
     path: Location
     name: str
-    """Below the table's folder. Empty if the table is this one file."""
+    """This is the path below the table's folder. It is empty if the table is this one file."""
     size: int
     version: str | None
-    """Changes whenever the file is written. None if its store keeps no such record."""
+    """This changes whenever the file is written. It is None if the store keeps no such record."""
 
 
 def list_files(root: Location) -> list[Listed]:
-    """In the order of their paths, with numbers in them read as numbers."""
+    """List a table's files in the order of their paths, reading numbers in them as numbers."""
     if isinstance(root, Url):
         found = (Listed(root / file[0] if file[0] else root, *file) for file in root.files())
         files = [file for file in found if not any(map(_is_hidden, file.name.split("/")))]
@@ -37,7 +37,7 @@ def list_files(root: Location) -> list[Listed]:
 
 
 def digest(root: Location, most_bytes: int, this_copy: bool = False) -> str:
-    """Of every name, size and byte, if there are at most `most_bytes`.
+    """Hash every file's name, size and bytes, if the table has at most `most_bytes`.
 
     Of a larger table, only the ends of the first and last files are read. `this_copy` adds each
     file's version then, so that no change goes unseen, but a copy counts as another table.
@@ -68,7 +68,7 @@ def _on_disk(path: Path, name: str) -> Listed:
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Follows links, and skips nothing but hidden names: a missed file is missing rows."""
+    """Yield every file that is not hidden, following links: a missed file means missing rows."""
     if folder.resolve() in seen:
         raise InputError(f"{folder} leads to a folder that was already read. Remove that link.")
     seen.add(folder.resolve())

@@ -12,18 +12,18 @@ _TOTAL = re.compile(r"(^|_)(sub-?)?totals?:?$|^totals?[_:(]|^sum:?$")
 
 
 def folded(name: str) -> str:
-    """What two spellings of one name have in common."""
+    """Normalise a name, so that spellings that differ in case or spacing compare equal."""
     plain = unicodedata.normalize("NFKC", plain_cell(name)).casefold()
     return re.sub(r"[\s_]+", "_", plain.strip())
 
 
 def as_seen(name: str) -> str:
-    """What two names that look the same have in common: accents and spaces come in kinds."""
+    """Normalise accents and spaces, so that names that look the same compare equal."""
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
 def without_prefix(name: str, prefix: str) -> str | None:
-    """The rest of a name that begins with the prefix, however that is typed."""
+    """Return what follows the prefix, however that is typed, or None if the name lacks it."""
     if name.startswith(prefix):
         return name.removeprefix(prefix)
     name = name.strip()
@@ -32,17 +32,17 @@ def without_prefix(name: str, prefix: str) -> str | None:
 
 
 def is_total(cell: str) -> bool:
-    """Whether this labels a sum: Total, Grand total, Ohio Total or Total (all ages)."""
+    """Say whether a cell labels a sum: Total, Grand total, Ohio Total or Total (all ages)."""
     return _TOTAL.search(folded(cell)) is not None
 
 
 def is_plain_total(cell: str) -> bool:
-    """Whether it says nothing else, as "Total loss" does."""
+    """Say whether a cell labels a sum and says nothing more. "Total loss" says more."""
     return folded(cell).removesuffix(":") in ("total", "totals", "grand_total", "sum")
 
 
 class Names:
-    """A table's column names, to look up in."""
+    """Looks up a table's column names, however they are typed."""
 
     def __init__(self, table: str, names: Iterable[str]) -> None:
         self._table = table
@@ -51,7 +51,7 @@ class Names:
             self._spellings[folded(name)].append(name)
 
     def find(self, wanted: str) -> str | None:
-        """The table's own spelling. An exact match wins."""
+        """Return the table's own spelling of a name, or None. An exact match wins."""
         found = self._spellings.get(folded(wanted), [])
         if wanted in found:
             return wanted
@@ -64,7 +64,7 @@ class Names:
 
 
 def find_column(table: str, names: Sequence[str], wanted: str, flag: str) -> str:
-    """The table's own name for a column that `flag` asks for."""
+    """Return the table's own name for a column that `flag` asks for."""
     found = Names(table, names).find(wanted)
     if found is None:
         raise InputError(f"{table} has no column {wanted!r} for {flag}. It has {listed(names)}.")

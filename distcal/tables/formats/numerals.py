@@ -35,7 +35,7 @@ def is_numeral(cell: str) -> bool:
 
 
 def is_doubtful(cell: str) -> bool:
-    """Whether this is one number with a decimal point, and another with a decimal comma."""
+    """Say whether a cell is one number with a decimal point, and another with a decimal comma."""
     return re.match(_DOUBTFUL, cell.strip()) is not None
 
 
@@ -56,7 +56,7 @@ def decimals_shown(cell: str, mark: Mark) -> int:
 
 
 def parse_numbers(column: pa.ChunkedArray, mark: Mark | None = None) -> pa.ChunkedArray:
-    """As float64, with null for whatever is not a number."""
+    """Parse a column as float64, with null for whatever is not a number."""
     with suppress(pa.ArrowException):
         if mark in (None, "."):
             return column.cast(pa.float64(), safe=False)

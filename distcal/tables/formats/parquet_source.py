@@ -84,7 +84,7 @@ class ParquetSource:
         self.row_bytes = max(widest, sum(24 if is_text(kind) else 8 for kind in self.schema.types))
 
     def cheap_to_reread(self, most_rows: int) -> bool:
-        """Part of a row group can only be reached by decoding all that comes before it."""
+        """Large row groups are costly: part of one is reached by decoding all before it."""
         return all(group.length <= 4 * most_rows for group in self._groups)
 
     def split(self, most_rows: int, spool: Callable[[], Location]) -> list[ParquetPiece]:
@@ -138,7 +138,7 @@ def _with_range_index(schema: pa.Schema, rows: int) -> tuple[pa.Schema, dict[str
 
 
 def _require_complete(files: list[Listed]) -> None:
-    """At a URL, an output's parts arrive one by one, and its summary last."""
+    """Refuse an output with no summary. At a URL its parts arrive first, and its summary last."""
     for folder, file in {file.path.parent: file for file in files if file.name}.items():
         if is_output_part(file.path) and not (folder / SUMMARY_NAME).exists():
             raise InputError(
@@ -185,7 +185,7 @@ def _read_span(reader: pq.ParquetFile, span: _Span, schema: pa.Schema) -> pa.Tab
 def _batches_in(
     reader: pq.ParquetFile, span: _Span, columns: list[str]
 ) -> Iterator[pa.RecordBatch]:
-    """Streams, because a row group may be far larger than a task should hold."""
+    """Stream a span's rows, because a row group may be far larger than a task should hold."""
     skip, wanted = span.start, span.length
     for batch in reader.iter_batches(row_groups=[span.group], columns=columns, use_threads=False):
         if skip < len(batch):

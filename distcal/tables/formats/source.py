@@ -17,7 +17,7 @@ from distcal.tables.validation.faults import RowNumbers
 
 
 class Piece(Protocol):
-    """Consecutive rows of a table. For a file, only the directions to them."""
+    """A piece is a run of a table's rows. For a file, it holds only where to find them."""
 
     @property
     def rows(self) -> int: ...
@@ -27,19 +27,19 @@ class Piece(Protocol):
 
 class Source(Protocol):
     name: str
-    """What messages call the table."""
+    """Messages call the table by this name."""
     schema: pa.Schema
     from_text: bool
-    """Whether the columns are text because the format has no types."""
+    """This is true if the columns are text because the format has no types."""
     stored_bytes: int
     row_bytes: int
-    """About what one row takes in memory."""
+    """One row takes about this much memory."""
 
     def cheap_to_reread(self, most_rows: int) -> bool:
-        """Whether reading a piece again costs less than keeping it."""
+        """Say whether reading a piece again costs less than keeping it."""
 
     def split(self, most_rows: int, spool: Callable[[], Location]) -> Sequence[Piece]:
-        """Pieces in row order, none of them empty.
+        """Cut the table into pieces, in row order, none of them empty.
 
         `spool` makes a folder that every worker reaches and that lasts as long as the job, for a
         file that cannot be read in pieces as it is.
@@ -57,7 +57,7 @@ class Table:
     limits: Limits
     cheap_to_reread: bool = True
     origins: Partitions[Integers] | None = None
-    """If rows were set aside: where each that remains is in the user's table."""
+    """If rows were skipped, this gives each remaining row's place in the user's table."""
 
     @property
     def first_rows(self) -> Partitions[int]:
@@ -65,7 +65,7 @@ class Table:
 
     @property
     def row_numbers(self) -> Partitions[RowNumbers]:
-        """For messages, which must count as the user does."""
+        """Messages use these numbers, because they must count rows as the user does."""
         return self.first_rows if self.origins is None else self.origins
 
 

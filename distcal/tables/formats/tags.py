@@ -18,7 +18,7 @@ _SPARK_TYPES = {pa.float64(): "double", pa.string(): "string"}  # of results, an
 
 
 def tagged(item: Tagged, **values: Any) -> Tagged:
-    """Empty values are left out."""
+    """Add tags to a field or a schema. Empty values are left out."""
     added = {_key(name): json.dumps(value) for name, value in values.items() if value}
     return item.with_metadata({**(item.metadata or {}), **added}) if added else item
 
@@ -34,14 +34,14 @@ def without(item: Tagged, keys: Collection[bytes]) -> Tagged:
 
 
 def for_output(schema: pa.Schema) -> pa.Schema:
-    """The schema without what is true only of the input file."""
+    """Remove from a schema the tags that are true only of the input file."""
     input_only = {_key("decimal"), _key("notes")}
     fields = [without(field, input_only) for field in schema]
     return _for_spark(without(pa.schema(fields, schema.metadata), input_only))
 
 
 def _for_spark(schema: pa.Schema) -> pa.Schema:
-    """Spark sees only the columns in its own schema, which alone marks vectors and instants."""
+    """Update Spark's own schema. It sees only those columns, and needs it for vectors and times."""
     try:
         known = {f["name"]: f for f in json.loads((schema.metadata or {})[SPARK_SCHEMA])["fields"]}
         fields = [

@@ -1,4 +1,4 @@
-"""Between text and typed columns."""
+"""Conversions between text and typed columns."""
 
 import re
 from collections.abc import Collection
@@ -20,12 +20,12 @@ _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)'*([\t\r\n]|\s*[=+\-@\uff1d\uff0b\u
 
 
 def safe_cell(text: str) -> str:
-    """Text that a spreadsheet will not run as a formula. It still needs CSV's quoting."""
+    """Escape text so that a spreadsheet will not run it as a formula. CSV must still quote it."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 
 def plain_cell(text: str) -> str:
-    """The inverse of `safe_cell`."""
+    """Undo `safe_cell`."""
     return text[1:] if text.startswith("'") and _FORMULA.match(text[1:]) else text
 
 
@@ -34,7 +34,7 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def numbers_in(table: pa.Table, name: str) -> pa.ChunkedArray:
-    """A column as float64, read as its file means it, with null for whatever is not a number."""
+    """Read a column as float64, as its file means it, with null for whatever is not a number."""
     field = table.schema.field(name)
     numbers = parse_numbers(table[name], tag(field, "decimal"))
     for low, high in tag(field, "missing", []):
@@ -44,7 +44,7 @@ def numbers_in(table: pa.Table, name: str) -> pa.ChunkedArray:
 
 
 def lossless_types(table: pa.Table, decimal: str) -> dict[str, set[pa.DataType]]:
-    """For each text column, the numeric types that could hold all of it."""
+    """Find, for each text column, the numeric types that could hold all of it."""
     return {name: _lossless_types(table[name], decimal) for name in table.column_names}
 
 
@@ -58,7 +58,7 @@ def _lossless_types(column: pa.ChunkedArray, decimal: str) -> set[pa.DataType]:
 
 
 def with_types(table: pa.Table, types: dict[str, pa.DataType], decimal: str) -> pa.Table:
-    """`types` come from `lossless_types`."""
+    """Cast text columns to `types`, which come from `lossless_types`."""
     for name, kind in types.items():
         text = pc.if_else(pc.equal(table[name], ""), None, table[name])
         text = text if decimal == "." else pc.replace_substring(text, decimal, ".")
@@ -97,7 +97,7 @@ def csv_header(names: Collection[str], style: Style = _PLAIN) -> bytes:
 
 
 def csv_lines(table: pa.Table, style: Style = _PLAIN) -> bytes:
-    """Floats keep every bit. Arrow's own writer would quote all text, numbers read as text too."""
+    """Write CSV rows that keep floats exact. Arrow's writer would quote numbers read as text."""
     quote, separator, newline, nothing = (
         pa.scalar(s, pa.large_string()) for s in ('"', style.separator, "\n", "")
     )

@@ -28,12 +28,12 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?\W*$', re.IGNORECASE)
 
 class Record(NamedTuple):
     line: int
-    """The last that it is on, counting from 1."""
+    """This is the last line that the record is on, counting from 1."""
     cells: list[str]
 
 
 class TextFile:
-    """Making one reads only the start of the file."""
+    """A text file with its encoding and separator, which are found from its start alone."""
 
     def __init__(self, path: Location, name: str, options: Options, recognise: Recognise) -> None:
         self.path, self.name = path, name
@@ -52,7 +52,7 @@ class TextFile:
                 "give --encoding."
             )
         self.head = self._lines(head, whole)
-        """The first lines, with their endings."""
+        """These are the file's first lines, with their endings."""
         self.separator, self.is_padded = ",", False
         self._find_separator(_given_separator(options), recognise)
 
@@ -76,11 +76,11 @@ class TextFile:
 
     @property
     def default_mark(self) -> Mark | None:
-        """For a file whose numbers do not show theirs. Commas between fields imply a point."""
+        """This mark applies if no number shows one. Commas between fields imply a point."""
         return None if self.separator == "," else "unknown"
 
     def records(self, lines: Iterable[str], lines_before: int = 0) -> Iterator[Record]:
-        """All but the blank ones, and the line that tells Excel the separator."""
+        """Yield the records, except blank ones and the line that tells Excel the separator."""
         csv.field_size_limit(max(csv.field_size_limit(), caps.LINE_BYTES))
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=self.is_padded)
         try:
@@ -106,7 +106,7 @@ class TextFile:
         return lines if whole else lines[:-1]
 
     def _find_separator(self, given: str | None, recognise: Recognise) -> None:
-        """The one under which the header is known, and the most rows are as wide as it.
+        """Choose the separator under which the header is known, and most rows are as wide as it.
 
         One that was named need not be this file's: the table, targets and output share the flag.
         """
@@ -136,7 +136,7 @@ def _given_separator(options: Options) -> str | None:
 
 
 def _encoding(name: str, head: bytes, whole: bool, given: str | None) -> str:
-    """Among more code pages than one, a guess from a few names would often be wrong."""
+    """Detect UTF or Windows-1252. Among more code pages, a guess would often be wrong."""
     from charset_normalizer import from_bytes  # Parquet jobs do not pay for the import.
 
     try:

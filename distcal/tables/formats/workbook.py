@@ -30,7 +30,7 @@ class Workbook:
         self.visible = [title for title in self.sheets if book[title].sheet_state == "visible"]
 
     def records(self, title: str, padded: bool = False) -> Iterator[Record]:
-        """The rows that are not blank. If `padded`, none is shorter than one before it."""
+        """Yield the rows that are not blank. If `padded`, none is shorter than one before it."""
         sheet, cells, width = self._book[title], 0, 0
         sheet.reset_dimensions()  # Some programs state too few rows.
         for line, row in enumerate(sheet.iter_rows(), 1):

@@ -52,12 +52,12 @@ class Destination:
 
     @contextmanager
     def staging(self, job: Location | None = None) -> Iterator[SharedFolder]:
-        """A hidden folder beside the output. `job` is the checkpoint."""
+        """Make a hidden folder beside the output to write in. `job` is the checkpoint."""
         with temporary_folder(self.output.parent, f".{self.output.name[:100]}", job) as folder:
             yield SharedFolder(folder, f"the output {self.output}")
 
     def part_names(self, staged: Location) -> list[str] | None:
-        """For the summary, from which a later --overwrite learns what it may delete."""
+        """List the parts for the summary, which tells a later --overwrite what it may delete."""
         return [part.name for part in list_files(staged)] if self.kind == "folder" else None
 
     def publish(self, staged: Location, summary: str) -> None:
@@ -104,7 +104,7 @@ class Destination:
         self._forget_attempts()
 
     def stored_summary(self) -> dict[str, Any] | None:
-        """The record that an earlier run left with the output."""
+        """Read the summary that an earlier run left with the output."""
         return _read(self.output / SUMMARY_NAME if self.kind == "folder" else self._outer_summary)
 
     def _place(self, staged: Location, summary: str) -> None:
@@ -135,7 +135,7 @@ class Destination:
 
     @property
     def _unfinished_mark(self) -> Location:
-        """Shows that a file with no summary is ours. A folder's parts show that themselves."""
+        """This mark shows that a file with no summary is ours. A folder's parts carry a tag."""
         return self.output.with_name(f".{self.output.name[:200]}.unfinished")
 
     def _is_paired(self) -> bool:
@@ -252,7 +252,7 @@ def _is_named(path: Location, patterns: Sequence[str]) -> bool:
 
 
 def _foreign_names(folder: Location) -> list[str]:
-    """What the folder's summary does not list. If it has no list, a part's own tag decides."""
+    """Name the entries that the summary does not list. If it has no list, a part's tag decides."""
     summary, found = _read(folder / SUMMARY_NAME), entries(folder)
     if summary is None:
         return sorted(entry.name for entry in found)
@@ -268,7 +268,7 @@ def _foreign_names(folder: Location) -> list[str]:
 
 
 def _records_no_output(path: Location) -> bool:
-    """Whether this is the summary of a run that wrote nothing, which a new attempt may replace."""
+    """Say whether this summary is of a run that wrote nothing. A new attempt may replace it."""
     return (_read(path) or {}).get("output", "") is None
 
 

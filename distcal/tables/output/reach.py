@@ -21,7 +21,7 @@ class SharedFolder(NamedTuple):
 
     folder: Location
     name: str
-    """What an error calls it."""
+    """Errors call the folder by this name."""
 
 
 def require_shared(runner: Runner, shared: SharedFolder) -> None:
