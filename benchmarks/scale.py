@@ -17,10 +17,8 @@ import psutil
 from distributed import Client
 
 import distcal
-from benchmarks import sweep
 from benchmarks.against_qp import time_clarabel
 from benchmarks.cluster import peak_memory, time_copy, time_run, two_workers, workspace
-from benchmarks.common import softmax_table, timed
 
 main = click.Group(help=__doc__)
 
@@ -79,18 +77,13 @@ def _watch_sweeps(rows: int, sweeps: int, watch: Callable[[int], None], **option
 
 @main.command()
 @click.option("--rows", default=10_000_000, show_default=True)
-@click.option("--study", type=click.Path(exists=True), help="The prototype to compare with.")
-def distributed(rows: int, study: str | None) -> None:
+def distributed(rows: int) -> None:
     """A distributed sweep under 1,500 MB a worker, with its share of the bounds and the saves."""
     with two_workers("1500MB") as client:
         seen: dict[int, float] = {}
         _watch_sweeps(rows, 40, lambda n: seen.update({n: time.perf_counter()}), client=client)
         ours = (seen[40] - seen[20]) / 20
         print(f"distcal: {ours:.2f} s a sweep, {peak_memory(client)}", flush=True)
-    if study:
-        epoch = sweep.study_epochs(study, softmax_table(rows))
-        theirs = [timed(epoch)[0] for _ in range(2)][-1] / sweep.SWEEPS
-        print(f"study: {theirs:.2f} s a sweep, {theirs / ours:.2f} times as long")
 
 
 @main.command()

@@ -3,7 +3,6 @@
 Run as: python -m benchmarks.sweep
 """
 
-import runpy
 import statistics
 import tracemalloc
 from collections.abc import Callable
@@ -16,7 +15,6 @@ from benchmarks.common import SHARES, softmax_table, timed
 from distcal.execution.partitions import Partitions
 from distcal.execution.runner import InlineRunner
 from distcal.execution.whole import WholeEngine
-from distcal.kernels.arrays import Matrix
 from distcal.problem.chunks import Scores
 from distcal.problem.euclidean import Euclidean
 from distcal.problem.problem import Problem
@@ -38,19 +36,6 @@ def epochs_of(problem: Problem) -> Callable[[], None]:
         nonlocal state
         state, x = admm.run_sweeps(problem, problem.rows.view(attrgetter("p")), state, m, SWEEPS)
         x.sum(len).get()
-
-    return run
-
-
-def study_epochs(path: str, table: Matrix) -> Callable[[], None]:
-    study = runpy.run_path(path)
-    problem = study["Problem"](table, SHARES)
-    state = problem.affine.copy(), np.zeros(problem.rows), np.zeros(problem.classes)
-    m = study["penalties"](problem, state[1], RHO)
-
-    def run() -> None:
-        nonlocal state
-        state, _, _ = study["sweeps"](problem, problem.p, state, m, SWEEPS)
 
     return run
 

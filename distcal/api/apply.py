@@ -73,10 +73,7 @@ def apply(
     destination.require_free([locate(p) for p in (input, model) if not isinstance(p, Model)])
     require_writable_as(destination.kind, source, columns)
 
-    with (
-        destination.staging() as staging,
-        request.population(progress, staging) as population,
-    ):
+    with destination.staging() as staging, request.population(progress, staging) as population:
         checked, names = population.checked, request.model.features
         features = read_features(checked, names) if names else None
         progress(Progress("mapping and writing"))

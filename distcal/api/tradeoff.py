@@ -177,11 +177,7 @@ def _trials(
 
 
 def _try(
-    order: OrderName,
-    setting: float | None,
-    small: Subsample,
-    options: Options,
-    wanted: Wanted,
+    order: OrderName, setting: float | None, small: Subsample, options: Options, wanted: Wanted
 ) -> Choice:
     keywords = {name: getattr(options, name) for name in ("input_kind", "tol", "max_iter", "seed")}
     keywords |= {"min_spread": options.min_spread, "weight": "weight", "rescale_targets": True}

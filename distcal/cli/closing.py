@@ -1,11 +1,11 @@
 """The few lines with which a command ends."""
 
 import math
+import textwrap
 
 from distcal.api.evaluate import Evaluation
 from distcal.api.tradeoff import Tradeoff
 from distcal.api.verify import Verification
-from distcal.cli import layout
 from distcal.execution.sizing import in_units
 from distcal.pipeline.planning import Plan
 from distcal.pipeline.summary import Summary
@@ -28,7 +28,7 @@ def describe_run(summary: Summary) -> str:
             *_guarantees(summary),
             f"gap          {_gap(summary)}",
             f"spread kept  {summary.spread_kept:.1%}",
-            *layout.notes(summary.warnings),
+            *notes(summary.warnings),
             f"output       {summary.output or 'not written (--keep-unconverged would write it)'}",
         ]
     )
@@ -42,7 +42,7 @@ def describe_verification(found: Verification) -> str:
             *_guarantees(found),
             f"range        {found.out_of_range:,} values outside 0 to 1",
             f"spread kept  {found.spread_kept:.1%}",
-            *layout.notes(found.warnings),
+            *notes(found.warnings),
         ]
     )
 
@@ -63,7 +63,7 @@ def describe_plan(plan: Plan) -> str:
             f"memory       about {in_units(plan.worker_bytes)}{limit} a worker, for its tasks",
             f"disk         about {in_units(plan.output_bytes)} for the output, "
             f"and {in_units(plan.scratch_bytes)} of scratch",
-            *layout.notes(plan.warnings),
+            *notes(plan.warnings),
         ]
     )
 
@@ -75,7 +75,7 @@ def _totals(summary: Summary) -> list[str]:
         unit = sum(part["totals_before"].values()) / (sum(part["targets"].values()) or 1.0)
         for c, total in part["targets"].items():
             wanted[c] += total * unit
-    return layout.totals({"before": before, "after": after, "target": wanted})
+    return class_totals({"before": before, "after": after, "target": wanted})
 
 
 def _guarantees(found: Summary | Verification) -> list[str]:
@@ -150,5 +150,36 @@ def describe_tradeoff(found: Tradeoff) -> str:
 
 
 def _laid_out(heading: str, rows: list[list[str]], warnings: list[str]) -> str:
-    blocks = [heading], layout.aligned(rows), layout.notes(warnings)
+    blocks = [heading], aligned(rows), notes(warnings)
     return "\n\n".join(map("\n".join, blocks)).rstrip()
+
+
+_MOST_CLASSES = 12
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    """The first column to the left, and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
+    return [line.rstrip() for line in lines]
+
+
+def class_totals(columns: dict[str, dict[str, float]]) -> list[str]:
+    """By class. Of many classes, it shows those that differ most in the first two columns."""
+    before, after, *_ = columns.values()
+    most_moved = sorted(before, key=lambda c: -abs(after[c] - before[c]))[:_MOST_CLASSES]
+    whole = sum(before.values())
+    rows = [["class", *columns]] + [
+        [wording.name(c), *(wording.total(column[c], whole) for column in columns.values())]
+        for c in before
+        if c in most_moved
+    ]
+    hidden = len(before) - len(most_moved)
+    return aligned(rows) + [f"and {hidden:,} classes that moved less"] * bool(hidden)
+
+
+def notes(warnings: list[str]) -> list[str]:
+    wrapper = textwrap.TextWrapper(
+        100, "note".ljust(13), " " * 13, break_on_hyphens=False, break_long_words=False
+    )
+    return [wrapper.fill(warning) for warning in warnings]

@@ -9,7 +9,7 @@ import click
 from distcal.api.apply import apply
 from distcal.api.estimate_targets import estimate_targets
 from distcal.api.fit import CalibratorName, fit
-from distcal.cli import flags, layout
+from distcal.cli import closing, flags
 from distcal.cli.watch import watching
 from distcal.storage.model_file import PriorMethod
 from distcal.storage.paths import shown
@@ -70,7 +70,7 @@ def fit_command(**arguments: Any) -> None:
     lines = [f"fitted: {model.method}, {len(model.classes)} classes{features}"]
     if temperature := getattr(model.calibrator, "temperature_", None):
         lines.append(f"temperature  {temperature:.4g}")
-    lines += [*layout.notes(model.notes), f"model        {shown(arguments['model'])}"]
+    lines += [*closing.notes(model.notes), f"model        {shown(arguments['model'])}"]
     click.echo("\n".join(lines))
 
 
@@ -92,7 +92,7 @@ def apply_command(**arguments: Any) -> None:
     lines = [
         f"applied: {done.rows:,} rows, {done.method} {where}, {done.seconds:.1f} s",
         *_totals(done.totals_before, done.totals_after, "after"),
-        *layout.notes(done.warnings),
+        *closing.notes(done.warnings),
         f"output       {done.output}",
     ]
     click.echo("\n".join(lines))
@@ -117,14 +117,14 @@ def estimate_targets_command(**arguments: Any) -> None:
     lines = [
         f"estimated: {found.rows:,} rows, {found.method}",
         *_totals(found.totals_before, found.totals, "estimate"),
-        *layout.notes(found.warnings),
+        *closing.notes(found.warnings),
         f"targets      {shown(arguments['output'])}",
     ]
     click.echo("\n".join(lines))
 
 
 def _totals(before: dict[str, float], after: dict[str, float], heading: str) -> list[str]:
-    return ["", *layout.totals({"scores": before, heading: after}), ""]
+    return ["", *closing.class_totals({"scores": before, heading: after}), ""]
 
 
 COMMANDS: list[click.Command] = [fit_command, apply_command, estimate_targets_command]

@@ -98,6 +98,8 @@ def _steps(job: Job) -> tuple[list[str], float, float]:
 
     profiles, merging = _profiles(job)
     steps += ["merge identical rows"] * merging
+    tries_affine = job.options.solver == "auto" and job.options.method == "project"
+    steps += ["take the affine table, if its gap is small enough"] * tries_affine
     certain = possible = 0.0
     for whole, place in (True, "as one task"), (False, "across partitions"):
         if not (alike := [profile for profile in profiles if profile.whole == whole]):

@@ -22,10 +22,7 @@ def summarise(
 ) -> Summary:
     targets, options = job.targets, job.options
     verdicts = {s: judge(job, s, found, outcomes[s].evidence) for s, found in audits.items()}
-    measured, counted = (
-        guarantees(job, audits),
-        weighted(job, audits),
-    )
+    measured, counted = (guarantees(job, audits), weighted(job, audits))
     status, warnings = conclude(list(verdicts.values()), measured["spread_kept"], options)
     evidence = [outcome.evidence for outcome in outcomes.values()]
     if resumed := [e.resumed_at for e in evidence if e.resumed_at is not None]:

@@ -26,12 +26,6 @@ class Residuals(Mergeable):
     totals: Vector
 
 
-@dataclass(frozen=True)
-class _FirstPass(Mergeable):
-    moments: Moments
-    weightless_rows: int
-
-
 class Problem:
     """One stratum's problem. Making one takes a pass over it, or two without `mean_weight`."""
 
@@ -45,10 +39,9 @@ class Problem:
         self.weight_unit = mean_weight
         """The caller's weight that counts as 1 here."""
         self.scores = engine.scores.view(_with_scaled_weights, mean_weight)
-        found = self.scores.sum(_first_pass).get()
-        self.moments = found.moments
+        self.moments, weightless_rows = self.scores.sum(_first_pass).get()
         self.row_count, self.total_weight = self.moments.rows, self.moments.weight
-        self.lent_weight = _LEAST_WEIGHT * found.weightless_rows
+        self.lent_weight = _LEAST_WEIGHT * weightless_rows
         """What rows of weight 0 were lent. It bounds their cost too."""
         self.totals = shares * self.total_weight
         self.affine = affine_map(self.moments, shares)
@@ -103,9 +96,10 @@ def _with_scaled_weights(scores: Scores, unit: float) -> Scores:
     return scores._replace(weight=np.maximum(scores.weight / unit, _LEAST_WEIGHT))
 
 
-def _first_pass(scores: Scores) -> _FirstPass:
+def _first_pass(scores: Scores) -> np.ndarray:
+    """The moments and the count of weightless rows, as an array so that two add item by item."""
     weightless = int(np.count_nonzero(scores.weight == _LEAST_WEIGHT))
-    return _FirstPass(Moments.of(scores.p, scores.weight), weightless)
+    return np.array([Moments.of(scores.p, scores.weight), weightless], dtype=object)
 
 
 def _residuals(rows: Rows, q: Matrix, distance: Distance) -> Residuals:

@@ -98,10 +98,8 @@ class _Rounds:
             task = *_with_tight_rows(sample, rate, self._tight), whole, self._solved
             rough = self._solved is None
             self._solved = problem.engine.alone(_solve, observe, *task).get()
-            if (
-                self._least_margin(self._solved.cuts, random_rows) >= -goal.working_tol
-                and not rough
-            ):
+            margin = self._least_margin(self._solved.cuts, random_rows)
+            if margin >= -goal.working_tol and not rough:
                 return self._solved
         return None
 

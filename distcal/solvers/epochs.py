@@ -104,9 +104,7 @@ class AdmmSolver:
         self.u = self.u.map(_smoothed, self.state, end - start)
         self.state, self.schedule.epoch_start = self.state.view(_with_fresh_sum), end
         residuals = problem.residuals(x)
-        correction, infeasibility = problem.rows.sum(
-            _weighted_residuals, x, self.u, self.state
-        ).get()
+        correction, infeasibility = problem.rows.sum(_residual_costs, x, self.u, self.state).get()
         del x, m  # The bound needs their memory.
         bound = best.offer_multipliers(self.u)
         self._observe(Progress("solving with admm", best.sweeps, best.gap, residuals.row_error))
@@ -150,6 +148,6 @@ def _with_fresh_sum(state: Iterate) -> Iterate:
     return state._replace(u_sum=np.zeros_like(state.u))
 
 
-def _weighted_residuals(rows: Rows, x: Matrix, u: Vector, state: Iterate) -> Vector:
+def _residual_costs(rows: Rows, x: Matrix, u: Vector, state: Iterate) -> Vector:
     shortfall = row_shortfall(rows, x)
     return np.array([dot(u, shortfall), dot(np.abs(state.u), np.abs(shortfall))])

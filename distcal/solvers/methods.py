@@ -164,11 +164,7 @@ def solve(
     auto = options.solver == "auto"
     for solver in solvers:
         # A sample's bound has no multipliers to save, so it is found afresh before resuming.
-        if (
-            solver.name != "sample"
-            and best.journal is not journal
-            and not (auto and best.certified)
-        ):
+        if solver.memory and best.journal is not journal and not (auto and best.certified):
             best.resume(journal)
         if solver.memory == 1 and not (auto and best.certified):
             problem.keep_rows()

@@ -18,7 +18,7 @@ from distcal.api.apply import apply
 from distcal.api.estimate_targets import estimate_targets
 from distcal.api.fit import fit
 from distcal.calibrators import METHODS
-from distcal.cli import layout
+from distcal.cli import closing
 from distcal.storage.model_file import Model
 from tests.labelled import CLASSES, GROUPED, fitted, overconfident, predicted
 
@@ -218,7 +218,7 @@ def test_estimates_from_a_model_or_from_labels_agree(cli):
 
 def test_control_characters_in_a_class_name_are_spelt_out_on_screen():
     totals = {"a\nb": 1.0, "c": 2.0}
-    lines = layout.totals({"before": totals, "after": totals})
+    lines = closing.class_totals({"before": totals, "after": totals})
     assert lines[1].split() == ["a\\nb", "1.0000", "1.0000"]
 
 

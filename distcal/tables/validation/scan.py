@@ -91,12 +91,7 @@ def as_raw(table: pa.Table, columns: Columns, index: StratumIndex, kind: InputKi
 
 
 def scan(
-    raw: Raw,
-    piece: Piece,
-    first_row: int,
-    columns: Columns,
-    index: StratumIndex,
-    kind: InputKind,
+    raw: Raw, piece: Piece, first_row: int, columns: Columns, index: StratumIndex, kind: InputKind
 ) -> Scan:
     values, weight, strata = raw
     with np.errstate(invalid="ignore", over="ignore"):  # bad rows are reported, not computed on
