@@ -6,6 +6,7 @@ rest are scored. The validation rows learn the groups, and choose the ODIR penal
 
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -47,11 +48,13 @@ def run(folder: Path, splits: int) -> None:
         both = np.concatenate([holdout, validation])
         results: dict[str, Matrix] = {"uncalibrated": softmax(Z[scored], axis=1)}
         for name in _COMPARED:
-            method = penalised[name] if name in _TUNED else METHODS[name](input_kind="logits")
+            method: Any = penalised[name] if name in _TUNED else METHODS[name](input_kind="logits")
+            if "random_state" in method.get_params():
+                method.set_params(random_state=seed)
             try:
                 if name in _BASE_OF:
                     more = {"features": features[both], "holdout": np.arange(len(both)) < size}
-                    fitted = method.set_params(random_state=seed).fit(Z[both], y[both], **more)
+                    fitted = method.fit(Z[both], y[both], **more)
                     results[name] = fitted.predict_proba(Z[scored], features=features[scored])
                 else:
                     results[name] = method.fit(Z[holdout], y[holdout]).predict_proba(Z[scored])

@@ -48,6 +48,7 @@ CalibratorName = Literal[
     "na-isotonic",
     "histogram",
     "bbq",
+    "gpc",
     PriorMethod,
 ]
 
@@ -78,8 +79,10 @@ def fit(
     """
     request = Request.of(input, options)
     source, settings = request.source, request.options
-    if settings.by:
-        raise InputError("A calibrator has no strata. Leave `by` out.")
+    if settings.by or settings.score:
+        raise InputError(
+            "A calibrator has no strata and no single score. Leave `by` and `score` out."
+        )
     calibrator = _unfitted(method, parameters or {}, settings)
     label = find_column(source.name, source.schema.names, label, "--label")
     features, split = _group_columns(request, method, label, features_prefix, holdout)

@@ -11,6 +11,7 @@ docs/calibrators.md defines each method.
 from distcal.calibrators.base import Calibrator
 from distcal.calibrators.beta import BetaCalibration
 from distcal.calibrators.binning import BayesianBinning, HistogramBinning
+from distcal.calibrators.gaussian_process import GaussianProcessCalibration
 from distcal.calibrators.group import GroupEnsembleTemperature, GroupTemperature
 from distcal.calibrators.isotonic import (
     NormalisationAwareIsotonic,
@@ -36,6 +37,7 @@ METHODS: dict[str, type[Calibrator]] = {
     "na-isotonic": NormalisationAwareIsotonic,
     "histogram": HistogramBinning,
     "bbq": BayesianBinning,
+    "gpc": GaussianProcessCalibration,
     "em": EMCorrection,
     "bbse": BBSECorrection,
 }
@@ -51,6 +53,7 @@ __all__ = [
     "EMCorrection",
     "EnsembleTemperature",
     "FitError",
+    "GaussianProcessCalibration",
     "GroupEnsembleTemperature",
     "GroupTemperature",
     "HistogramBinning",

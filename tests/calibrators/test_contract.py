@@ -18,7 +18,8 @@ from tests.labelled import GROUPED, PRIORS, fitted, nll, overconfident, predicte
 pytestmark = pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
 
 TRAIN, TEST = overconfident(400), overconfident(300, seed=1)
-SHARE_ONE_MAP = {"temperature", "ets", "irm", "na-isotonic", *GROUPED}
+SHARE_ONE_MAP = {"temperature", "ets", "irm", "na-isotonic", "gpc", *GROUPED}
+SEE_A_ROWS_OFFSET = {"vector", "matrix", "gpc"}
 every_method = pytest.mark.parametrize("method", METHODS)
 
 
@@ -63,7 +64,7 @@ def test_a_zero_stays_below_the_tiniest_probability():
     assert q[0] > q[1] > q[2] > 0
 
 
-@pytest.mark.parametrize("method", [m for m in METHODS if m not in ("vector", "matrix", *GROUPED)])
+@pytest.mark.parametrize("method", [m for m in METHODS if m not in (*SEE_A_ROWS_OFFSET, *GROUPED)])
 def test_logits_give_what_their_probabilities_give(method):
     calibrator = fitted(method, TRAIN._replace(p=TRAIN.z), input_kind="logits")
     expected = predicted(fitted(method, TRAIN), TEST)
@@ -80,7 +81,7 @@ def test_a_class_without_labels(method):
             fitted(method, TRAIN, weight)
 
 
-@pytest.mark.parametrize("method", ["temperature", "gc-ts", "vector", "matrix", "dirichlet"])
+@pytest.mark.parametrize("method", ["temperature", "gc-ts", "vector", "matrix", "dirichlet", "gpc"])
 def test_separable_rows_have_no_likeliest_fit(method):
     with pytest.raises(FitError, match="infinitely confident"):
         fitted(method, TRAIN._replace(y=TRAIN.p.argmax(axis=1)))
@@ -201,6 +202,9 @@ def test_bad_arrays_are_refused(change, message):
         ("irm", "epsilon", 0),
         ("dirichlet", "intercept_penalty", -1),
         ("gc-ts", "groups", 0),
+        ("gpc", "inducing_points", 1),
+        ("gpc", "draws", -1),
+        ("gpc", "random_state", 0.5),
         ("em", "source", "both"),
         ("ets", "input_kind", "percent"),
     ],
