@@ -9,17 +9,21 @@ from typing import Any, Literal, Self, TypeVar, get_args
 
 from distcal.errors import InputError
 
+DistanceName = Literal["euclidean", "kl"]
 InputKind = Literal["probabilities", "percent", "logits", "scores"]
 Method = Literal["project", "rake"]
 OnBadRow = Literal["refuse", "skip"]
+OnFlatten = Literal["keep", "rake"]
 Promise = Literal["strict", "bands", "slack", "none"]
 SolverName = Literal["auto", "admm", "dykstra", "qp"]
 Ties = Literal["free", "equal", "stable"]
 
 _CHOICES = {
+    "distance": DistanceName,
     "input_kind": InputKind,
     "method": Method,
     "on_bad_row": OnBadRow,
+    "on_flatten": OnFlatten,
     "solver": SolverName,
     "ties": Ties,
 }
@@ -32,6 +36,8 @@ class Options:
 
     columns: Sequence[str] | None = None
     """The score columns. By default, those that the targets name."""
+    score: str | None = None
+    """One column of probabilities, in place of a column for each class."""
     weight: str | None = None
     """The column of row weights. By default every row weighs 1."""
     by: Sequence[str] | None = None
@@ -51,6 +57,8 @@ class Options:
     """The worksheet that holds the table, in a workbook of several."""
     rescale_targets: bool = False
     """Use the totals as proportions, whatever they sum to."""
+    distance: DistanceName | None = None
+    """What is minimised. By default it is `euclidean`, and `kl` with `score`."""
     ties: Ties = "free"
     """Rows with equal scores: in any order, kept equal, or ordered by position."""
     bands: int | None = None
@@ -71,12 +79,16 @@ class Options:
     max_iter: int = 20_000
     min_spread: float = 0.1
     """A result that keeps less of the input's spread than this is `flattened`."""
+    on_flatten: OnFlatten = "keep"
+    """With `rake`, a stratum that would be flattened is raked instead, and keeps no order."""
     partition_rows: int | None = None
     """The rows that one task holds. By default, up to four million cells' worth."""
     seed: int = 0
     """Seeds the sample certificate, and the sample that balances a distributed sort."""
 
     def __post_init__(self) -> None:
+        if self.distance is None:
+            object.__setattr__(self, "distance", "euclidean" if self.score is None else "kl")
         for name, kind in _CHOICES.items():
             if getattr(self, name) not in get_args(kind):
                 raise self._illegal(name, "one of " + ", ".join(get_args(kind)))
@@ -98,6 +110,20 @@ class Options:
         idle = relaxed + ["solver"] * (self.solver != "auto") + ["gap"] * bool(self.gap)
         if self.method == "rake" and idle:
             raise InputError(f"--{idle[0]} does not apply to --method rake. Leave one of them out.")
+        squared = [f"--{name}" for name in relaxed if name != "bands"]
+        squared += [f"--solver {self.solver}"] * (self.solver in ("dykstra", "qp"))
+        if self.distance == "kl" and squared:
+            raise InputError(
+                f"{squared[0]} does not work with --distance kl, which is also the default with "
+                f"--score. Leave it out, or add --distance euclidean."
+            )
+        if self.score is not None and (
+            self.columns or self.input_kind == "scores" or self.rescale_targets
+        ):
+            raise InputError(
+                "--score is one column of probabilities with one total, so --columns, "
+                "--rescale-targets and --input-kind scores do not apply. Leave them out."
+            )
         for name in "columns", "by":
             if (names := getattr(self, name)) is not None:
                 names = [names] if isinstance(names, str) else [str(item) for item in names]

@@ -1,4 +1,5 @@
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -6,6 +7,8 @@ from distributed import Client
 
 from distcal.cli.main import commands
 from distcal.errors import DistcalError
+from distcal.execution.cluster import Cluster
+from distcal.execution.runner import InlineRunner
 from tests import samples
 from tests.processes import dask_cluster
 from tests.selection import LONG, QUICK, quick_among
@@ -103,3 +106,9 @@ def table(cli, tmp_path):
     table.to_csv(tmp_path / "in.csv", index=False)
     samples.write_targets(tmp_path / "targets.csv")
     return table
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """No cluster is started, however many partitions there are."""
+    monkeypatch.setattr(Cluster, "runner", lambda *_: nullcontext(InlineRunner()))

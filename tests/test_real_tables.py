@@ -81,3 +81,28 @@ def test_relaxed_order(shared, tmp_path, name, options, least_spread):
     assert summary.converged
     assert summary.spread_kept >= least_spread
     assert distcal.verify(tmp_path / "out", targets, **options).holds
+
+
+@pytest.mark.parametrize("name", [*TABLES, "gss_margins"])
+def test_ten_bands_under_kl_score_as_well_as_raking(shared, tmp_path, name):
+    source, targets = (shared / "data" / f"{name}.{end}" for end in ("parquet", "targets.csv"))
+    weight = "weight" if "weight" in pd.read_parquet(source) else None
+
+    def scores(output, **options):
+        assert distcal.run(source, targets, tmp_path / output, weight=weight, **options).converged
+        return distcal.evaluate(tmp_path / output, label="label", weight=weight, ranks=False).sets[
+            "q_"
+        ]
+
+    banded, raked = scores("kl", distance="kl", bands=10), scores("raked", method="rake")
+    assert banded.brier <= 1.02 * raked.brier
+    assert banded.nll <= 1.02 * raked.nll
+
+
+@pytest.mark.parametrize("name", ["nhanes_health", "crash_injury", "gss_party"])
+def test_strict_order_and_a_hundred_bands_under_kl(shared, tmp_path, name):
+    source = shared / "data" / f"{name}.parquet"
+    run_and_check(shared, name, source, tmp_path / "strict", distance="kl")
+    weight = "weight" if "weight" in pd.read_parquet(source) else None
+    job = source, source.with_suffix(".targets.csv"), tmp_path / "bands"
+    assert distcal.run(*job, weight=weight, distance="kl", bands=100).converged

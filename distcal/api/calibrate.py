@@ -1,9 +1,12 @@
 """`calibrate`, for a table that the caller already holds."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from dask.base import is_dask_collection
@@ -53,10 +56,12 @@ def calibrate(
 
     Args:
         P: An array of rows × classes, or a pandas, Arrow or Dask table in which class x is the
-            column `p_x` or `x`. It is never changed.
+            column `p_x` or `x`. A 1-D array or a Series is one probability, and so is a
+            table's column `score`. It is never changed.
         totals: Counts, shares or percentages. For an array, a sequence in column order. For a
             table, a mapping or Series by class, a `class,total` table, or the path of one. With
             `by`, such a table has those columns too, and a mapping has one for each stratum.
+            For one probability, it is a count or a share, or a mapping by stratum.
         weights: A value for each row, or the name of a column.
         client: The Dask cluster to work on. Without one, a Dask table uses the default client if
             there is one, and anything else is solved in this process.
@@ -73,6 +78,17 @@ def calibrate(
     >>> result.status, result.q.round(6).tolist()
     ('converged', [[0.8, 0.2], [0.5, 0.5], [0.2, 0.8]])
     """
+    is_series = isinstance(P, pd.Series)
+    if is_series:
+        P = P.to_frame("score" if P.name is None else str(P.name))
+        options = {"score": P.columns[0]} | options
+    elif not hasattr(P, "columns") and not is_dask_collection(P) and _is_flat(P):
+        if _is_flat(totals) and not hasattr(totals, "items"):
+            raise InputError(
+                f"`P` has shape {np.shape(P)}, which is one probability, so `totals` must be one "
+                "number. For several classes, give `P` a column for each."
+            )
+        options = {"score": "score"} | options
     settings = Options.from_keywords(options)
     if weights is not None and settings.weight is not None:
         raise InputError("Give `weights` or `weight`, not both.")
@@ -82,7 +98,7 @@ def calibrate(
     is_array = isinstance(container, ArrayContainer)
     if is_array and settings.by:
         raise InputError("`by` names columns, so give `P` as a table that has them.")
-    if is_array:
+    if is_array and settings.score is None:
         settings = replace(settings, columns=container.names)
     labels = settings.columns and [c.removeprefix(settings.input_prefix) for c in settings.columns]
     targets = as_targets(totals, settings, labels, container.names)
@@ -94,13 +110,17 @@ def calibrate(
     if client is None and is_dask_collection(P):
         client = _default_client()
     runner = InlineRunner(CPU_COUNT) if client is None else DaskRunner(client)
-    limits = limits_for(settings, len(columns.scores), 8 * len(columns.inputs), runner.resources)
+    limits = limits_for(settings, len(columns.classes), 8 * len(columns.inputs), runner.resources)
     table = container.open(runner, columns, weights, limits)
     job, q, summary = run_stages(table, columns, targets, settings, progress)
     if not summary.converged:
         warnings.warn(f"{summary.status}: {summary.warnings[-1]}", CalibrationWarning, stacklevel=2)
-    alone, joined = container.results(job.in_place(q, len(columns.results)), columns)
-    return Result(**summary.to_dict(), q=alone, table=joined)
+    alone, joined = container.results(job.in_place(q, len(columns.classes)), columns)
+    return Result(**summary.to_dict(), q=alone.iloc[:, 0] if is_series else alone, table=joined)
+
+
+def _is_flat(array: Any) -> bool:
+    return isinstance(array, Iterable) and isinstance(next(iter(array), None), Real)
 
 
 def _container(table: Any, options: Options) -> Container:
@@ -109,7 +129,7 @@ def _container(table: Any, options: Options) -> Container:
     if isinstance(table, pa.Table | pa.RecordBatch):
         return ArrowContainer(table)
     if not is_dask_collection(table):
-        return ArrayContainer(table, options.columns)
+        return ArrayContainer(table, [options.score] if options.score else options.columns)
     if not hasattr(table, "columns"):
         raise InputError(
             f"`P` is a Dask {type(table).__name__}. Give a Dask DataFrame, such as "

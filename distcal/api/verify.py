@@ -3,19 +3,25 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from distcal.errors import InputError
 from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Matrix
 from distcal.options import Promise
-from distcal.pipeline.audit import Measurement
+from distcal.pipeline.audit import Measurement, broken
 from distcal.pipeline.job import Job
 from distcal.pipeline.request import JobRequest
 from distcal.pipeline.summarising import guarantees
 from distcal.pipeline.verdict import order_notes
 from distcal.progress import Observer, Progress, ignore
-from distcal.storage.paths import PathName, storage_errors
+from distcal.storage.paths import PathName, locate, locate_if_given, storage_errors
+from distcal.tables.output.destination import Destination
 from distcal.tables.output.write import claimed_map
 from distcal.tables.validation.columns import require_numeric
 from distcal.tables.validation.scan import as_matrix
@@ -46,22 +52,48 @@ class Verification:
 
 @storage_errors()
 def verify(
-    output: PathName, targets: Any, *, progress: Observer = ignore, **options: Any
+    output: PathName,
+    targets: Any,
+    *,
+    summary: PathName | None = None,
+    progress: Observer = ignore,
+    **options: Any,
 ) -> Verification:
-    """Measure a written table against its targets. Give the run's table and order options."""
+    """Measure a written table against its targets. Give the run's table and order options.
+
+    With `on_flatten="rake"`, the output's summary says which strata promise no order. `summary` is
+    its path, if the run was given one.
+    """
     with written_job(output, targets, options, progress) as (job, q):
         progress(Progress("measuring"))
-        claimed = claimed_map(job.table.name, job.table.schema, len(job.columns.classes))
-        measurement = Measurement(job, q, {0: claimed} if claimed else {})
+        claimed = claimed_map(job.table.name, job.table.schema, len(job.columns.results))
+        raked = _raked(job, Destination(locate(output), locate_if_given(summary), False))
+        measurement = Measurement(job, q, {0: claimed} if claimed else {}, raked)
         audits = measurement.audits(measurement.by_chunk.total())
+    failures = [(k, words) for words, at in broken(audits).items() for k in np.flatnonzero(at)]
     return Verification(
         broken=[
-            job.targets.about(s, failure) for s, found in audits.items() for failure in found.broken
+            job.targets.about(audits["stratum"][k], words.format(audits[k]))
+            for k, words in sorted(failures, key=itemgetter(0))
         ],
-        out_of_range=sum(found.out_of_range for found in audits.values()),
-        warnings=job.notes + order_notes(audits.values(), job.options),
+        out_of_range=int(audits["out_of_range"].sum()),
+        warnings=job.notes + order_notes(audits, job.options),
         **guarantees(job, audits),
     )
+
+
+def _raked(job: Job, written: Destination) -> NDArray[np.bool_]:
+    """For each stratum, whether the run gave up its order for its spread."""
+    if job.options.on_flatten == "keep" or job.options.method == "rake":
+        return np.zeros(len(job.targets.strata), np.bool_)
+    if (stored := written.stored_summary()) is None:
+        raise InputError(
+            f"--on-flatten rake needs the summary of {written.output}, which names the raked "
+            "strata. Put it back, or give its path to --summary."
+        )
+    strata = stored.get("strata") or [stored | {"stratum": {}}]
+    raked = {tuple(s["stratum"].values()) for s in strata if s["solver"] == "rake"}
+    return np.array([key in raked for key in job.targets.strata])
 
 
 @contextmanager
@@ -78,4 +110,9 @@ def written_job(
         )
     require_numeric(source.name, source.schema, names)
     with request.job(progress) as job:
-        yield job, job.read(names).view(as_matrix, names)
+        yield job, job.read(names).view(_results, names)
+
+
+def _results(cells: pa.Table, names: list[str]) -> Matrix:
+    q = as_matrix(cells, names)
+    return np.vstack([q, 1 - q]) if len(names) == 1 else q

@@ -56,6 +56,9 @@ def run_command(dry_run: bool, **arguments: Any) -> None:
 
 @click.command()
 @click.argument("output", metavar="OUT")
+@click.option(
+    "--summary", metavar="FILE", help="The run's, for --on-flatten, if it is not with OUT."
+)
 @flags.targets
 @flags.table
 @flags.order

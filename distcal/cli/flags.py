@@ -6,7 +6,16 @@ from typing import Any, get_args
 import click
 
 from distcal.execution.cluster import Cluster
-from distcal.options import InputKind, Method, OnBadRow, Options, SolverName, Ties
+from distcal.options import (
+    DistanceName,
+    InputKind,
+    Method,
+    OnBadRow,
+    OnFlatten,
+    Options,
+    SolverName,
+    Ties,
+)
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -34,6 +43,7 @@ targets = group(
         "--targets", required=True, metavar="FILE", help="class,total, after any --by columns."
     ),
     option("--by", "The columns whose cells are strata.", metavar="COL,COL", callback=names),
+    option("--score", "One column of probabilities, with one total or share.", metavar="COL"),
     option("--rescale-targets", "Use the totals as proportions, whatever their sum.", is_flag=True),
 )
 
@@ -69,6 +79,16 @@ order = group(
 )
 
 relaxation = group(
+    option(
+        "--distance",
+        "Move by amounts, or by factors as raking does.  [default: euclidean; kl with --score]",
+        type=click.Choice(get_args(DistanceName)),
+    ),
+    option(
+        "--on-flatten",
+        "Keep the order of a stratum that it flattens, or rake that stratum.",
+        type=click.Choice(get_args(OnFlatten)),
+    ),
     option("--bands", "Keep order only between K quantile bands.", type=int, metavar="K"),
     option("--slack", "Let a value fall by EPS from score to score.", type=float, metavar="EPS"),
     option("--penalty", "Keep no order, but charge for falls.", type=float, metavar="LAMBDA"),

@@ -30,7 +30,7 @@ _TOKEN = re.compile(
 
 # At the top level these are `run`'s alone, so that no other command writes over its results.
 _RUN_ONLY = {"output", "summary", "report", "overwrite", "method"}
-_ALSO_VERIFIED = {"output", "method"}  # `verify` checks what `run` wrote, and promised.
+_ALSO_VERIFIED = {"output", "summary", "method"}  # `verify` checks what `run` wrote, and promised.
 _WRITTEN = {"output", "summary", "report", "model"}
 
 _STARTED = {"workers", "memory_limit"}

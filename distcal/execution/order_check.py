@@ -11,9 +11,9 @@ from distcal.execution.whole import WholeEngine
 from distcal.kernels.arrays import Matrix, Mergeable
 from distcal.kernels.disorder import Disorder, Levels
 from distcal.options import Ties
-from distcal.problem.affine import AffineMap
 from distcal.problem.chunks import Scores
 from distcal.problem.engine import Order, OrderMeasure
+from distcal.problem.maps import LogitShift, RisingMap
 from distcal.projections.orders import Strict
 
 
@@ -27,11 +27,12 @@ class OrderProof(Mergeable):
 
     @classmethod
     def of(
-        cls, scores: Scores, values: Matrix, claimed: AffineMap | None, chunks: int
+        cls, scores: Scores, values: Matrix, claimed: RisingMap | None, chunks: int
     ) -> "OrderProof":
-        if chunks == 1:  # A sort in one task is cheap, and assumes least.
+        if chunks == 1 and not isinstance(claimed, LogitShift):
+            # A sort in one task is cheap, and assumes least.
             return cls(False, Levels(None))
-        if claimed is None or not claimed.slope >= 0:
+        if claimed is None or not claimed.rises:
             return cls(False, Levels.of(scores.keys, values))
         expected = claimed.apply(scores.p)
         return cls(np.array_equal(np.minimum(expected, 1.0, out=expected), values), Levels(None))

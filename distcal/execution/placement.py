@@ -1,6 +1,6 @@
 """Where a stratum is solved: merged or not, as one task or across partitions."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, cast
 
@@ -14,15 +14,16 @@ from distcal.execution.sizing import ONE_TASK_CELLS, Limits, sweeps_fit_in_memor
 from distcal.execution.whole import run_alone
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.options import Options
-from distcal.problem.chunks import Chunked, Scores
+from distcal.problem import DISTANCES
+from distcal.problem.chunks import Scores
 from distcal.problem.engine import Engine, OpenEngine, Order
-from distcal.problem.euclidean import Euclidean
+from distcal.problem.maps import RisingMap
 from distcal.problem.problem import Problem
 from distcal.progress import Observer, Progress
 from distcal.projections import order_for
 from distcal.solvers import methods
 from distcal.solvers.journal import Journal
-from distcal.solvers.methods import Evidence, Profile, default_gap
+from distcal.solvers.methods import Evidence, Profile, Solution, as_bits, default_gap, shifts_logits
 from distcal.storage.journals import Store
 
 
@@ -52,20 +53,11 @@ class Setting:
         return self.options.solver in ("admm", "dykstra")
 
 
-@dataclass(frozen=True)
-class Outcome:
-    evidence: Evidence
-    distinct_rows: int | None
-    """None if they were not merged, and so not counted."""
-    partitions: int
-    """The solver worked on this many."""
-
-
 def merging_pays(extent: Extent, classes: int, setting: Setting) -> bool:
     """A shuffle costs more than the few passes that certify a huge table, but less than sweeps."""
     if setting.options.tie_rule == "stable":  # Identical rows are then ordered, and stay apart.
         return False
-    if setting.options.method == "rake":  # It takes only a few passes.
+    if setting.options.method == "rake" or shifts_logits(setting.options, classes):  # a few passes
         return False
     if extent.rows * classes <= ONE_TASK_CELLS:
         return True
@@ -89,7 +81,7 @@ def solve(
     setting: Setting,
     store: Store | Journal,
     observe: Observer,
-) -> tuple[Partitions[Matrix], Outcome]:
+) -> tuple[Partitions[Matrix], Evidence, RisingMap | None]:
     """Solve one stratum. The result is chunked as the input is."""
     options, runner, classes = setting.options, scores.runner, len(shares)
     rows, distinct = extent.rows, None
@@ -104,21 +96,19 @@ def solve(
 
     if profile.whole:
         result = run_alone(runner, _solve_whole, observe, scores.parts, order, *task)
-        evidence, partitions = runner.call(itemgetter(1), result).get(), 1
+        evidence, made_by = runner.call(itemgetter(1, 2), result).get()
         q = scores.like(runner.call(_piece, result, i) for i in range(len(scores)))
     else:
-        spills = isinstance(store, Store) and not sweeps_fit_in_memory(
-            rows * classes, runner.resources
-        )
-        cache = DiskCache(cast(Store, store).scratch if spills else None)
+        fits = sweeps_fit_in_memory(rows * classes, runner.resources)
+        cache = DiskCache(None if fits or isinstance(store, Journal) else store.scratch)
         engine = PartitionedEngine(scores, order, options.seed, cache)
-        table, evidence = _solve_on(engine, observe, *task, remote=runner.name != "local")
-        q, partitions = cast(Partitions[Matrix], table), len(scores)
+        table, evidence, made_by = _solve_on(engine, observe, *task, remote=runner.name != "local")
+        q, evidence = cast(Partitions[Matrix], table), evidence._replace(partitions=len(scores))
 
     if distinct is None:
-        return q, Outcome(evidence, None, partitions)
-    evidence = replace(evidence, path=["merge", *evidence.path])
-    return distinct.expand(q), Outcome(evidence, distinct.count, partitions)
+        return q, evidence, made_by
+    evidence = evidence._replace(path=evidence.path | as_bits(["merge"]), distinct_rows=rows)
+    return distinct.expand(q), evidence, made_by
 
 
 def _solve_on(
@@ -129,19 +119,19 @@ def _solve_on(
     profile: Profile,
     store: Store | Journal,
     remote: bool = False,
-) -> tuple[Chunked[Matrix], Evidence]:
+) -> Solution:
     observe(Progress("bounding"))
-    problem = Problem(engine, Euclidean(), shares, mean_weight)
+    problem = Problem(engine, DISTANCES[profile.options.distance], shares, mean_weight)
     journal = store if isinstance(store, Journal) else store.journal(engine.scores, remote)
     return methods.solve(problem, profile, journal, observe)
 
 
 def _solve_whole(
     open_engine: OpenEngine, observe: Observer, chunks: list[Scores], order: Order, *task: Any
-) -> tuple[list[Matrix], Evidence]:
-    table, evidence = _solve_on(open_engine(Scores.concatenate(chunks), order), observe, *task)
+) -> tuple[Any, ...]:
+    found = _solve_on(open_engine(Scores.concatenate(chunks), order), observe, *task)
     ends = np.cumsum([len(chunk.weight) for chunk in chunks])
-    return table.sum(np.hsplit, ends[:-1]).get(), evidence
+    return found.table.sum(np.hsplit, ends[:-1]).get(), found.evidence, found.map
 
 
 def _piece(result: tuple[list[Matrix], Evidence], index: int) -> Matrix:

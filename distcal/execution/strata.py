@@ -10,13 +10,14 @@ import numpy as np
 from distcal.execution import placement
 from distcal.execution.grouping import Bin, Grouping, split_batch
 from distcal.execution.partitions import Partitions
-from distcal.execution.placement import Extent, Outcome, Setting
+from distcal.execution.placement import Extent, Setting
 from distcal.execution.runner import InlineRunner
-from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.arrays import Matrix, PerStratum, Vector
 from distcal.kernels.hashing import DistinctCounter, group_identical, hash_rows
 from distcal.problem.chunks import Scores
+from distcal.problem.maps import RisingMap
 from distcal.progress import Observer, Progress, ignore
-from distcal.solvers.methods import default_gap
+from distcal.solvers.methods import EVIDENCE, default_gap
 from distcal.storage.journals import BatchJournal, Store
 
 
@@ -45,8 +46,8 @@ class Strata:
 
 def solve(
     strata: Strata, setting: Setting, store: Store, observe: Observer
-) -> tuple[Partitions[Matrix], dict[int, Outcome]]:
-    """Results in the input's chunks, and each stratum's outcome."""
+) -> tuple[Partitions[Matrix], PerStratum, dict[int, RisingMap]]:
+    """Results in the input's chunks, every stratum's evidence, and the large ones' maps, if any."""
     grouping, bins, shares = strata.grouping, strata.grouping.bins, strata.shares
     total = len({stratum for b in bins for stratum in b.strata})
     tell = observe if total > 1 else ignore
@@ -63,16 +64,20 @@ def solve(
         own = shares[bins[i].strata], setting, store.within(f"batch-{i}")
         result = runner.call(solve_batch, binned.parts[i], bins[i], *own)
         q[i], reports[i] = runner.call(itemgetter(0), result), runner.call(itemgetter(1), result)
-    outcomes: dict[int, Outcome] = {}
+    evidence, done = np.zeros(len(shares), EVIDENCE), 0
+    maps: dict[int, RisingMap] = {}
     for i, report in reports.items():
-        tell(Progress("solving strata", done=(len(outcomes), total)))
-        outcomes.update(zip(bins[i].strata, report.get(), strict=True))
+        tell(Progress("solving strata", done=(done, total)))
+        evidence[bins[i].strata], done = report.get(), done + len(bins[i].strata)
     for s, slices in large.items():
-        tell(Progress("solving strata", done=(len(outcomes), total)))
+        tell(Progress("solving strata", done=(done, total)))
         own = shares[s], setting, store.within(grouping.scope(s))
-        found, outcomes[s] = placement.solve(binned.subset(slices), extents[s], *own, observe)
+        found, evidence[s], made_by = placement.solve(
+            binned.subset(slices), extents[s], *own, observe
+        )
+        maps, done = maps | ({s: made_by} if made_by else {}), done + 1
         q.update(zip(slices, found.parts, strict=True))
-    return grouping.scatter(binned.like(q[i] for i in range(len(bins)))), outcomes
+    return grouping.scatter(binned.like(q[i] for i in range(len(bins)))), evidence, maps
 
 
 def with_default_gap(setting: Setting, cells: int) -> Setting:
@@ -82,7 +87,7 @@ def with_default_gap(setting: Setting, cells: int) -> Setting:
 
 def solve_batch(
     scores: Scores, batch: Bin, shares: Matrix, setting: Setting, store: Store
-) -> tuple[Matrix, list[Outcome]]:
+) -> tuple[Matrix, PerStratum]:
     here: Partitions[None] = Partitions(InlineRunner(), [None])
     journals, tables, outcomes = BatchJournal(store, here, len(shares)), [], []
     for stratum, own, journal in zip(
@@ -90,11 +95,13 @@ def solve_batch(
     ):
         rows = len(stratum.weight)
         extent = Extent(rows, float(stratum.weight.sum()), rows)
-        q, outcome = placement.solve(here.like([stratum]), extent, own, setting, journal, ignore)
+        q, evidence, _ = placement.solve(
+            here.like([stratum]), extent, own, setting, journal, ignore
+        )
         tables += q.collect(np.asarray)
-        outcomes.append(replace(outcome, evidence=replace(outcome.evidence, affine=None)))
+        outcomes.append(evidence)
     journals.save()
-    return np.hstack(tables), outcomes
+    return np.hstack(tables), np.array(outcomes, EVIDENCE)
 
 
 def _distinct_counter(scores: Scores) -> DistinctCounter:

@@ -15,6 +15,8 @@ Matrix = NDArray[np.float64]
 Positions = NDArray[np.uint32]
 """Unsigned, which halves the memory and spares Numba its check for negative indices."""
 Integers = NDArray[np.int64]
+PerStratum = NDArray[np.void]
+"""A structured array, with a record for each stratum."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -37,7 +37,7 @@ class Banding:
 
     def of(self, keys: Matrix) -> Bands:
         bands = np.zeros(keys.shape, np.uint16)
-        for j, marks in enumerate(self.edges):
+        for j, marks in enumerate(self.edges[: len(keys)]):
             if marks is not None:
                 bands[j] = marks.bins_of(keys[j]) >> 1
         return bands

@@ -96,10 +96,28 @@ class Histogram(Mergeable):
         return self.lowest[found], self.highest[found]
 
 
+@compiled
 def as_units(weight: Vector, heaviest: float, rows: int) -> Integers:
-    """Scaled by the largest power of two at which no sum can overflow, and rounded up."""
-    exponent = 62 - rows.bit_length() - math.frexp(heaviest)[1]
-    return np.ceil(np.ldexp(weight, exponent)).astype(np.int64)
+    """Weights scaled by the largest power of two at which no sum can overflow, and rounded up."""
+    exponent = 62 - math.frexp(float(rows))[1] - math.frexp(heaviest)[1]
+    return np.ceil(np.ldexp(weight, np.int32(exponent))).astype(np.int64)
+
+
+@compiled
+def sorted_bands(ranked: Vector, units: Integers, count: int) -> Vector:
+    """The bands of keys that are in rising order. Their edges are those that `Histogram` finds."""
+    whole, part = divmod(units.sum(), count)
+    bands, running, band, edges = np.empty(len(ranked)), 0, 0, 0
+    for k in range(len(ranked)):
+        if k > 0 and ranked[k] > ranked[k - 1]:
+            passed = edges
+            while edges < count - 1 and running >= (edges + 1) * whole - (
+                -(edges + 1) * part // count
+            ):
+                edges += 1
+            band += edges > passed
+        bands[k], running = band, running + units[k]
+    return bands
 
 
 def marks_within(lowest: Vector, highest: Vector, bins: int) -> Marks:

@@ -1,20 +1,56 @@
 """Rows under fixed cuts. Each value then has an interval of its own, and rows are independent."""
 
+from dataclasses import dataclass
+from typing import Annotated
+
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.arrays import Matrix, Mergeable, Vector, compiled
 from distcal.kernels.bands import Bands, Cuts
+from distcal.kernels.factors import FLOOR
+
+_WIDENING_PASSES, _OVERSHOOT = 300, 1.5
 
 
-def cuts_between(values: Matrix, bands: Bands, count: int) -> Cuts:
+@dataclass(frozen=True)
+class BandRanges(Mergeable):
+    """The lowest and highest value in each band. Both are (classes, bands)."""
+
+    lowest: Annotated[Matrix, np.minimum]
+    highest: Annotated[Matrix, np.maximum]
+
+    @classmethod
+    def of(cls, values: Matrix, bands: Bands, count: int) -> "BandRanges":
+        return cls(*band_ranges(values, bands, count))
+
+    def cuts(self) -> Cuts:
+        return cuts_between(self.lowest, self.highest)
+
+
+@compiled
+def band_ranges(values: Matrix, bands: Bands, count: int) -> tuple[Matrix, Matrix]:
+    lowest, highest = np.full((len(values), count), np.inf), np.zeros((len(values), count))
+    for j in range(len(values)):
+        for i in range(values.shape[1]):
+            band = bands[j, i]
+            lowest[j, band] = min(lowest[j, band], values[j, i])
+            highest[j, band] = max(highest[j, band], values[j, i])
+    return lowest, highest
+
+
+@compiled
+def cuts_between(lowest: Matrix, highest: Matrix) -> Cuts:
     """Midway between the bands of a table that keeps their order. The first cut is 0."""
-    cuts = np.empty((len(values), count + 1))
-    for own, column, band in zip(cuts, values, bands, strict=True):
-        below, above = np.zeros(count + 1), np.full(count + 1, np.inf)
-        np.maximum.at(below[1:], band, column)
-        np.minimum.at(above, band, column)
-        own[:] = (np.maximum.accumulate(below) + np.minimum.accumulate(above[::-1])[::-1]) / 2
-    cuts[:, 0] = 0.0
+    classes, count = lowest.shape
+    cuts = np.zeros((classes, count + 1))
+    for j in range(classes):
+        above = cuts[j, count] = np.inf
+        for b in range(count - 1, 0, -1):
+            above = cuts[j, b] = min(above, lowest[j, b])
+        below = 0.0
+        for b in range(1, count):
+            below = max(below, highest[j, b - 1])
+            cuts[j, b] = (below + cuts[j, b]) / 2
     return cuts
 
 
@@ -32,63 +68,111 @@ def margins(bands: Bands, cuts: Cuts, sums: Vector) -> Vector:
 
 
 @compiled
-def row_shifts(p: Matrix, bands: Bands, cuts: Cuts, c: Vector, sums: Vector) -> Vector:
-    """For each row, the θ at which p + c + θ, clipped to its intervals, has the row's sum.
+def solve_rows(
+    p: Matrix, bands: Bands, cuts: Cuts, c: Vector, sums: Vector, by_factors: bool
+) -> tuple[Matrix, Vector]:
+    """Each row's nearest values within its intervals that have its sum, and its multiplier θ.
 
-    If clipping would add more than it takes away, θ must fall, so the values that are too low stay
-    so and can be fixed; and the other way round. That takes at most one pass a class.
+    The values are p + c + θ, or if `by_factors` p·exp(c + θ), clipped. Either way they are linear
+    in one number t. If clipping would add more than it takes away, t must fall, so values that are
+    too low stay so and can be fixed; and the other way round. That takes a pass a class at most.
     """
-    classes = len(p)
-    result = np.empty(len(sums))
-    low, high = np.empty(classes), np.empty(classes)  # the θ at which each value meets its limits
+    classes, factors = len(p), np.exp(c - c.max())
+    x, theta = np.empty_like(p), np.empty(len(sums))
+    start, slope, low, high = np.empty((4, classes))
     for i in range(len(sums)):
-        rest, free, shift = sums[i], classes, 0.0
         for j in range(classes):
-            value = p[j, i] + c[j]
-            low[j], high[j] = cuts[j, bands[j, i]] - value, cuts[j, bands[j, i] + 1] - value
-            rest -= value
+            start[j] = 0.0 if by_factors else p[j, i] + c[j]
+            slope[j] = max(p[j, i], FLOOR) * factors[j] if by_factors else 1.0
+            low[j], high[j] = cuts[j, bands[j, i]], cuts[j, bands[j, i] + 1]
+        rest, free, t = sums[i], classes, 0.0
         while free:
-            shift = rest / free
-            added = 0.0
+            base = rate = added = 0.0
             for j in range(free):
-                added += max(low[j] - shift, 0.0) - max(shift - high[j], 0.0)
+                base, rate = base + start[j], rate + slope[j]
+            t = (rest - base) / rate
+            for j in range(free):
+                value = start[j] + slope[j] * t
+                added += max(low[j] - value, 0.0) - max(value - high[j], 0.0)
             if added == 0:
                 break
             before, free = free, 0
             for j in range(before):
                 limit = low[j] if added > 0 else high[j]
-                fixed = (limit - shift) * added > 0
+                fixed = (limit - (start[j] + slope[j] * t)) * added > 0
                 rest -= limit if fixed else 0.0
-                low[free], high[free] = low[j], high[j]
+                start[free], slope[free], low[free], high[free] = (
+                    start[j],
+                    slope[j],
+                    low[j],
+                    high[j],
+                )
                 free += not fixed
             if free == before:
                 break
-        result[i] = shift
-    return result
+        theta[i] = t
+    for j in range(classes):
+        band, lower, upper = bands[j], cuts[j, :-1], cuts[j, 1:]
+        for i in range(len(sums)):
+            t = theta[i]
+            value = max(p[j, i], FLOOR) * factors[j] * t if by_factors else p[j, i] + c[j] + t
+            x[j, i] = min(max(value, lower[band[i]]), upper[band[i]])
+    return x, np.log(np.maximum(theta, FLOOR)) - c.max() if by_factors else theta
 
 
 @compiled
-def boxed(p: Matrix, bands: Bands, cuts: Cuts, c: Vector, shifts: Vector) -> Matrix:
-    x = np.empty_like(p)
-    for j in range(len(p)):
-        low, high, band = cuts[j, :-1], cuts[j, 1:], bands[j]
-        for i in range(len(shifts)):
-            x[j, i] = min(max(p[j, i] + c[j] + shifts[i], low[band[i]]), high[band[i]])
-    return x
-
-
-@compiled
-def slopes_of_totals(x: Matrix, bands: Bands, cuts: Cuts, weight: Vector) -> Matrix:
+def slopes_of_totals(
+    x: Matrix, bands: Bands, cuts: Cuts, weight: Vector, by_factors: bool
+) -> Matrix:
     """With respect to c. Within a row, only the values inside their intervals can trade."""
     classes = len(x)
-    slopes, inside = np.zeros((classes, classes)), np.empty(classes + 1, np.int64)
+    slopes = np.zeros((classes, classes))
+    inside, rates = np.empty(classes + 1, np.int64), np.empty(classes + 1)
     for i in range(len(weight)):
-        count = 0
+        count, whole = 0, 0.0
         for j in range(classes):
-            inside[count] = j
-            count += (cuts[j, bands[j, i]] < x[j, i]) & (x[j, i] < cuts[j, bands[j, i] + 1])
-        for a in range(count if count > 1 else 0):
-            slopes[inside[a], inside[a]] += weight[i]
-            for b in range(count):
-                slopes[inside[a], inside[b]] -= weight[i] / count
+            free = (cuts[j, bands[j, i]] < x[j, i]) & (x[j, i] < cuts[j, bands[j, i] + 1])
+            inside[count], rates[count] = j, x[j, i] if by_factors else 1.0
+            whole += rates[count] * free
+            count += free
+        for a in range(1, count):
+            for b in range(a):
+                j, k, trade = inside[a], inside[b], weight[i] * rates[a] * rates[b] / whole
+                slopes[j, k] = slopes[k, j] = slopes[j, k] - trade
+                slopes[j, j] += trade
+                slopes[k, k] += trade
     return slopes
+
+
+@compiled
+def widened(cuts: Cuts, bands: Bands, sums: Vector, by_factors: bool) -> Cuts:
+    """Cuts near these under which the rows can reach their sums, unless the passes run out.
+
+    This is Agmon and Motzkin's relaxation method: each row that cannot moves its own cuts, a little
+    further than it needs.
+    """
+    cuts = cuts.copy()
+    for _ in range(_WIDENING_PASSES):
+        moved = False
+        for i in range(len(sums)):
+            for side in range(2):  # the cuts below the row, and then those above
+                sign, reach, rate = 2 * side - 1, 0.0, 0.0
+                for j in range(len(bands)):
+                    cut = cuts[j, bands[j, i] + side]
+                    reach += cut
+                    rate += cut if by_factors else 1.0 * (cut > 0 or side == 1)
+                lacking = sign * (sums[i] - reach)
+                if not (lacking > 0 and rate > 0):
+                    continue
+                moved, step = True, sign * (_OVERSHOOT * lacking + 1e-14) / rate
+                for j in range(len(bands)):
+                    own, at = cuts[j], bands[j, i] + side
+                    cut = max(own[at] + step * (own[at] if by_factors else 1.0), 0.0)
+                    while (
+                        0 < at < len(own) and sign * (cut - own[at]) > 0
+                    ):  # Cuts keep their order.
+                        own[at] = cut
+                        at += sign
+        if not moved:
+            break
+    return cuts

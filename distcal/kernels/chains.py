@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Integers, Positions, Vector
+from distcal.kernels.arrays import Integers, Positions, Vector, compiled
 from distcal.options import Ties
 
 
@@ -43,8 +43,16 @@ def stable_argsort(keys: Vector) -> Positions:
 
 def chain_of(keys: Vector, ties: Ties) -> Chain:
     order = stable_argsort(keys)
-    ranked = keys[order]
-    repeats = np.zeros(len(keys) + 1, dtype=bool)
-    repeats[1:-1] = ranked[1:] == ranked[:-1]
-    groups = np.flatnonzero(repeats[1:] != repeats[:-1]).reshape(-1, 2) + np.array([0, 1])
-    return Chain(order, groups, ties)
+    return Chain(order, tie_groups_of(keys[order]), ties)
+
+
+@compiled
+def tie_groups_of(ranked: Vector) -> Integers:
+    groups, count, start = np.empty((len(ranked) // 2, 2), np.int64), 0, 0
+    for k in range(1, len(ranked) + 1):
+        if k == len(ranked) or ranked[k] != ranked[start]:
+            if k - start > 1:
+                groups[count, 0], groups[count, 1] = start, k
+                count += 1
+            start = k
+    return groups[:count].copy()

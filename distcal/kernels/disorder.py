@@ -50,12 +50,14 @@ def ends_of(values: Vector, chain: Chain) -> Ends:
 
 def measure(values: Vector, chain: Chain, slack: float, before: Before | None = None) -> Disorder:
     rule = chain.ties == "equal", chain.ties == "stable"
-    found = _measure(values[chain.order], chain.tie_groups, *rule, slack, *(before or Before()))
+    found = measure_ranked(
+        values[chain.order], chain.tie_groups, *rule, slack, *(before or Before())
+    )
     return Disorder(*found)
 
 
 @compiled
-def _measure(
+def measure_ranked(
     ranked: Vector,
     tie_groups: Integers,
     equal: bool,

@@ -5,12 +5,14 @@ reordering anything, and keeps rounding from growing with the number of rows.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from distcal.kernels.arrays import Integers, Matrix, Positions, Vector, compiled
 
 TILE = 512
+CONSTANT_VARIANCE = 1e-28  # what rounding a mean leaves of a constant column
 
 
 def dot(left: Vector, right: Vector) -> float:
@@ -26,7 +28,7 @@ def weighted_sums(values: Matrix, weight: Vector) -> Vector:
 def clipped_sums(values: Matrix, weight: Vector, floor: float) -> Vector:
     """`maximum(values, floor) @ weight`."""
     totals = np.empty(len(values))
-    lanes = np.empty(TILE)
+    lanes = np.empty(min(TILE, len(weight)))
     for j in range(len(values)):
         lanes[:] = 0.0
         for start in range(0, len(weight), TILE):
@@ -41,7 +43,7 @@ def clipped_sums(values: Matrix, weight: Vector, floor: float) -> Vector:
 def scatters(values: Matrix, centres: Vector, weight: Vector) -> Vector:
     """`(values − centres)² @ weight`, with a centre for each class."""
     totals = np.empty(len(values))
-    lanes = np.empty(TILE)
+    lanes = np.empty(min(TILE, len(weight)))
     for j in range(len(values)):
         lanes[:] = 0.0
         centre = centres[j]
@@ -56,7 +58,7 @@ def scatters(values: Matrix, centres: Vector, weight: Vector) -> Vector:
 @compiled
 def half_squares(p: Matrix, q: Matrix, weight: Vector) -> float:
     """½ Σ weight·‖q − p‖²."""
-    lanes = np.zeros(TILE)
+    lanes = np.zeros(min(TILE, len(weight)))
     for j in range(len(p)):
         for start in range(0, len(weight), TILE):
             tile = slice(start, start + TILE)
@@ -70,7 +72,7 @@ def half_squares(p: Matrix, q: Matrix, weight: Vector) -> float:
 def mass_and_total_above(values: Matrix, weight: Vector, floors: Vector) -> Matrix:
     """For each class, the weight and the weighted sum of the values above its floor."""
     result = np.empty((2, len(values)))
-    mass, total = np.empty(TILE), np.empty(TILE)
+    mass, total = np.empty(min(TILE, len(weight))), np.empty(min(TILE, len(weight)))
     for j in range(len(values)):
         mass[:], total[:] = 0.0, 0.0
         floor = floors[j]
@@ -131,3 +133,9 @@ def sums_by(group: Integers | Positions, count: int, terms: Vector) -> Vector:
     if count == 1 and not group.any():  # This sum is pairwise, so quicker and more accurate.
         return np.array([terms.sum()])
     return np.bincount(group, terms, count)[:count].astype(np.float64)
+
+
+def spread_ratio(scatter: Any, reference: Any, weight: Any) -> Any:
+    """The ratio of standard deviations, from summed squares. It is 1 if the reference is flat."""
+    varies = reference > CONSTANT_VARIANCE * weight
+    return np.sqrt(np.where(varies, scatter, 1.0) / np.where(varies, reference, 1.0))

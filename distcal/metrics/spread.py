@@ -5,9 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distcal.kernels.arrays import Matrix, Positions, Vector
-from distcal.kernels.sums import scatters, sums_by, weighted_sums
-
-CONSTANT_VARIANCE = 1e-28  # what rounding a mean leaves of a constant column
+from distcal.kernels.sums import scatters, spread_ratio, sums_by, weighted_sums
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,5 @@ class Spread:
     def kept_from(self, reference: "Spread") -> tuple[float, Vector]:
         """Return the ratio of standard deviations, pooled and by class. It is 1 for a constant."""
         before, after = (np.append(s.scatter, s.scatter.sum()) for s in (reference, self))
-        varies = before > CONSTANT_VARIANCE * self.weight.sum()
-        ratios = np.sqrt(np.divide(after, before, out=np.ones_like(after), where=varies))
+        ratios = spread_ratio(after, before, self.weight.sum())
         return float(ratios[-1]), ratios[:-1]

@@ -1,194 +1,238 @@
 """The guarantees, measured on the rows as they are written. Nothing here trusts a solver."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from distcal.execution.grouping import Bin, split_batch
+from distcal.execution.grouping import Bin
 from distcal.execution.order_check import OrderProof, measure_order
 from distcal.execution.partitions import Partitions
 from distcal.execution.runner import InlineRunner, Recipe
-from distcal.kernels.arrays import Matrix, Mergeable, Vector
-from distcal.kernels.sums import Moments, half_squares
-from distcal.metrics.spread import CONSTANT_VARIANCE
-from distcal.options import Options, Promise
+from distcal.kernels.arrays import Integers, Matrix, Mergeable, PerStratum, Vector
+from distcal.kernels.disorder import Levels
+from distcal.kernels.measuring import StratumSums, stratum_disorder, stratum_sums
+from distcal.options import Options
 from distcal.pipeline.job import Job
-from distcal.problem.affine import AffineMap
+from distcal.problem import DISTANCES
 from distcal.problem.chunks import Scores
-from distcal.problem.engine import OrderCheck
+from distcal.problem.engine import Order, OrderMeasure
+from distcal.problem.maps import RisingMap
 from distcal.projections import order_for
+from distcal.projections.orders import Unordered
+
+_SORTED_TOGETHER = 2_000  # Up to this many rows, a stratum's order is measured in a compiled loop.
+
+
+def audit_type(classes: int) -> np.dtype[np.void]:
+    """What is measured of a stratum, in the caller's weights."""
+    return np.dtype(
+        [
+            ("stratum", int),
+            ("rows", int),
+            ("weight", float),
+            ("means", float, (2, classes)),  # before and after
+            ("scatters", float, 2),  # likewise: Σ weight·(value − its class's mean)²
+            ("cost", float),  # with the penalty, if there is one
+            ("max_row_error", float),
+            ("max_share_error", float),
+            ("storage_noise", float),  # how far an input row's sum can be from the mean sum
+            ("allowed_error", float),
+            ("order_promise", "U6"),
+            ("order_violations", int),  # of the promise, or of strict order if there is none
+            ("largest_reversal", float),  # NaN with bands, where it could need a sort
+            ("order_check", "U6"),
+            ("out_of_range", int),  # values that are not numbers from 0 to 1
+            ("zeros_raised", int),
+            ("largest_rise", float),
+        ]
+    )
+
+
+def broken(audits: PerStratum) -> dict[str, NDArray[np.bool_]]:
+    """Where each guarantee fails, by the words for that. A stratum's record fills them in."""
+    allowed, too_much = audits["allowed_error"], "more than the {0[allowed_error]:.2g} allowed"
+    return {
+        "rows miss a sum of 1 by up to {0[max_row_error]:.2g}, " + too_much: ~(
+            audits["max_row_error"] <= allowed
+        ),
+        "shares miss their targets by up to {0[max_share_error]:.2g}, " + too_much: ~(
+            audits["max_share_error"] <= allowed
+        ),
+        "{0[order_violations]:,} values are out of order": (audits["order_violations"] > 0)
+        & (audits["order_promise"] != "none"),
+        "{0[out_of_range]:,} values are not numbers from 0 to 1": audits["out_of_range"] > 0,
+    }
 
 
 @dataclass(frozen=True)
-class Audit:
-    """What was measured of one stratum, in the caller's weights."""
-
-    before: Moments
-    after: Moments
-    cost: float
-    """It includes the penalty, if there is one."""
-    max_row_error: float
-    max_share_error: float
-    storage_noise: float
-    """The most by which an input row's sum differs from the mean sum, and so a result's from 1."""
-    allowed_error: float
-    promise: Promise
-    order_violations: int
-    """These are of the promise, or of strict order if there is none."""
-    largest_reversal: float | None
-    """Between any two rows. None with bands, where it would need a sort."""
-    order_check: OrderCheck
-    out_of_range: int
-    """Values that are not numbers from 0 to 1."""
-
-    @property
-    def broken(self) -> list[str]:
-        """The guarantees that do not hold, in words."""
-        allowed = f"more than the {self.allowed_error:.2g} allowed"
-        checks = {
-            f"rows miss a sum of 1 by up to {self.max_row_error:.2g}, {allowed}": (
-                self.max_row_error <= self.allowed_error
-            ),
-            f"shares miss their targets by up to {self.max_share_error:.2g}, {allowed}": (
-                self.max_share_error <= self.allowed_error
-            ),
-            f"{self.order_violations:,} values are out of order": (
-                self.order_violations == 0 or self.promise == "none"
-            ),
-            f"{self.out_of_range:,} values are not numbers from 0 to 1": self.out_of_range == 0,
-        }
-        return [failure for failure, holds in checks.items() if not holds]
-
-
-@dataclass(frozen=True)
-class _Sums(Mergeable):
-    before: Moments
-    after: Moments
-    cost: float
-    row_error: Annotated[float, max]
-    lowest_sum: Annotated[float, min]
-    highest_sum: Annotated[float, max]
-    out_of_range: int
+class _SliceSums(Mergeable):
+    sums: Annotated[StratumSums, StratumSums.merged]
+    out_of_range: Integers
     proof: OrderProof
 
 
-class _ByStratum(dict[int, Any]):
-    """A small stratum's finished `Audit`, or a large one's `_Sums` so far."""
+def _added_by_key(mine: dict[int, _SliceSums], theirs: dict[int, _SliceSums]) -> dict[int, Any]:
+    return mine | theirs | {s: mine[s] + theirs[s] for s in mine.keys() & theirs.keys()}
 
-    def __add__(self, other: "_ByStratum") -> "_ByStratum":
-        shared = {s: self[s] + other[s] for s in self.keys() & other.keys()}
-        return _ByStratum(self | other | shared)
+
+@dataclass(frozen=True)
+class _Measured(Mergeable):
+    batches: list[PerStratum]
+    """The audits of small strata, which are finished."""
+    slices: Annotated[dict[int, _SliceSums], _added_by_key]
 
 
 class Measurement:
     """Measures every stratum. The caller makes its one pass, and may do other work in that.
 
     `maps` are claimed to have made some strata's results. They are checked, value by value, and
-    spare a sort if true.
+    spare a sort if true. The strata that were `raked` promise no order.
     """
 
-    def __init__(self, job: Job, q: Partitions[Matrix], maps: dict[int, AffineMap]) -> None:
+    def __init__(
+        self, job: Job, q: Partitions[Matrix], maps: dict[int, RisingMap], raked: NDArray[np.bool_]
+    ) -> None:
         grouping, scores, shares = job.strata.grouping, job.strata.binned, job.strata.shares
         q, parts = grouping.gather(q), {}
+        auditor = _Auditor(job.options, len(job.columns.results))
         for i in grouping.batches():
-            own = grouping.bins[i], shares[grouping.bins[i].strata], job.options
-            parts[i] = Recipe(_audit_batch, scores.parts[i], q.parts[i], *own)
-        self._large: dict[int, _Stratum] = {}
+            own = grouping.bins[i], shares[grouping.bins[i].strata], raked[grouping.bins[i].strata]
+            parts[i] = Recipe(auditor.batch, scores.parts[i], q.parts[i], *own)
+        self._finish = {}
         for s, slices in grouping.sliced().items():
-            self._large[s] = _Stratum(
-                scores.subset(slices), q.subset(slices), shares[s], job.options
+            rows, values = scores.subset(slices), q.subset(slices)
+            order = auditor.order(raked[s]).fitted_to(rows)  # afresh, not the solver's
+            sums = rows.view(auditor.slice, values, s, order, maps.get(s), len(slices))
+            parts |= zip(slices, sums.parts, strict=True)
+            self._finish[s] = partial(auditor.large, rows, values, order, s, shares[s])
+        self.by_chunk: Partitions[_Measured] = q.like(parts[i] for i in range(len(q)))
+
+    def audits(self, total: _Measured) -> PerStratum:
+        """A record for each stratum that has rows, given the `total` of `by_chunk`."""
+        large = [finish(total.slices[s]) for s, finish in self._finish.items()]
+        audits = np.concatenate([*total.batches, *large])
+        return audits[np.argsort(audits["stratum"])]
+
+
+@dataclass(frozen=True)
+class _Auditor:
+    options: Options
+    written: int
+    """How many classes are written. With --score the second is not, and so has no order to keep."""
+
+    def order(self, raked: bool) -> Order:
+        return Unordered(self.options.ties) if raked else order_for(self.options)
+
+    def slice(
+        self,
+        scores: Scores,
+        q: Matrix,
+        s: int,
+        order: Order,
+        claimed: RisingMap | None,
+        slices: int,
+    ) -> _Measured:
+        sums, out_of_range = self._sums(scores, q, np.array([q.shape[1]]))
+        proof = OrderProof.of(
+            self._written(order.compared(scores)), self._values(q), claimed, slices
+        )
+        return _Measured([], {s: _SliceSums(sums, out_of_range, proof)})
+
+    def large(
+        self,
+        scores: Partitions[Scores],
+        q: Partitions[Matrix],
+        order: Order,
+        s: int,
+        shares: Vector,
+        found: _SliceSums,
+    ) -> PerStratum:
+        audits = self._records([s], shares[None], found.sums, found.out_of_range)
+        self._add_order(audits, [0], order, self._order_of(scores, q, order, found.proof))
+        return audits
+
+    def batch(
+        self, scores: Scores, q: Matrix, batch: Bin, shares: Matrix, raked: NDArray[np.bool_]
+    ) -> _Measured:
+        sizes, here = np.array(batch.sizes), Partitions[Any](InlineRunner(), [])
+        audits = self._records(batch.strata, shares, *self._sums(scores, q, ends := sizes.cumsum()))
+        for k in np.flatnonzero(sizes > _SORTED_TOGETHER):
+            own = np.arange(ends[k] - sizes[k], ends[k])
+            rows, values = here.like([scores.select(own)]), here.like([q.take(own, axis=1)])
+            order = self.order(raked[k]).fitted_to(rows)
+            # Bands are few, so their ranges show the order with no sort.
+            compared = self._written(order.compared(rows.parts[0])).keys
+            levels = Levels.of(compared, self._values(values.parts[0]), order.bands or 1)
+            self._add_order(
+                audits, [k], order, self._order_of(rows, values, order, OrderProof(False, levels))
             )
-            parts |= zip(
-                slices, self._large[s].sums(maps.get(s)).view(_under, s).parts, strict=True
-            )
-        self.by_chunk: Partitions[_ByStratum] = q.like(parts[i] for i in range(len(q)))
+        for kind in False, True:
+            if (small := (sizes <= _SORTED_TOGETHER) & (raked == kind)).any():
+                order, own = self.order(kind), np.flatnonzero(np.repeat(small, sizes))
+                _, keys, weight = self._written(scores.select(own))
+                rule = order.ties == "equal", order.ties == "stable"
+                results = self._values(q).take(own, axis=1)
+                found = stratum_disorder(
+                    keys, results, weight, sizes[small].cumsum(), rule, order.slack, order.bands
+                )
+                self._add_order(audits, small, order, ("sort", *found.T))
+        return _Measured([audits], {})
 
-    def audits(self, total: _ByStratum) -> dict[int, Audit]:
-        """Given the `total` of `by_chunk`."""
-        large = {s: stratum.audit(total[s]) for s, stratum in self._large.items()}
-        return dict(sorted((total | large).items()))
-
-
-class _Stratum:
-    def __init__(
-        self, scores: Partitions[Scores], q: Partitions[Matrix], shares: Vector, options: Options
-    ) -> None:
-        self._scores, self._q, self._shares, self._options = scores, q, shares, options
-        self._order = order_for(options).fitted_to(scores)  # afresh, not the solver's
-
-    def sums(self, claimed: AffineMap | None) -> Partitions[_Sums]:
-        return self._scores.view(self._order.compared).view(_sums, self._q, claimed, len(self._q))
-
-    def audit(self, sums: _Sums) -> Audit:
-        order, options = self._order, self._options
-        found = measure_order(self._scores, self._q.view(_finite), order, options.seed, sums.proof)
-        penalty = order.penalty * sums.before.weight / sums.before.rows
-        mean_sum = float(sums.before.mean.sum())
-        noise = max(sums.highest_sum - mean_sum, mean_sum - sums.lowest_sum, 0.0)
-        return Audit(
-            before=sums.before,
-            after=sums.after,
-            cost=sums.cost + penalty * found.total_fall,
-            max_row_error=sums.row_error,
-            max_share_error=float(np.abs(sums.after.mean - self._shares).max()),
-            storage_noise=noise,
-            allowed_error=options.tol + noise,
-            promise=order.promise,
-            order_violations=found.violations,
-            largest_reversal=found.largest_reversal,
-            order_check=found.check,
-            out_of_range=sums.out_of_range,
+    def _order_of(
+        self, scores: Partitions[Scores], q: Partitions[Matrix], order: Order, proof: OrderProof
+    ) -> OrderMeasure:
+        return measure_order(
+            scores.view(self._written), q.view(self._values), order, self.options.seed, proof
         )
 
+    def _sums(self, scores: Scores, q: Matrix, ends: Integers) -> tuple[StratumSums, Integers]:
+        outside = np.zeros(len(ends), np.int64)
+        if not 0 <= q.min() <= q.max() <= 1:
+            by_row = np.count_nonzero(~((q >= 0) & (q <= 1))[: self.written], axis=0)
+            q, outside = _finite(q), np.add.reduceat(by_row, np.append(0, ends[:-1]))
+        by_factors = DISTANCES[self.options.distance].by_factors
+        p, q = np.ascontiguousarray(scores.p), np.ascontiguousarray(q)
+        return stratum_sums(p, q, scores.weight, ends, by_factors), outside
 
-def _audit_batch(
-    scores: Scores, q: Matrix, batch: Bin, shares: Matrix, options: Options
-) -> _ByStratum:
-    here, audits = InlineRunner(), _ByStratum()
-    strata = zip(
-        batch.strata, split_batch(batch, scores), split_batch(batch, q), shares, strict=True
-    )
-    for s, own_scores, own_q, own_shares in strata:
-        stratum = _Stratum(
-            Partitions(here, [own_scores]), Partitions(here, [own_q]), own_shares, options
+    def _records(
+        self, strata: list[int], shares: Matrix, sums: StratumSums, out_of_range: Integers
+    ) -> PerStratum:
+        audits, mean_sum = (
+            np.zeros(len(strata), audit_type(shares.shape[1])),
+            sums.means[:, 0].sum(1),
         )
-        audits[s] = stratum.audit(stratum.sums(None).total())
-    return audits
+        for name in "rows", "weight", "means", "scatters", "cost":
+            audits[name] = getattr(sums, name)
+        audits["max_row_error"], highest, minus_lowest, audits["largest_rise"] = sums.peaks.T
+        audits["stratum"], audits["out_of_range"], audits["zeros_raised"] = (
+            strata,
+            out_of_range,
+            sums.risen,
+        )
+        audits["max_share_error"] = np.abs(sums.means[:, 1] - shares).max(axis=1)
+        audits["storage_noise"] = np.maximum(highest - mean_sum, mean_sum + minus_lowest).clip(0)
+        audits["allowed_error"] = self.options.tol + audits["storage_noise"]
+        return audits
 
+    def _add_order(self, audits: PerStratum, at: Any, order: Order, found: tuple[Any, ...]) -> None:
+        """`found` has the fields of an `OrderMeasure`."""
+        check, violations, reversal, fall = found
+        audits["order_promise"][at], audits["order_check"][at] = order.promise, check
+        audits["order_violations"][at] = violations
+        audits["largest_reversal"][at] = np.nan if order.bands else reversal
+        audits["cost"][at] += order.penalty * audits["weight"][at] / audits["rows"][at] * fall
 
-def _under(sums: _Sums, stratum: int) -> _ByStratum:
-    return _ByStratum({stratum: sums})
+    def _written(self, scores: Scores) -> Scores:
+        return Scores(scores.p[: self.written], scores.keys[: self.written], scores.weight)
+
+    def _values(self, q: Matrix) -> Matrix:
+        return _finite(q[: self.written])
 
 
 def _finite(q: Matrix) -> Matrix:
     """A value that is missing or wild counts as out of range, and must not poison the rest."""
     usable = np.abs(q) < 1e100
     return q if usable.all() else np.where(usable, q, 0.0)
-
-
-def _sums(scores: Scores, q: Matrix, claimed: AffineMap | None, chunks: int) -> _Sums:
-    out_of_range = 0
-    if not 0 <= q.min() <= q.max() <= 1:
-        out_of_range = q.size - int(np.count_nonzero((q >= 0) & (q <= 1)))
-        q = _finite(q)
-    given, sums = scores.p.sum(axis=0), q.sum(axis=0)
-    return _Sums(
-        before=Moments.of(scores.p, scores.weight),
-        after=Moments.of(q, scores.weight),
-        cost=half_squares(scores.p, q, scores.weight),
-        row_error=float(max(sums.max() - 1, 1 - sums.min())),
-        lowest_sum=float(given.min()),
-        highest_sum=float(given.max()),
-        out_of_range=out_of_range,
-        proof=OrderProof.of(scores, q, claimed, chunks),
-    )
-
-
-def spread_kept(audits: Iterable[Audit]) -> float:
-    """The spread kept within strata. It is 1 for a constant input."""
-    terms = [(a.before.weight, a.before.scatter.sum(), a.after.scatter.sum()) for a in audits]
-    weight, before, after = np.sum(terms, axis=0)
-    return math.sqrt(after / before) if before > CONSTANT_VARIANCE * weight else 1.0

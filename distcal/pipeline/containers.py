@@ -70,10 +70,13 @@ class _Resident(Container):
 class ArrayContainer(_Resident):
     def __init__(self, array: Any, names: Sequence[str] | None) -> None:
         self._array = _as_floats("`P`", array)
-        if self._array.ndim != 2 or self._array.shape[1] < 2:
+        self._shape = self._array.shape
+        if self._array.ndim == 1:
+            self._array = self._array[:, None]
+        elif self._array.ndim != 2 or self._array.shape[1] < 2:
             raise InputError(
                 f"`P` has shape {self._array.shape}. Give a row for each case and a column for "
-                "each of at least two classes."
+                "each of at least two classes, or one probability for each case."
             )
         classes = self._array.shape[1]
         self.names = [str(j) for j in range(classes)] if names is None else list(names)
@@ -86,7 +89,7 @@ class ArrayContainer(_Resident):
         return pa.table({name: self._array[:, self.names.index(name)] for name in names})
 
     def _wrap(self, q: Matrix, names: list[str]) -> tuple[Any, Any]:
-        return np.ascontiguousarray(q.T), None
+        return np.ascontiguousarray(q[: len(names)].T).reshape(self._shape), None
 
 
 class PandasContainer(_Resident):
@@ -135,7 +138,9 @@ def frame_to_arrow(frame: pd.DataFrame, names: Sequence[str]) -> pa.Table:
 
 
 def frame_with_results(frame: pd.DataFrame, q: Matrix, names: Sequence[str]) -> pd.DataFrame:
-    return pd.concat([frame, pd.DataFrame(q.T, index=frame.index, columns=list(names))], axis=1)
+    return pd.concat(
+        [frame, pd.DataFrame(q[: len(names)].T, index=frame.index, columns=list(names))], axis=1
+    )
 
 
 def _as_floats(name: str, values: Any) -> Matrix:

@@ -69,5 +69,5 @@ def _piece(frame: pd.DataFrame, names: Sequence[str], start: int, length: int) -
 
 
 def _joined(frame: pd.DataFrame, chunks: list[Matrix], names: Sequence[str]) -> pd.DataFrame:
-    q = np.hstack([np.empty((len(names), 0)), *chunks])
+    q = np.hstack([np.empty((len(names), 0)), *(chunk[: len(names)] for chunk in chunks)])
     return frame_with_results(frame.drop(columns=WEIGHTS, errors="ignore"), q, names)

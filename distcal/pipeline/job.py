@@ -57,6 +57,7 @@ def prepare(
 
 def with_totals(checked: Checked, columns: Columns, targets: Targets, options: Options) -> Job:
     found, table = checked.scan, checked.table
+    targets = targets.with_rest(found.stratum_weights)
     losses = checked.skipped.losses if checked.skipped else None
     notes = checked.notes + reconcile(table, columns, targets, found, options, losses)
 

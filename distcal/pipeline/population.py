@@ -41,8 +41,10 @@ class ModelRequest(Request):
         cls, table: PathName, model: Model | PathName, keywords: dict[str, Any]
     ) -> "ModelRequest":
         request = Request.of(table, keywords)
-        if request.options.by:
-            raise InputError("A calibrator has no strata. Leave `by` out.")
+        if request.options.by or request.options.score:
+            raise InputError(
+                "A calibrator has no strata and no single score. Leave `by` and `score` out."
+            )
         model = model if isinstance(model, Model) else Model.read(model)
         fitted_kind = model.calibrator.input_kind
         if model.method in ("vector", "matrix") and fitted_kind != calibrator_kind(request.options):

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 
+import numpy as np
+
 from distcal.execution import strata
 from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Matrix
@@ -40,14 +42,13 @@ def run_stages(
     job = with_totals(checked, columns, targets, options)
 
     # 3. Solve each stratum.
-    q, outcomes = strata.solve(job.strata, job.setting, admit(job), observe)
-    maps = {s: found.evidence.affine for s, found in outcomes.items() if found.evidence.affine}
+    q, evidence, maps = strata.solve(job.strata, job.setting, admit(job), observe)
 
     # 4. Measure the guarantees, and 5. write. Neither runs until the pass that they share.
     observe(Progress("measuring and writing" if writer else "measuring"))
-    measurement = Measurement(job, q, maps)
-    whole_map = maps.get(0) if len(outcomes) == 1 else None
+    measurement = Measurement(job, q, maps, raked=np.isnan(evidence["gap_goal"]))
+    whole_map = maps.get(0) if len(evidence) == 1 else None
     writes = writer.parts(job, q, whole_map) if writer else None
     audits = measurement.audits(measurement.by_chunk.total(beside=writes))
 
-    return job, q, summarise(job, outcomes, audits, time.perf_counter() - began)
+    return job, q, summarise(job, evidence, audits, time.perf_counter() - began)

@@ -1,112 +1,113 @@
 """A job's summary, pooled from its strata's measurements."""
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from distcal.execution.placement import Outcome
-from distcal.kernels.arrays import Matrix, Vector
-from distcal.pipeline.audit import Audit, spread_kept
+from distcal.kernels.arrays import Matrix, PerStratum, Vector
+from distcal.kernels.sums import spread_ratio
 from distcal.pipeline.job import Job
 from distcal.pipeline.summary import Summary
-from distcal.pipeline.verdict import Verdict, conclude, judge, order_notes
-from distcal.solvers.methods import SOLVERS
+from distcal.pipeline.verdict import Verdict, counts, order_notes
+from distcal.solvers.methods import as_path
 from distcal.version import __version__
 
-_STEPS = ["merge", "affine", *(solver.name for solver in SOLVERS)]
 
-
-def summarise(
-    job: Job, outcomes: dict[int, Outcome], audits: dict[int, Audit], seconds: float
-) -> Summary:
-    targets, options = job.targets, job.options
-    verdicts = {s: judge(job, s, found, outcomes[s].evidence) for s, found in audits.items()}
-    measured, counted = (guarantees(job, audits), weighted(job, audits))
-    status, warnings = conclude(list(verdicts.values()), measured["spread_kept"], options)
-    evidence = [outcome.evidence for outcome in outcomes.values()]
-    if resumed := [e.resumed_at for e in evidence if e.resumed_at is not None]:
-        warnings.insert(0, f"Resumed from a checkpoint that had {sum(resumed):,} sweeps done.")
-    path = sorted({step for e in evidence for step in e.path}, key=_STEPS.index)
-    distinct = [outcome.distinct_rows for outcome in outcomes.values()]
-    unit = job.scan.rows / job.scan.weight
-    bound = sum(outcomes[s].evidence.bound.value for s in counted)
+def summarise(job: Job, evidence: PerStratum, audits: PerStratum, seconds: float) -> Summary:
+    evidence = evidence[audits["stratum"]]
+    verdict, counted = Verdict(job, audits, evidence), counts(job, audits)
+    warnings = verdict.warnings()
+    if len(resumed := evidence["resumed_at"][evidence["resumed_at"] >= 0]):
+        warnings.insert(0, f"Resumed from a checkpoint that had {resumed.sum():,} sweeps done.")
+    path, distinct = as_path(np.bitwise_or.reduce(evidence["path"])), evidence["distinct_rows"]
+    unit, classes = job.scan.rows / job.scan.weight, job.columns.classes
+    totals = audits["means"] * job.scan.stratum_weights[audits["stratum"], None, None]
+    targets = job.targets.in_order_of(classes)
+    by_class = [
+        dict(zip(classes, t.sum(0).tolist(), strict=True))
+        for t in (targets, *totals.swapaxes(0, 1))
+    ]
     return Summary(
-        status=status,
+        status=verdict.status,
         solver=path[-1],
         path=path,
+        distance=str(job.options.distance),
         engine=job.scores.runner.name,
-        partitions=max(outcome.partitions for outcome in outcomes.values()),
-        distinct_rows=None if None in distinct else sum(filter(None, distinct)),
-        sample_rows=max(e.sample_rows for e in evidence),
-        iterations=max(e.sweeps for e in evidence),
-        feasibility_sweeps=max(e.feasibility_sweeps for e in evidence),
-        gap=max((v.gap for v in verdicts.values() if v.gap is not None), default=None),
-        gap_goal=evidence[0].gap_goal,
-        cost=unit * sum(found.cost for found in counted.values()),
-        lower_bound=None if evidence[0].gap_goal is None else unit * bound,
-        **measured,
+        partitions=int(evidence["partitions"].max()),
+        distinct_rows=int(distinct.sum()) if distinct.min() >= 0 else None,
+        sample_rows=int(evidence["sample_rows"].max()),
+        iterations=int(evidence["sweeps"].max()),
+        feasibility_sweeps=int(evidence["feasibility_sweeps"].max()),
+        gap=_largest(verdict.gap),
+        gap_goal=_largest(evidence["gap_goal"]),
+        cost=unit * float(audits["cost"][counted].sum()),
+        lower_bound=None if verdict.raked.all() else unit * float(evidence["bound"][counted].sum()),
+        **guarantees(job, audits),
+        zeros_raised=int(audits["zeros_raised"].sum()),
         skipped_rows=job.skipped_rows,
         order_source=job.order_source,
-        targets=_by_class(job, targets.in_order_of(job.columns.classes)),
-        totals_before=_by_class(job, [a.before.mean * a.before.weight for a in counted.values()]),
-        totals_after=_by_class(job, [a.after.mean * a.after.weight for a in counted.values()]),
-        strata=_strata(job, outcomes, audits, verdicts) if targets.by else [],
+        targets=by_class[0],
+        totals_before=by_class[1],
+        totals_after=by_class[2],
+        strata=_strata(job, evidence, audits, verdict, targets, totals) if job.targets.by else [],
         seconds=seconds,
-        warnings=job.notes + order_notes(audits.values(), options) + warnings,
-        options=asdict(options),
+        warnings=job.notes + order_notes(audits, job.options) + warnings,
+        options=asdict(job.options),
         input_fingerprint=f"{job.scan.fingerprint:016x}",
         version=__version__,
     )
 
 
-def _strata(
-    job: Job, outcomes: dict[int, Outcome], audits: dict[int, Audit], verdicts: dict[int, Verdict]
-) -> list[dict[str, Any]]:
-    totals = job.targets.in_order_of(job.columns.classes)
-    weights = job.scan.stratum_weights
-    return [
-        {
-            "stratum": dict(zip(job.targets.by, job.targets.strata[s], strict=True)),
-            "status": verdicts[s].status,
-            "solver": outcomes[s].evidence.solver,
-            "partitions": outcomes[s].partitions,
-            "rows": found.before.rows,
-            "iterations": outcomes[s].evidence.sweeps,
-            "gap": verdicts[s].gap,
-            "max_row_error": found.max_row_error,
-            "max_share_error": found.max_share_error,
-            "order_violations": found.order_violations,
-            "spread_kept": verdicts[s].spread_kept,
-            "targets": _by_class(job, [totals[s]]),
-            "totals_before": _by_class(job, [found.before.mean * weights[s]]),
-            "totals_after": _by_class(job, [found.after.mean * weights[s]]),
-        }
-        for s, found in audits.items()
-    ]
-
-
-def _by_class(job: Job, by_stratum: Matrix | list[Vector]) -> dict[str, float]:
-    return dict(zip(job.columns.classes, np.sum(by_stratum, axis=0).tolist(), strict=True))
-
-
-def weighted(job: Job, audits: dict[int, Audit]) -> dict[int, Audit]:
-    """The audits, less the strata whose rows all weigh 0."""
-    return {s: audit for s, audit in audits.items() if job.scan.stratum_weights[s]}
-
-
-def guarantees(job: Job, audits: dict[int, Audit]) -> dict[str, Any]:
+def guarantees(job: Job, audits: PerStratum) -> dict[str, Any]:
     """The fields that a summary and a verification share."""
-    found = audits.values()
-    reversals = [audit.largest_reversal for audit in found if audit.largest_reversal is not None]
-    return {
+    counted, promises = audits[counts(job, audits)], set(audits["order_promise"].tolist())
+    before, after = counted["scatters"].sum(axis=0)
+    errors = "max_row_error", "max_share_error", "allowed_error"
+    return {name: float(audits[name].max()) for name in errors} | {
         "rows": job.scan.rows,
-        "max_row_error": max(audit.max_row_error for audit in found),
-        "max_share_error": max(audit.max_share_error for audit in found),
-        "allowed_error": max(audit.allowed_error for audit in found),
-        "order_promise": next(iter(found)).promise,
-        "largest_reversal": max(reversals, default=None),
-        "order_violations": sum(audit.order_violations for audit in found),
-        "order_check": ", ".join(sorted({audit.order_check for audit in found})),
-        "spread_kept": spread_kept(weighted(job, audits).values()),
+        "order_promise": "none" if "none" in promises else promises.pop(),
+        "largest_reversal": _largest(audits["largest_reversal"]),
+        "order_violations": int(audits["order_violations"].sum()),
+        "order_check": ", ".join(sorted(set(audits["order_check"].tolist()))),
+        "spread_kept": float(spread_ratio(after, before, counted["weight"].sum())),
     }
+
+
+def _strata(
+    job: Job,
+    evidence: PerStratum,
+    audits: PerStratum,
+    verdict: Verdict,
+    targets: Matrix,
+    totals: Matrix,
+) -> list[dict[str, Any]]:
+    def named(names: Sequence[str], rows: Iterable[Any]) -> list[dict[str, Any]]:
+        return [dict(zip(names, row, strict=True)) for row in rows]
+
+    classes, paths = job.columns.classes, evidence["path"].tolist()
+    solvers = {bits: as_path(bits)[-1] for bits in set(paths)}
+    measured = "max_row_error", "max_share_error", "order_promise", "order_violations"
+    columns = {
+        "stratum": named(
+            job.targets.by, (job.targets.strata[s] for s in audits["stratum"].tolist())
+        ),
+        "status": verdict.statuses.tolist(),
+        "solver": [solvers[bits] for bits in paths],
+        "partitions": evidence["partitions"].tolist(),
+        "rows": audits["rows"].tolist(),
+        "iterations": evidence["sweeps"].tolist(),
+        "gap": [None if math.isnan(gap) else gap for gap in verdict.gap.tolist()],
+        **{name: audits[name].tolist() for name in measured},
+        "spread_kept": verdict.spread_kept.tolist(),
+        "targets": named(classes, targets[audits["stratum"]].tolist()),
+        "totals_before": named(classes, totals[:, 0].tolist()),
+        "totals_after": named(classes, totals[:, 1].tolist()),
+    }
+    return named(list(columns), zip(*columns.values(), strict=True))
+
+
+def _largest(figures: Vector) -> float | None:
+    return None if np.isnan(figures).all() else float(np.nanmax(figures))

@@ -50,6 +50,8 @@ class Summary:
     version: str
     order_promise: Promise = "strict"
     largest_reversal: float | None = None
+    distance: str = "euclidean"
+    zeros_raised: int | None = None
     output: str | None = None
     output_parts: list[str] | None = None
     skipped_rows: int = 0
@@ -68,7 +70,14 @@ class Summary:
         return {field.name: getattr(self, field.name) for field in fields(Summary)}
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+        # A stratum takes one line, since indenting many is far slower.
+        lines = ",\n    ".join(map(json.JSONEncoder(allow_nan=False).encode, self.strata))
+        text = json.dumps(self.to_dict() | {"strata": []}, indent=2, allow_nan=False) + "\n"
+        return (
+            text.replace('\n  "strata": []', f'\n  "strata": [\n    {lines}\n  ]')
+            if lines
+            else text
+        )
 
     @staticmethod
     def read(path: PathName) -> "Summary":

@@ -1,108 +1,165 @@
 """A run's status and warnings, decided from measurements alone."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable
 
+import numpy as np
+from numpy.typing import NDArray
+
+from distcal.kernels.arrays import PerStratum
+from distcal.kernels.sums import spread_ratio
 from distcal.options import Options
-from distcal.pipeline.audit import Audit, spread_kept
+from distcal.pipeline.audit import broken
 from distcal.pipeline.job import Job
 from distcal.pipeline.summary import Status
 from distcal.projections import order_for
 from distcal.solvers.certificate import relative_gap, require_consistent
-from distcal.solvers.methods import Evidence
+from distcal.solvers.methods import as_path
 from distcal.tables.targets.reconcile import some
+from distcal.tables.targets.stratum_index import MOST_NAMED
 
 _LOW_SPREAD = 0.7
-_FLATTENING = (
-    "Kept in order, one shrinking class flattens them all. Check its total, relax the order "
-    "{relax}, or leave the class out with {flags}, which renormalises the rest and changes their "
-    "order."
-)
 
 
-@dataclass(frozen=True)
 class Verdict:
-    """What the measurements of one stratum amount to."""
+    """What the audits amount to. Each array has a figure for each stratum that has rows."""
 
-    gap: float | None
-    spread_kept: float
-    shortfall: str | None
-    remedy: str
-    loss: str
-    """How much spread is kept, and the class that forces that."""
-    flattened: bool
+    def __init__(self, job: Job, audits: PerStratum, evidence: PerStratum) -> None:
+        self._job, self._audits, self._evidence = job, audits, evidence
+        cost, weight, bound = audits["cost"], audits["weight"], evidence["bound"]
+        # A table that misses its sums may cost less than the bound, by this much at most.
+        allowance = (
+            evidence["row_sensitivity"] * (audits["max_row_error"] + audits["storage_noise"])
+            + evidence["share_sensitivity"] * audits["max_share_error"]
+            + evidence["lent_weight"]
+        )
+        self.raked = np.isnan(evidence["gap_goal"])
+        require_consistent(cost, np.where(self.raked, -np.inf, bound), allowance, weight)
+        gaps = list(map(relative_gap, cost.tolist(), bound.tolist(), weight.tolist()))
+        self.gap = np.where(self.raked, np.nan, gaps)
+        self._unmet = broken(audits) | {
+            "the gap is {2:.2g}, above the {1[gap_goal]:g} asked for": self.gap
+            > evidence["gap_goal"]
+        }
+        self._short = np.logical_or.reduce(list(self._unmet.values()))
+
+        before, after = audits["scatters"].T
+        self.spread_kept = spread_ratio(after, before, weight)
+        # What raking would lose too is lost to the totals, and not to the order.
+        reference = np.where(np.isnan(evidence["raked_scatter"]), before, evidence["raked_scatter"])
+        reference, counted = np.where(self.raked, after, reference), counts(job, audits)
+        self._judged = spread_ratio(after, reference, weight)
+        self._pooled = spread_ratio(*(terms[counted].sum() for terms in (after, reference, weight)))
+        self._flat = self._judged < job.options.min_spread
+        self.statuses = np.select(
+            [self._flat, self._short], ["flattened", "iteration_limit"], "converged"
+        )
 
     @property
     def status(self) -> Status:
-        return (
-            "flattened" if self.flattened else "iteration_limit" if self.shortfall else "converged"
-        )
+        """Every stratum must converge. Only the table's own spread makes it `flattened`."""
+        if self._pooled < self._job.options.min_spread:
+            return "flattened"
+        return "iteration_limit" if self._short.any() else "converged"
+
+    def warnings(self) -> list[str]:
+        options, audits, notes = self._job.options, self._audits, []
+        if zeros := int(audits["zeros_raised"].sum()):
+            why = (
+                "The totals or the order forced that"
+                if options.distance == "kl"
+                else "With --distance kl, a 0 rises only if the totals or the order force it to"
+            )
+            rise = audits["largest_rise"].max()
+            notes.append(
+                f"{zeros:,} score{'s' * (zeros > 1)} of 0 rose, to at most {rise:.2g}. {why}."
+            )
+        if options.method != "rake" and self.raked.any():
+            where = self._some(self.raked, lambda k: "the spread would have been lost")
+            notes.append(f"Raked with no order kept, as --on-flatten asks: {where}.")
+        if options.promise == "strict" and options.min_spread <= self._pooled < _LOW_SPREAD:
+            losses = self._some(self._judged < _LOW_SPREAD, self._loss)
+            notes.append(
+                f"Strict order flattens the scores here: {losses}. {self._relief()} "
+                "`distcal tradeoff` shows what each choice keeps."
+            )
+        if self._short.any():
+            notes.append(f"{self._some(self._short, self._shortfall)}. {self._remedy()}")
+        return [*notes, self._flattening()] if self._flat.any() else notes
+
+    def _flattening(self) -> str:
+        options, losses = self._job.options, self._some(self._flat, self._loss)
+        sentences = [
+            f"Under --min-spread {options.min_spread:g}: {losses}.",
+            "Kept in order, one shrinking class flattens them all, so check its total.",
+            self._relief(),
+        ]
+        if options.on_flatten == "keep":
+            sentences.append("--on-flatten rake gives up the order only where that happens.")
+        if len(self._job.columns.classes) > 2:
+            kind = "" if options.input_kind in ("logits", "scores") else ", --input-kind scores"
+            flags = f"--columns{kind}" + " and --rescale-targets" * (not options.rescale_targets)
+            sentences.append(
+                f"Or leave the class out with {flags}, which renormalises the rest and changes "
+                "their order."
+            )
+        return " ".join(sentences)
+
+    def _some(self, where: NDArray[np.bool_], finding: Callable[[int], str]) -> str:
+        places, strata = np.flatnonzero(where).tolist(), self._audits["stratum"]
+        named = [self._job.targets.about(strata[k], finding(k)) for k in places[:MOST_NAMED]]
+        return some(named + [""] * (len(places) - len(named)))
+
+    def _shortfall(self, k: int) -> str:
+        audit, evidence = self._audits[k], self._evidence[k]
+        unmet = [
+            words.format(audit, evidence, self.gap[k]) for words, at in self._unmet.items() if at[k]
+        ]
+        after = f" after {evidence['sweeps']:,} sweeps" if evidence["sweeps"] else ""
+        return f"{as_path(evidence['path'])[-1]} stopped{after}: {', and '.join(unmet)}"
+
+    def _loss(self, k: int) -> str:
+        whose = "raking's" if self._job.options.distance == "kl" else "the"
+        loss = f"{self._judged[k]:.1%} of {whose} spread is kept"
+        if (j := self._evidence["limiting_class"][k]) < 0:
+            return loss
+        name, (before, after) = self._job.columns.classes[j], self._audits["means"][k, :, j]
+        return f"{loss}, as class {name!r} must shrink from {before:.2%} to {max(after, 0):.2%}"
+
+    def _relief(self) -> str:
+        options = self._job.options
+        if len(self._job.columns.classes) == 2:
+            return "With two classes, --distance kl keeps both the order and the spread."
+        if options.promise == "strict":
+            return "To keep more, relax the order with --bands 10 and --distance kl."
+        return "Fewer bands keep more." if options.bands else "A looser order keeps more."
+
+    def _remedy(self) -> str:
+        options, evidence = self._job.options, self._evidence[self._short][0]
+        if np.isnan(evidence["gap_goal"]):
+            if evidence["sweeps"] > options.max_iter:
+                return "Raise --max-iter."
+            return (
+                "Raking leaves a probability of 0 at 0, which can put totals out of its reach. "
+                "--method project has no such limit."
+            )
+        if options.solver in ("dykstra", "qp"):
+            return "Use --solver admm, which converges on tables where this one cannot, or auto."
+        if options.distance == "kl":
+            fewer = "Use fewer bands, such as --bands 10. " * ((options.bands or 11) > 10)
+            return f"{fewer}Raise --max-iter, or accept a larger --gap."
+        if evidence["gap_goal"] < 1e-3:
+            if "qp" in as_path(evidence["path"]):
+                return "Accept a larger --gap: more sweeps rarely beat what qp reached."
+            return "Raise --max-iter or --gap. On a small table, --solver qp does far better."
+        return "Raise --max-iter, or accept a larger --gap or --tol."
 
 
-def judge(job: Job, stratum: int, audit: Audit, evidence: Evidence) -> Verdict:
-    options, classes = job.options, job.columns.classes
-    unmet, gap, shortfall = audit.broken, None, None
-    if evidence.gap_goal is not None:
-        bound, weight = evidence.bound.value, audit.before.weight
-        errors = audit.max_row_error + audit.storage_noise, audit.max_share_error
-        require_consistent(audit.cost, bound, evidence.allowance(*errors), weight)
-        if (gap := relative_gap(audit.cost, bound, weight)) > evidence.gap_goal:
-            unmet.append(f"the gap is {gap:.2g}, above the {evidence.gap_goal:g} asked for")
-    if unmet:
-        after = f" after {evidence.sweeps:,} sweeps" if evidence.sweeps else ""
-        stop = f"{evidence.solver} stopped{after}: {', and '.join(unmet)}"
-        shortfall = job.targets.about(stratum, stop)
-    spread = spread_kept([audit])
-    loss = f"{spread:.1%} of the spread is kept"
-    if (j := evidence.limiting_class) is not None:
-        shares = f"{audit.before.mean[j]:.2%} to {max(audit.after.mean[j], 0):.2%}"
-        loss += f", as class {classes[j]!r} must shrink from {shares}"
-    remedy, loss = _remedy(evidence, options), job.targets.about(stratum, loss)
-    return Verdict(gap, spread, shortfall, remedy, loss, spread < options.min_spread)
+def counts(job: Job, audits: PerStratum) -> NDArray[np.bool_]:
+    """Which strata count toward the table's figures. Those whose rows all weigh 0 do not."""
+    counted: NDArray[np.bool_] = job.scan.stratum_weights[audits["stratum"]] > 0
+    return counted
 
 
-def conclude(verdicts: list[Verdict], spread: float, options: Options) -> tuple[Status, list[str]]:
-    """Every stratum must converge. Only the table's own spread makes it `flattened`."""
-    status: Status = "converged"
-    warnings = []
-    strict = options.promise == "strict"
-    if strict and options.min_spread <= spread < _LOW_SPREAD:
-        losses = [v.loss for v in verdicts if v.spread_kept < _LOW_SPREAD]
-        warnings.append(
-            f"Strict order has a price here: {some(losses)}. --bands 100 or --bands 10 keeps more, "
-            "and `distcal tradeoff` shows how much."
-        )
-    if short := [v for v in verdicts if v.shortfall]:
-        status = "iteration_limit"
-        warnings.append(f"{some([str(v.shortfall) for v in short])}. {short[0].remedy}")
-    if flat := [v.loss for v in verdicts if v.flattened]:
-        relax = "with --bands" if strict else "further" if options.method == "project" else None
-        kind = "" if options.input_kind in ("logits", "scores") else ", --input-kind scores"
-        flags = f"--columns{kind}" + " and --rescale-targets" * (not options.rescale_targets)
-        warnings.append(
-            f"Under --min-spread {options.min_spread:g}: {some(flat)}. "
-            + (_FLATTENING.format(relax=relax, flags=flags) if relax else "Check the totals.")
-        )
-    return "flattened" if spread < options.min_spread else status, warnings
-
-
-def order_notes(audits: Collection[Audit], options: Options) -> list[str]:
-    rows = max(audit.before.rows for audit in audits)
-    return order_for(options).caveats(rows, max(a.largest_reversal or 0.0 for a in audits))
-
-
-def _remedy(evidence: Evidence, options: Options) -> str:
-    if evidence.gap_goal is None:
-        if evidence.sweeps > options.max_iter:
-            return "Raise --max-iter."
-        return (
-            "Raking leaves a probability of 0 at 0, which can put totals out of its reach. "
-            "--method project has no such limit."
-        )
-    if options.solver in ("dykstra", "qp"):
-        return "Use --solver admm, which converges on tables where this one cannot, or auto."
-    if evidence.gap_goal < 1e-3:
-        if "qp" in evidence.path:
-            return "Accept a larger --gap: more sweeps rarely beat what qp reached."
-        return "Raise --max-iter or --gap. On a small table, --solver qp reaches a far tighter gap."
-    return "Raise --max-iter, or accept a larger --gap or --tol."
+def order_notes(audits: PerStratum, options: Options) -> list[str]:
+    reversal = float(np.nan_to_num(audits["largest_reversal"]).max())
+    return order_for(options).caveats(int(audits["rows"].max()), reversal)

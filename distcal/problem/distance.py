@@ -6,11 +6,12 @@ column is always the isotonic regression of the link's values, and one column st
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import ClassVar
 
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.sums import Moments
-from distcal.problem.affine import AffineMap
 from distcal.problem.chunks import Chunked, Iterate, Rows
+from distcal.problem.maps import AffineMap
 
 RowStep = Callable[[Chunked[Iterate], Chunked[Matrix]], Chunked[Iterate]]
 """From ADMM's state and a column step's result to the next state."""
@@ -20,6 +21,9 @@ RELAXATION = 1.8
 
 
 class Distance(ABC):
+    by_factors: ClassVar[bool] = False
+    """Whether a multiplier scales a value, as in raking, rather than adding to it."""
+
     @abstractmethod
     def cost(self, p: Matrix, q: Matrix, weight: Vector) -> float: ...
 
@@ -29,6 +33,14 @@ class Distance(ABC):
     @abstractmethod
     def inverse_link(self, y: Matrix) -> Matrix:
         """The nearest values that are not negative."""
+
+    def as_values(self, z: Matrix) -> Matrix:
+        """The inverse of `link`, with no floor."""
+        return z
+
+    def settled(self, rows: Rows, q: Matrix, shares: Vector, tol: float) -> Matrix:
+        """A solver's table, as it is to be written."""
+        return q
 
     @abstractmethod
     def cost_of_totals(self, moments: Moments, shares: Vector) -> float:

@@ -40,7 +40,7 @@ class OrderMeasure(NamedTuple):
 
     check: OrderCheck
     violations: int = 0
-    largest_reversal: float | None = 0.0
+    largest_reversal: float = 0.0
     total_fall: float = 0.0
 
 
@@ -53,6 +53,9 @@ class Order(ABC):
     """How far a value may fall from one score to the next."""
     penalty: float = field(default=0.0, kw_only=True)
     """What each unit of fall adds to the cost."""
+
+    bands: int = field(default=0, kw_only=True)
+    """How many quantile bands it is kept between, or 0 if it is kept between all scores."""
 
     promise: ClassVar[Promise]
     is_soft: ClassVar[bool] = False

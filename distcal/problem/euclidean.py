@@ -14,9 +14,9 @@ from distcal.kernels.sums import (
     mass_and_total_above,
 )
 from distcal.kernels.threads import spread
-from distcal.problem.affine import AffineMap
 from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.distance import RELAXATION, Distance, RowStep
+from distcal.problem.maps import AffineMap
 
 _NEWTON_STEPS = 60
 

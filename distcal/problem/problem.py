@@ -8,10 +8,10 @@ import numpy as np
 
 from distcal.kernels.arrays import Matrix, Mergeable, Vector
 from distcal.kernels.sums import Moments, weighted_sums
-from distcal.problem.affine import AffineMap, affine_map
 from distcal.problem.chunks import Chunked, Rows, Scores
 from distcal.problem.distance import Distance
 from distcal.problem.engine import Engine, Projection, Use
+from distcal.problem.maps import AffineMap, affine_map
 
 # A row of weight 0 takes part in the order, and needs some weight to have a defined place in it.
 _LEAST_WEIGHT = 1e-12

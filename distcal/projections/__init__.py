@@ -12,5 +12,5 @@ def order_for(options: Options) -> Order:
     if options.penalty is not None:
         return Penalised(options.tie_rule, options.ties, penalty=options.penalty)
     if options.bands:
-        return Banded(options.ties, options.bands)
+        return Banded(options.ties, bands=options.bands)
     return Slack(options.ties, slack=options.slack) if options.slack else Strict(options.ties)

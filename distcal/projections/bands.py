@@ -29,7 +29,6 @@ _MOST_STEPS = 2_000
 
 @dataclass(frozen=True)
 class Banded(Order):
-    count: int
     banding: Banding | None = None
     """The bands' edges, once the order has been fitted to a stratum."""
 
@@ -45,7 +44,7 @@ class Banded(Order):
 
     def fitted_to(self, scores: Chunked[Scores], observe: Observer = ignore) -> "Banded":
         observe(Progress("finding the bands"))
-        return replace(self, banding=find_bands(scores, self.count))
+        return replace(self, banding=find_bands(scores, self.bands))
 
     def find_banding(self, scores: Chunked[Scores]) -> Banding | None:
         return self.banding
@@ -62,7 +61,7 @@ class Banded(Order):
         broken = 0 if proved else sort(scores.view(self.compared), "free", 0.0).violations
         if self.ties != "free":
             proved, broken = False, broken + sort(scores, self.ties, 0.0).broken_ties
-        return OrderMeasure("levels" if proved else "sort", broken, None)
+        return OrderMeasure("levels" if proved else "sort", broken)
 
 
 class BandProjection:

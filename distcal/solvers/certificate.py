@@ -38,9 +38,6 @@ class Bound(Mergeable):
     share_sensitivity: float
     """Likewise for every class's share."""
 
-    def __mul__(self, unit: float) -> "Bound":
-        return Bound(self.value * unit, self.row_sensitivity * unit, self.share_sensitivity * unit)
-
 
 def lower_bound(problem: Problem, u: Chunked[Vector]) -> Bound:
     rows, distance, step = problem.rows, problem.distance, problem.column_step(Use.BOUND)
@@ -50,9 +47,9 @@ def lower_bound(problem: Problem, u: Chunked[Vector]) -> Bound:
     return bound + Bound(problem.penalty_cost(x), 0.0, 0.0)
 
 
-def bound_without_row_sums(problem: Problem) -> Bound:
-    """The bound at u = 0. It needs no column step, since p is in order already."""
-    u, asked = problem.rows.view(zero_per_row), (problem.shares, problem.total_weight)
+def bound_without_order(problem: Problem, u: Chunked[Vector] | None = None) -> Bound:
+    """A bound that needs no column step. At u = 0 it loses nothing, as p is in order already."""
+    u, asked = u or problem.rows.view(zero_per_row), (problem.shares, problem.total_weight)
     return dual_bound(problem.rows, u, lambda y: y, problem.distance, *asked)[0]
 
 
@@ -85,12 +82,13 @@ def relative_gap(cost: float, bound: float, total_weight: float) -> float:
     return excess / cost if cost > 0 and excess > _ROUNDING_PER_WEIGHT * total_weight else 0.0
 
 
-def require_consistent(cost: float, bound: float, allowance: float, total_weight: float) -> None:
-    rounding = _ROUNDING_PER_WEIGHT * total_weight + _ROUNDING_PER_COST * cost
-    if not bound <= cost + allowance + rounding:
+def require_consistent(cost: Vector, bound: Vector, allowance: Vector, weight: Vector) -> None:
+    """Each argument has a figure for each stratum."""
+    rounding = _ROUNDING_PER_WEIGHT * weight + _ROUNDING_PER_COST * cost
+    for s in np.flatnonzero(~(bound <= cost + allowance + rounding)):
         raise CertificateError(
-            f"The lower bound {bound!r} exceeds the result's cost {cost!r} by more than its "
-            f"residuals explain ({allowance:.3g}). This is a bug in distcal; please report it."
+            f"The lower bound {bound[s]} exceeds the result's cost {cost[s]} by more than its "
+            f"residuals explain ({allowance[s]:.3g}). This is a bug in distcal; please report it."
         )
 
 

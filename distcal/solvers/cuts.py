@@ -6,24 +6,23 @@ rows with least margin join the sample, until none is negative. The sample's mul
 correct the rows' own, and one column step on the whole table turns them into a true bound.
 """
 
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from distcal.kernels import boxes
-from distcal.kernels.arrays import Integers, Matrix, Vector
+from distcal.kernels.arrays import Integers, Vector
 from distcal.kernels.bands import Bands, Cuts
-from distcal.kernels.sums import weighted_sums
-from distcal.problem.affine import AffineMap
+from distcal.kernels.boxes import BandRanges
 from distcal.problem.chunks import Rows, Scores
 from distcal.problem.distance import Distance
 from distcal.problem.engine import OpenEngine
+from distcal.problem.maps import AffineMap
 from distcal.progress import Observer, Progress
 from distcal.projections.orders import Strict
 from distcal.solvers.epochs import AdmmSolver
+from distcal.solvers.fixed_cuts import FixedCuts, cuts_of
 from distcal.solvers.incumbent import Goal, Incumbent, WarmStart
-from distcal.solvers.newton import Response, meet_totals
 from distcal.solvers.sampling import Sample, TightRows, row_ids, sample_problem
 
 _FIRST_ROWS, _GROWTH = 50_000, 4
@@ -33,12 +32,10 @@ _GAP_SHARE = 0.3  # of the goal, for the sample's own solve; sampling error take
 _ROUGH_GAP, _LEAST_GAP = 0.05, 3e-4
 _RHO_BACK = 3  # New rows must be free to move, so a round's penalties begin below the last's.
 _LOOSE = 0.15  # of the median row's margin
-_LARGEST_STEP, _TOTAL_PASSES = 0.05, 30
 
 
 class _SampleSolution(NamedTuple):
-    cuts: Cuts
-    c: Vector
+    fixed: FixedCuts
     ids: Integers
     excess: Vector
     """Each sampled row's multiplier, less what the cuts alone explain."""
@@ -87,7 +84,9 @@ class _Rounds:
         sample = banded.sum(Sample.draw, rows.numbers(), rate, seed).get()
         if self._solved is None:
             start = problem.affine.apply(sample.scores.p)
-            self._least_margin(boxes.cuts_between(start, _bands(sample.scores), count), random_rows)
+            self._least_margin(
+                BandRanges.of(start, _bands(sample.scores), count).cuts(), random_rows
+            )
         whole = _SampleTask(
             problem.affine,
             problem.distance,
@@ -98,7 +97,7 @@ class _Rounds:
             task = *_with_tight_rows(sample, rate, self._tight), whole, self._solved
             rough = self._solved is None
             self._solved = problem.engine.alone(_solve, observe, *task).get()
-            margin = self._least_margin(self._solved.cuts, random_rows)
+            margin = self._least_margin(self._solved.fixed.cuts, random_rows)
             if margin >= -goal.working_tol and not rough:
                 return self._solved
         return None
@@ -113,24 +112,16 @@ class _Rounds:
 
 
 def _offer(best: Incumbent, solved: _SampleSolution, observe: Observer) -> None:
-    problem, cuts = best.problem, solved.cuts
-    rows, bands = problem.rows, problem.engine.bands
+    problem, rows = best.problem, best.problem.rows
     observe(Progress("meeting the totals"))
-    tolerance = best.goal.working_tol * problem.total_weight / 2
-
-    def respond(c: Vector) -> Response:
-        return rows.sum(_response, bands, cuts, c).get()
-
-    c, met = meet_totals(respond, problem.totals, solved.c, tolerance, _LARGEST_STEP, _TOTAL_PASSES)
-    if not met:
+    if (fixed := solved.fixed.meeting_totals(problem, best.goal.working_tol / 2)) is None:
         return
-    shifts = rows.map(_shifts, bands, cuts, c)
-    table = rows.view(attrgetter("p")).view(boxes.boxed, bands, cuts, c, shifts)
+    table, u = fixed.solve_rows(problem, problem.engine.bands)
     best.offer_table(table, "cuts")
     observe(Progress("bounding the whole table"))
-    u = rows.map(_multipliers, shifts, rows.view(_own_ids, rows.numbers()), solved)
-    best.offer_multipliers(u)
-    best.warm_start = None if best.certified else WarmStart(table, u, c, solved.rho / _RHO_BACK)
+    best.offer_multipliers(u := u.map(_with_excess, rows.view(_own_ids, rows.numbers()), solved))
+    start = WarmStart(table, u, fixed.c, solved.rho / _RHO_BACK)
+    best.warm_start = None if best.certified else start
 
 
 def _with_tight_rows(
@@ -153,13 +144,12 @@ def _solve(
     last: _SampleSolution | None,
 ) -> _SampleSolution:
     problem = sample_problem(open_engine, weighted, Strict("free"), whole.distance, whole.affine)
-    rows, bands, unit = problem.rows, _bands(weighted), problem.weight_unit
+    rows, bands, unit = problem.rows, problem.engine.scores.map(_bands), problem.weight_unit
     best = Incumbent(problem, whole.goal)
     if last is not None:
-        shifts = rows.map(_shifts, bands, last.cuts, last.c)
-        z = rows.view(attrgetter("p")).map(boxes.boxed, bands, last.cuts, last.c, shifts)
-        u = rows.map(_multipliers, shifts, ids, last._replace(excess=last.excess / unit))
-        best.warm_start = WarmStart(z, u, last.c, last.rho / _RHO_BACK)
+        z, u = last.fixed.solve_rows(problem, bands)
+        u = u.map(_with_excess, ids, last._replace(excess=last.excess / unit))
+        best.warm_start = WarmStart(z, u, last.fixed.c, last.rho / _RHO_BACK)
     admm = AdmmSolver(best, lambda at: observe(at._replace(stage="solving the sample")))
     if last is not None:
         admm.solve()
@@ -167,12 +157,11 @@ def _solve(
         while best.sweeps_left and not admm.is_within(_ROUGH_GAP, epoch := admm.run_epoch()):
             admm.rebalance(epoch)
     table = admm.next_x() if last is None else best.table
-    x, smoothed, c = (part.sum(np.asarray).get() for part in (table, admm.u, admm.c))
-    cuts = boxes.cuts_between(x, bands, whole.bands)
-    excess = unit * smoothed - weighted.weight * rows.sum(_shifts, bands, cuts, c).get()
-    margins = rows.sum(_margins, bands, cuts).get()
+    fixed = FixedCuts(cuts_of(table, bands, whole.bands), admm.c)
+    excess = unit * admm.u.sum(np.subtract, fixed.solve_rows(problem, bands)[1]).get()
+    margins = rows.sum(_margins, bands, fixed.cuts).get()
     excess[margins > _LOOSE * np.median(margins)] = 0.0  # There it is the solver's noise.
-    return _SampleSolution(cuts, c, ids, excess, admm.schedule.rho)
+    return _SampleSolution(fixed, ids, excess, admm.schedule.rho)
 
 
 def _bands(scores: Scores) -> Bands:
@@ -191,18 +180,9 @@ def _margins(rows: Rows, bands: Bands, cuts: Cuts) -> Vector:
     return boxes.margins(bands, cuts, rows.sums)
 
 
-def _shifts(rows: Rows, bands: Bands, cuts: Cuts, c: Vector) -> Vector:
-    return boxes.row_shifts(rows.p, bands, cuts, c, rows.sums)
-
-
-def _response(rows: Rows, bands: Bands, cuts: Cuts, c: Vector) -> Response:
-    x: Matrix = boxes.boxed(rows.p, bands, cuts, c, _shifts(rows, bands, cuts, c))
-    return Response(weighted_sums(x, rows.w), boxes.slopes_of_totals(x, bands, cuts, rows.w))
-
-
-def _multipliers(rows: Rows, shifts: Vector, ids: Integers, solved: _SampleSolution) -> Vector:
+def _with_excess(u: Vector, ids: Integers, solved: _SampleSolution) -> Vector:
     """`ids` rise, and are these rows'."""
-    u, at = rows.w * shifts, np.searchsorted(ids, solved.ids)
+    u, at = u.copy(), np.searchsorted(ids, solved.ids)
     own = np.append(ids, -1)[at] == solved.ids
     u[at[own]] += solved.excess[own]
     return u

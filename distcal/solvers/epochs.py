@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from distcal.problem.problem import row_shortfall
 from distcal.progress import Observer, Progress
 from distcal.solvers.admm import penalties, run_sweeps, start_at
 from distcal.solvers.certificate import Bound, zero_per_row
-from distcal.solvers.feasibility import make_feasible
-from distcal.solvers.incumbent import FIRST_RHO, Incumbent
+from distcal.solvers.feasibility import has_cuts, make_feasible, offer_within_cuts
+from distcal.solvers.incumbent import FIRST_RHO, Incumbent, WarmStart
 from distcal.solvers.journal import as_parts, from_parts
 
 _RHO_STEP = 1.5
@@ -28,6 +28,7 @@ class _Schedule:
     rho: float = FIRST_RHO
     epoch_start: int = 0
     failures: int = 0  # tries that gave no certified table
+    next_cuts: int = 0  # the sweeps after which to try fixed cuts again
 
 
 class EpochEnd(NamedTuple):
@@ -53,6 +54,8 @@ class AdmmSolver:
             self.state = best.table.view(best.problem.distance.link).view(start_at)
             self.u = best.problem.rows.view(zero_per_row)
             """The rows' multipliers, smoothed. They set the penalties and give the bound."""
+            if best.warm_start is None and best.problem.distance.by_factors:
+                best.warm_start = WarmStart(best.raking.table, best.raking.u, best.raking.c, 1.0)
             if best.warm_start is not None:
                 (z, self.u, c, self.schedule.rho), best.warm_start = best.warm_start, None
                 self.state = z.view(best.problem.distance.link).map(_iterate, self.u, c)
@@ -61,9 +64,9 @@ class AdmmSolver:
             self.state, self.u = from_parts(Iterate, saved.parts), saved.parts["u_smooth"]
 
     @property
-    def c(self) -> Chunked[Vector]:
+    def c(self) -> Vector:
         """The classes' multipliers, which every chunk holds."""
-        return self.state.view(attrgetter("c"))
+        return cast(Vector, self.state.subset([0]).sum(attrgetter("c")).get())
 
     def solve(self) -> None:
         """Improve `best` until it is certified or out of sweeps. Its table is always feasible."""
@@ -72,19 +75,32 @@ class AdmmSolver:
             epoch = self.run_epoch()
             if best.certified:
                 return
-            close = self.is_within(self.schedule.aim, epoch)
-            if close or not best.sweeps_left:
+            # Where fixed cuts give tables, the dearer sweeps to feasibility wait longer.
+            aim = self.schedule.aim / (9 if self._try_cuts(epoch) else 1)
+            close = not best.certified and self.is_within(aim, epoch)
+            if close or not (best.sweeps_left or best.certified):
                 # At the limit the gap may be far from its goal, and a budget tied to that crawls.
                 reached = 0 if close else best.gap_at(epoch.likely_cost + epoch.infeasibility)
                 budget = max(best.goal.gap, reached) * epoch.cost / 8
                 x = self.next_x() if best.problem.order.is_soft else None
-                z = self.state.view(attrgetter("z"))
+                z = self.state.view(attrgetter("z")).view(best.problem.distance.as_values)
                 make_feasible(best, z, x, budget, "admm", self._observe, self.schedule.failures)
                 self.schedule.failures += 1
                 self.schedule.aim /= 3
             else:
                 self.rebalance(epoch)
             self.save()
+
+    def _try_cuts(self, epoch: EpochEnd) -> bool:
+        """Whether the cuts of the iterate gave a table. After a failure, the next try waits."""
+        best = self.best
+        due = best.sweeps >= self.schedule.next_cuts and has_cuts(best.problem)
+        if not due or best.gap_at(epoch.likely_cost) > best.goal.gap:
+            return False
+        self._observe(Progress("making feasible", best.sweeps, best.gap, epoch.row_error))
+        if not (found := offer_within_cuts(best, self.next_x(), self.c)):
+            self.schedule.next_cuts = int(1.4 * best.sweeps)
+        return found
 
     def run_epoch(self) -> EpochEnd:
         """Sweep under fixed penalties, then offer the bound."""

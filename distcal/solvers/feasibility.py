@@ -1,21 +1,26 @@
 """The last phase: from a nearly feasible table to a feasible one that costs little more."""
 
+from itertools import count
 from operator import attrgetter
 
 import numpy as np
 
 from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.bands import Bands
 from distcal.kernels.sums import dot
-from distcal.problem.affine import AffineMap
 from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.distance import Distance
+from distcal.problem.maps import AffineMap
+from distcal.problem.problem import Problem
 from distcal.progress import Observer, Progress
 from distcal.solvers.admm import penalties, run_sweeps, start_at
+from distcal.solvers.fixed_cuts import FixedCuts, cuts_of
 from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.journal import as_parts, from_parts
 
 _PENALTY = 1e9  # so large that the objective plays no part
 _SWEEPS = 20
+_STILL_ZERO, _TRIES_KEEPING_ZEROS = 1e-9, 2  # Under KL, the step lifts zeros only as a last resort.
 _PATIENCE = 5  # epochs in which the error must fall to...
 _PROGRESS = 0.3  # ...this part of what it was
 
@@ -40,12 +45,16 @@ def make_feasible(
     """
     problem, patience = best.problem, _PATIENCE * 3 ** min(failures, 2)
     falls = x if problem.order.is_soft else None
-    interior = problem.rows.view(_interior, problem.affine)
-    slope, rise = problem.rows.sum(_cost_of_stepping, z, interior, problem.distance).get()
+    distance, interior = problem.distance, problem.rows.view(_interior, problem.affine)
+    open_interior = interior
+    if distance.by_factors:
+        interior = problem.rows.view(_keeping_zeros, interior, z)
+    slope, rise = problem.rows.sum(_cost_of_stepping, z, interior, distance).get()
     full_cost = max(abs(slope), rise)
     step = max(budget / full_cost, 1e-12) if full_cost > budget else 1.0
-    while True:
-        state = z.view(_between, interior, step).map(start_at)
+    for attempt in count():
+        interior = interior if attempt < _TRIES_KEEPING_ZEROS else open_interior
+        state = z.view(_between, interior, step).view(distance.link).map(start_at)
         errors: list[float] = []
         while not _stalled(errors, patience):
             m = penalties(problem, state.view(attrgetter("u")), _PENALTY)
@@ -62,7 +71,29 @@ def make_feasible(
             state, falls = from_parts(Iterate, parts), parts.get("x")
         if step == 1.0:
             return
-        z, step = state.view(attrgetter("z")), min(1.0, 2 * step)
+        z, step = state.view(attrgetter("z")).view(distance.as_values), min(1.0, 2 * step)
+
+
+def has_cuts(problem: Problem) -> bool:
+    """Whether the order asks only that each value lie between two cuts."""
+    return problem.engine.banding is not None and problem.order.ties == "free"
+
+
+def offer_within_cuts(best: Incumbent, x: Chunked[Matrix], c: Vector) -> bool:
+    """Offer `best` the best table under cuts near those of x, an ordered table, if there is one."""
+    problem, engine = best.problem, best.problem.engine
+    assert engine.banding is not None
+    near, cuts = FixedCuts(cuts_of(x, engine.bands, engine.banding.count), c), None
+    if problem.distance.by_factors and problem.moments.minimum.min() == 0:
+        # Zeros that have not risen go in a band of their own, from 0 to 0, so no row counts on one.
+        padded = near._replace(cuts=np.pad(near.cuts, [(0, 0), (1, 0)]))
+        if cuts := padded.widened(problem, problem.rows.map(_zeros_apart, engine.bands, x)):
+            cuts = cuts._replace(cuts=cuts.cuts[:, 1:].copy())
+    cuts = cuts or near.widened(problem, engine.bands)
+    if cuts is None or (cuts := cuts.meeting_totals(problem, best.goal.working_tol / 2)) is None:
+        return False
+    best.offer_table(cuts.solve_rows(problem, engine.bands)[0], "admm")
+    return True
 
 
 def _stalled(errors: list[float], patience: int) -> bool:
@@ -75,9 +106,19 @@ def _interior(rows: Rows, affine: AffineMap) -> Matrix:
     return 0.9 * affine.apply(rows.p) + 0.1 * affine.shares[:, None] * rows.sums
 
 
+def _zeros_apart(rows: Rows, bands: Bands, x: Matrix) -> Bands:
+    return np.where((rows.p == 0) & (x < _STILL_ZERO) & (bands == 0), 0, bands + 1).astype(
+        np.uint16
+    )
+
+
+def _keeping_zeros(rows: Rows, interior: Matrix, z: Matrix) -> Matrix:
+    return np.where((rows.p == 0) & (z < _STILL_ZERO), z, interior)
+
+
 def _cost_of_stepping(rows: Rows, z: Matrix, interior: Matrix, distance: Distance) -> Vector:
     """The cost's slope at z toward the interior table, and its rise over the whole way."""
-    slope = dot(((z - rows.p) * (interior - z)).sum(axis=0), rows.w)
+    slope = dot(((distance.link(z) - distance.link(rows.p)) * (interior - z)).sum(axis=0), rows.w)
     return np.array(
         [slope, distance.cost(rows.p, interior, rows.w) - distance.cost(rows.p, z, rows.w)]
     )

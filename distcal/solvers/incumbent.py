@@ -1,12 +1,15 @@
 """The best table and the best bound so far, from which alone stopping is decided."""
 
 from dataclasses import astuple, dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.factors import FLOOR
 from distcal.problem.chunks import Chunked
+from distcal.problem.maps import RisingMap
 from distcal.problem.problem import Problem
 from distcal.solvers.certificate import (
     Bound,
@@ -16,10 +19,12 @@ from distcal.solvers.certificate import (
     zero_per_row,
 )
 from distcal.solvers.journal import Journal, Parts, Snapshot
+from distcal.solvers.rake import Raking
 
 FIRST_RHO = 3.0
 SWEEPS_BETWEEN_CHECKS = 20
 _PLAIN_FIELDS = ("cost", "source", "sweeps", "feasibility_sweeps", "sample_rows", "path")
+_RAKING_PASSES = 100
 _WILD = 1e6  # No unverified number beyond this is worth starting from.
 
 
@@ -55,6 +60,8 @@ class Incumbent:
         self.cost = problem.distance.affine_cost(problem.rows, problem.affine, problem.moments)
         self.source = "affine"
         """The method that found `table`."""
+        self.map: RisingMap | None = problem.affine
+        """The map that made `table`, if one did."""
         self.bound = bound_from_means(problem)
         self.u: Chunked[Vector] | None = None
         """The rows' multipliers that last raised the bound."""
@@ -64,8 +71,8 @@ class Incumbent:
         self.warm_start: WarmStart | None = None
         """It is never saved, so the method that left it runs again if the next saved nothing."""
         self.journal = Journal()
-        self.resumed_at: int | None = None
-        """The sweeps that an earlier attempt had saved."""
+        self.resumed_at = -1
+        """The sweeps that an earlier attempt had saved, if there was one."""
         self._resumed: Snapshot | None = None
 
     def resume(self, journal: Journal) -> None:
@@ -125,6 +132,11 @@ class Incumbent:
         self.table, self.u = stored.get("table", self.table), stored.get("u_bound")
         return stored
 
+    @cached_property
+    def raking(self) -> Raking:
+        """The optimum with no order, under Kullback-Leibler divergence."""
+        return Raking(self.problem, self.goal.working_tol / 2, _RAKING_PASSES, FLOOR)
+
     @property
     def gap(self) -> float:
         return self.gap_at(self.cost)
@@ -154,11 +166,12 @@ class Incumbent:
         """Keep an ordered, non-negative table if it measures feasible and cheaper."""
         residuals = self.problem.residuals(table)
         if self.problem.error(residuals) <= self.goal.working_tol and residuals.cost < self.cost:
-            self.table, self.cost, self.source = table, residuals.cost, source
+            self.table, self.cost, self.source, self.map = table, residuals.cost, source, None
 
     def impose_table(self, table: Chunked[Matrix], source: str) -> None:
         """Make an ordered, non-negative table the result, feasible or not."""
         self.table, self.cost, self.source = table, self.problem.residuals(table).cost, source
+        self.map = None
 
 
 def _tamed(values: Matrix) -> Matrix:

@@ -1,25 +1,28 @@
 """Which solver applies when, running them in turn, and the evidence that they leave."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
+from distcal.kernels.sums import Moments, spread_ratio
 from distcal.options import Options
-from distcal.problem.affine import AffineMap
 from distcal.problem.chunks import Chunked
+from distcal.problem.maps import RisingMap
 from distcal.problem.problem import Problem
 from distcal.progress import Observer
-from distcal.solvers import cuts, dykstra, qp, rake, sample
-from distcal.solvers.certificate import Bound, bound_without_row_sums
+from distcal.solvers import cuts, dykstra, logit_shift, qp, sample
+from distcal.solvers.certificate import bound_without_order
 from distcal.solvers.epochs import AdmmSolver
 from distcal.solvers.incumbent import Goal, Incumbent
 from distcal.solvers.journal import Journal
+from distcal.solvers.rake import Raking
 
-_NO_BOUND = Bound(0.0, 0.0, 0.0)
 _SWEEPING_GAP = 1e-3  # the tightest gap that sweeps reach dependably
 _QP_QUICK_ROWS, _QP_QUICK_CELLS = 2_500, 25_000  # its time grows with about rows^2.5
 _QP_MOST_CELLS = 250_000
@@ -59,6 +62,11 @@ class Solver(NamedTuple):
     """The state that it keeps, as a share of what sweeps keep."""
 
 
+def _sample_applies(table: Profile) -> bool:
+    options = table.options  # Only in squared distance is the affine table near the optimum.
+    return table.can_be_sampled and options.promise == "strict" and options.distance == "euclidean"
+
+
 def _cuts_apply(table: Profile) -> bool:
     banded = table.options.promise == "bands"
     if table.whole:
@@ -68,14 +76,25 @@ def _cuts_apply(table: Profile) -> bool:
 
 def _qp_applies(table: Profile) -> bool:
     small = table.rows <= _QP_QUICK_ROWS and table.rows * table.classes <= _QP_QUICK_CELLS
-    return table.whole and small and table.gap < _SWEEPING_GAP
+    return table.whole and small and table.gap < _SWEEPING_GAP and table.options.distance != "kl"
+
+
+def shifts_logits(options: Options, classes: int) -> bool:
+    return options.distance == "kl" and classes == 2 and options.solver == "auto"
 
 
 SOLVERS = (
     Solver(
+        "logit_shift",
+        "shift the logits, in a few passes",
+        lambda table: shifts_logits(table.options, table.classes),
+        lambda best, _, observe: logit_shift.solve(best, observe),
+        memory=0.0,
+    ),
+    Solver(
         "sample",
         "certify the affine table from a sample",
-        lambda table: table.can_be_sampled and table.options.promise == "strict",
+        _sample_applies,
         lambda best, t, observe: sample.certify(best, t.rows_per_task, t.options.seed, observe),
         memory=0.0,
     ),
@@ -103,7 +122,7 @@ SOLVERS = (
         "rake",
         "rake in a few passes, and sort to count the order that it breaks",
         lambda table: False,
-        lambda best, _, observe: rake.solve(best, observe),
+        lambda best, _, observe: None,  # `solve` runs it apart, as it competes for no incumbent.
         memory=0.4,
     ),
 )
@@ -122,74 +141,126 @@ def solvers_for(table: Profile) -> list[Solver]:
 
 def default_gap(cells: int, options: Options) -> float:
     """The gap for a table of so many distinct rows × classes."""
-    if cells <= 5_000 and options.solver in ("auto", "qp"):
+    if cells <= 5_000 and options.solver in ("auto", "qp") and options.distance != "kl":
         return 1e-8
     return _SWEEPING_GAP if cells <= 500_000 else 1e-2
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """What solving established. Costs are in the caller's weights."""
+STEPS = ("merge", "affine", *(solver.name for solver in SOLVERS))
 
-    solver: str
-    path: list[str]
-    """Every solver tried, in order."""
-    gap_goal: float | None
-    """None if the solver does not aim at the least cost."""
-    sweeps: int
-    bound: Bound = _NO_BOUND
+
+def as_bits(path: Iterable[str]) -> int:
+    return sum(1 << STEPS.index(step) for step in path)
+
+
+def as_path(bits: int) -> list[str]:
+    return [step for k, step in enumerate(STEPS) if bits >> k & 1]
+
+
+class Evidence(NamedTuple):
+    """What solving one stratum established, in plain numbers, so that many make an array.
+
+    Costs are in the caller's weights. NaN or −1 stands for a figure that does not apply.
+    """
+
+    path: int
+    """Every step tried, as `as_bits` gives them."""
+    sweeps: int = 0
+    gap_goal: float = math.nan
+    bound: float = 0.0
+    row_sensitivity: float = 0.0
+    share_sensitivity: float = 0.0
     lent_weight: float = 0.0
     feasibility_sweeps: int = 0
     sample_rows: int = 0
-    resumed_at: int | None = None
-    limiting_class: int | None = None
-    affine: AffineMap | None = None
-    """The map that made the result, if one did."""
-
-    def allowance(self, row_error: float, share_error: float) -> float:
-        """How far under the bound a table with these errors may cost."""
-        bound = self.bound
-        saved = bound.row_sensitivity * row_error + bound.share_sensitivity * share_error
-        return saved + self.lent_weight
+    resumed_at: int = -1
+    limiting_class: int = -1
+    raked_scatter: float = math.nan
+    """Under KL, the raked table's summed squares, against which the result's spread is judged."""
+    distinct_rows: int = -1
+    partitions: int = 1
 
 
-def solve(
-    problem: Problem, table: Profile, journal: Journal, observe: Observer
-) -> tuple[Chunked[Matrix], Evidence]:
-    options, solvers = table.options, solvers_for(table)
-    best = Incumbent(problem, Goal(table.gap, options.tol, options.max_iter))
-    if options.method == "rake":  # It aims at no least cost, so it has no bound and saves nothing.
-        solvers[0].run(best, table, observe)
-        return best.table, Evidence("rake", ["rake"], None, best.sweeps)
-    auto = options.solver == "auto"
-    for solver in solvers:
-        # A sample's bound has no multipliers to save, so it is found afresh before resuming.
-        if solver.memory and best.journal is not journal and not (auto and best.certified):
+EVIDENCE = np.dtype(list(Evidence.__annotations__.items()))
+
+
+class Solution(NamedTuple):
+    table: Chunked[Matrix]
+    evidence: Evidence
+    map: RisingMap | None = None
+    """The map that made the table, if one did."""
+
+
+def solve(problem: Problem, table: Profile, journal: Journal, observe: Observer) -> Solution:
+    options, unit = table.options, problem.weight_unit
+    goal = Goal(table.gap, options.tol, options.max_iter)
+    if options.method == "rake":
+        return _raked(problem, goal, [], observe)[0]
+    best = Incumbent(problem, goal)
+    _try_in_turn(best, table, journal, observe)
+
+    q, by_factors = best.table, problem.distance.by_factors
+    if by_factors and best.source != "logit_shift":
+        q, best.map = problem.rows.view(problem.distance.settled, q, problem.shares, goal.tol), None
+    reference = (
+        _scatter(problem, best.raking.table) if by_factors else problem.moments.scatter.sum()
+    )
+    if options.on_flatten == "rake" and (
+        spread_ratio(_scatter(problem, q), reference, problem.total_weight) < options.min_spread
+    ):
+        raked, met = _raked(problem, goal, best.path, observe)
+        if met:
+            return raked
+    limiting = problem.affine.limiting_class
+    evidence = Evidence(
+        as_bits(best.path),
+        best.sweeps,
+        table.gap,
+        bound=best.bound.value * unit,
+        row_sensitivity=best.bound.row_sensitivity * unit,
+        share_sensitivity=best.bound.share_sensitivity * unit,
+        lent_weight=problem.lent_weight * unit,
+        feasibility_sweeps=best.feasibility_sweeps,
+        sample_rows=best.sample_rows,
+        resumed_at=best.resumed_at,
+        limiting_class=-1 if limiting is None else limiting,
+        raked_scatter=reference * unit if by_factors else math.nan,
+    )
+    # A row's sum may pass 1 by its noise; a value may not.
+    return Solution(q.view(np.minimum, 1.0), evidence, best.map)
+
+
+def _try_in_turn(best: Incumbent, table: Profile, journal: Journal, observe: Observer) -> None:
+    def done() -> bool:
+        return table.options.solver == "auto" and best.certified
+
+    for solver in solvers_for(table):
+        # A solver that keeps no state saves none, so it runs afresh before any is resumed.
+        if solver.memory and best.journal is not journal and not done():
             best.resume(journal)
-        if solver.memory == 1 and not (auto and best.certified):
-            problem.keep_rows()
-            best.offer_bound(bound_without_row_sums(problem))
+        if solver.memory == 1 and not done():
+            best.problem.keep_rows()
+            best.offer_bound(bound_without_order(best.problem))
         finished = best.path[:-1] if best.interrupted else best.path
-        if solver.name in finished or (auto and best.certified):
+        if solver.name in finished or (done() and solver.name != "logit_shift"):
             continue
         best.path = [*finished, solver.name]
         solver.run(best, table, observe)
         if best.warm_start is None and best.sweeps_left:  # At the limit, its own state must stay.
             best.save()
 
-    # A row's sum may pass 1 by its noise; a value may not.
-    return best.table.view(np.minimum, 1.0), Evidence(
-        solver=best.path[-1],
-        path=best.path,
-        gap_goal=table.gap,
-        bound=best.bound * problem.weight_unit,
-        lent_weight=problem.lent_weight * problem.weight_unit,
-        sweeps=best.sweeps,
-        feasibility_sweeps=best.feasibility_sweeps,
-        sample_rows=best.sample_rows,
-        resumed_at=best.resumed_at,
-        limiting_class=problem.affine.limiting_class,
-        affine=problem.affine if best.source == "affine" else None,
+
+def _raked(
+    problem: Problem, goal: Goal, path: list[str], observe: Observer
+) -> tuple[Solution, bool]:
+    """Raking is asked for no gap, so it has no bound. The flag says whether it met the totals."""
+    raking = Raking(problem, goal.working_tol, goal.max_iter, 0.0, observe)
+    return Solution(raking.table, Evidence(as_bits([*path, "rake"]), raking.passes)), raking.met
+
+
+def _scatter(problem: Problem, table: Chunked[Matrix]) -> float:
+    return float(
+        table.sum(Moments.of, problem.scores.view(attrgetter("weight"))).get().scatter.sum()
     )
 
 

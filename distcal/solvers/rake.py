@@ -4,46 +4,70 @@ It is the nearest table in Kullback-Leibler divergence, and keeps no order. Scal
 in turn converges slowly on confident scores, so this is Newton's method on the factors' logarithms.
 """
 
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 import numpy as np
-from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Matrix, Vector
-from distcal.kernels.normalise import softmax
+from distcal.kernels.factors import FLOOR, raked, softmax_slopes
+from distcal.kernels.newton import Response, meet_totals
 from distcal.kernels.sums import weighted_sums
-from distcal.problem.chunks import Scores
-from distcal.progress import Observer, Progress
-from distcal.solvers.incumbent import Incumbent
-from distcal.solvers.newton import Response, meet_totals
+from distcal.problem.chunks import Chunked, Rows, Scores
+from distcal.problem.problem import Problem
+from distcal.progress import Observer, Progress, ignore
 
 _LARGEST_STEP = 5.0
 
 
-def solve(best: Incumbent, observe: Observer) -> None:
-    """Make the raked table the result. It misses its totals if zeros in p rule them out."""
-    problem, goal, wanted = best.problem, best.goal, best.problem.shares > 0
+class Raking:
+    """A problem's raked table. With no `floor`, zeros in p can put the totals out of its reach."""
 
-    def respond(logs: Vector) -> Response:
-        response = problem.scores.sum(_response, logs, wanted).get()
-        best.sweeps += 1
-        observe(Progress("raking", best.sweeps))
-        return response
+    def __init__(
+        self,
+        problem: Problem,
+        tol: float,
+        most_passes: int,
+        floor: float,
+        observe: Observer = ignore,
+    ) -> None:
+        self._problem, self._floor, self.passes = problem, floor, 0
+        self._wanted = (problem.shares > 0) | (floor > 0)
 
-    start, tolerance = np.zeros(len(wanted)), goal.working_tol * problem.total_weight
-    logs, _ = meet_totals(respond, problem.totals, start, tolerance, _LARGEST_STEP, goal.max_iter)
-    best.table = problem.engine.scores.view(attrgetter("p")).view(_raked, logs, wanted)
+        def respond(logs: Vector) -> Response:
+            response = problem.scores.sum(_response, self._factors(logs), floor).get()
+            self.passes += 1
+            observe(Progress("raking", self.passes))
+            return response
+
+        start = np.log(np.maximum(problem.shares, FLOOR) / np.maximum(problem.affine.means, FLOOR))
+        tolerance, start = (
+            tol * problem.total_weight,
+            start * (self._wanted & (problem.affine.means > 0)),
+        )
+        self.c, self.met = meet_totals(
+            respond, problem.totals, start, tolerance, _LARGEST_STEP, most_passes
+        )
+        """The factors' logarithms, which are the classes' multipliers."""
+
+    @property
+    def table(self) -> Chunked[Matrix]:
+        p = self._problem.engine.scores.view(attrgetter("p"))
+        return p.view(raked, self._factors(self.c), self._floor).view(itemgetter(0))
+
+    @property
+    def u(self) -> Chunked[Vector]:
+        """The rows' multipliers."""
+        offset = self.c.max()
+        return self._problem.rows.view(_multipliers, self._factors(self.c), self._floor, offset)
+
+    def _factors(self, logs: Vector) -> Vector:
+        return np.exp(np.where(self._wanted, logs - logs[self._wanted].max(), -np.inf))
 
 
-def _raked(p: Matrix, logs: Vector, wanted: NDArray[np.bool_]) -> Matrix:
-    """A row with no probability in any wanted class stays as it is."""
-    with np.errstate(divide="ignore"):
-        logits, reachable = np.log(p), p[wanted].any(axis=0)
-    return softmax(np.where(reachable, logits + np.where(wanted, logs, -np.inf)[:, None], logits))
+def _response(scores: Scores, factors: Vector, floor: float) -> Response:
+    q = raked(scores.p, factors, floor)[0]
+    return Response(weighted_sums(q, scores.weight), softmax_slopes(q, scores.weight))
 
 
-def _response(scores: Scores, logs: Vector, wanted: NDArray[np.bool_]) -> Response:
-    q = _raked(scores.p, logs, wanted)
-    totals = weighted_sums(q, scores.weight)
-    overlap = np.stack([weighted_sums(q, column * scores.weight) for column in q])
-    return Response(totals, np.diag(totals) - overlap)
+def _multipliers(rows: Rows, factors: Vector, floor: float, offset: float) -> Vector:
+    return rows.w * (np.log(rows.sums / raked(rows.p, factors, floor)[1]) - offset)

@@ -14,10 +14,10 @@ import numpy as np
 
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.bins import Marks
-from distcal.problem.affine import AffineMap
 from distcal.problem.chunks import Rows, Scores
 from distcal.problem.distance import Distance
 from distcal.problem.engine import Engine, OpenEngine, Order
+from distcal.problem.maps import AffineMap
 from distcal.problem.problem import rows_of
 from distcal.progress import Observer, Progress, ignore
 from distcal.projections.orders import Strict

@@ -10,10 +10,10 @@ from distcal.kernels.arrays import Integers, Vector
 from distcal.kernels.bands import Bands, Cuts
 from distcal.kernels.hashing import group_identical
 from distcal.kernels.sums import weighted_sums
-from distcal.problem.affine import AffineMap
 from distcal.problem.chunks import Rows, Scores
 from distcal.problem.distance import Distance
 from distcal.problem.engine import OpenEngine, Order
+from distcal.problem.maps import AffineMap
 from distcal.problem.problem import Problem
 
 _EXTREMES = 200  # at each end of each class: they set the slope, and carry the largest multipliers
@@ -85,6 +85,7 @@ class TightRows:
     scores: Scores
     """The rows, with bands as keys."""
     ids: Integers
+    sums: Vector
     margins: Vector
     most: int
 
@@ -96,7 +97,7 @@ class TightRows:
             if wanted < len(margins):
                 few = np.sort(np.argpartition(margins, wanted)[:wanted])
             scores = Scores(rows.p.take(few, 1), bands.take(few, 1).astype(float), rows.w[few])
-            found = cls(scores, row_ids(chunk, few), margins[few], most)._thinned()
+            found = cls(scores, row_ids(chunk, few), rows.sums[few], margins[few], most)._thinned()
             if len(found.ids) == most or wanted >= len(margins):
                 return found
             wanted *= 8
@@ -104,13 +105,17 @@ class TightRows:
     def __add__(self, other: "TightRows") -> "TightRows":
         scores = Scores.concatenate([self.scores, other.scores])
         ids, margins = np.append(self.ids, other.ids), np.append(self.margins, other.margins)
-        return TightRows(scores, ids, margins, self.most)._thinned()
+        return TightRows(
+            scores, ids, np.append(self.sums, other.sums), margins, self.most
+        )._thinned()
 
     def _thinned(self) -> "TightRows":
         order = np.argsort(self.margins, kind="stable")
         firsts = group_identical(self.scores.keys.take(order, axis=1))[0]
         kept = order[np.sort(firsts)[: self.most]]
-        return TightRows(self.scores.select(kept), self.ids[kept], self.margins[kept], self.most)
+        return TightRows(
+            self.scores.select(kept), self.ids[kept], self.sums[kept], self.margins[kept], self.most
+        )
 
 
 def row_ids(chunk: int | Integers, row: Integers) -> Integers:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from distcal.errors import InputError
 from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Matrix
-from distcal.problem.affine import AffineMap
+from distcal.problem.maps import AffineMap, LogitShift, RisingMap
 from distcal.storage.paths import Location, written_whole
 from distcal.tables.formats import text
 from distcal.tables.formats.source import Piece, Source, Table, read_piece
@@ -25,6 +25,7 @@ from distcal.tables.validation.columns import Columns, require_results_absent
 FORMAT_VERSION = 1
 FORMAT_KEY = b"distcal.format_version"
 _MAP_KEY = b"distcal.affine_map"
+_SHIFT_KEY = b"distcal.logit_shift"
 MOST_DICTIONARY_ROWS = 50_000
 
 
@@ -46,14 +47,14 @@ class Writer:
         self._few_rows = False
 
     def parts(
-        self, checked: Checked, q: Partitions[Matrix], affine: AffineMap | None = None
+        self, checked: Checked, q: Partitions[Matrix], made_by: RisingMap | None = None
     ) -> Partitions[None]:
         """The writes, as a view, so that they can share a pass with other work."""
         skipped = checked.skipped
         if skipped is None:
-            return self._writes(checked, checked.table, checked.inputs, q, affine)
-        q = checked.in_place(q, len(self._columns.results))
-        return skipped.by_chunk(self._writes(checked, skipped.whole, skipped.inputs, q, affine))
+            return self._writes(checked, checked.table, checked.inputs, q, made_by)
+        q = checked.in_place(q, len(self._columns.classes))
+        return skipped.by_chunk(self._writes(checked, skipped.whole, skipped.inputs, q, made_by))
 
     def finish(self, table: Table) -> Location:
         """Once the parts are written: the staged output."""
@@ -71,7 +72,7 @@ class Writer:
         table: Table,
         inputs: Partitions[pa.Table],
         q: Partitions[Matrix],
-        affine: AffineMap | None,
+        made_by: RisingMap | None,
     ) -> Partitions[None]:
         columns = self._columns
         (self._folder / "parts").mkdir()
@@ -90,7 +91,7 @@ class Writer:
         numbers = columns.numbers if self._from_text else []
         types = _numeric_types(table, columns, style.decimal) if self._from_text else {}
         self._few_rows = checked.scan.distinct.estimate <= MOST_DICTIONARY_ROWS
-        encoding = _Encoding(numbers, types, style.decimal, _metadata(affine), self._few_rows)
+        encoding = _Encoding(numbers, types, style.decimal, _metadata(made_by), self._few_rows)
         rows = rows.view(with_results, q, columns.results)
         return rows.view(_write_parquet, encoding, q.like(self._parts))
 
@@ -102,28 +103,39 @@ def require_writable_as(kind: Kind, source: Source, columns: Columns) -> None:
 
 
 def with_results(table: pa.Table, q: Matrix, names: Sequence[str]) -> pa.Table:
-    for name, values in zip(names, q, strict=True):
+    for name, values in zip(names, q[: len(names)], strict=True):
         skipped = np.isnan(values)
         table = table.append_column(name, pa.array(values, mask=skipped if skipped.any() else None))
     return table
 
 
-def claimed_map(name: str, schema: pa.Schema, classes: int) -> AffineMap | None:
+def claimed_map(name: str, schema: pa.Schema, classes: int) -> RisingMap | None:
     """The map that a written table says made it. Refuses a format from a later release."""
     metadata = schema.metadata or {}
     if int(metadata.get(FORMAT_KEY, 0)) > FORMAT_VERSION:
         raise InputError(f"{name} was written by a later release. Upgrade distcal.")
     try:
+        if shift := json.loads(metadata.get(_SHIFT_KEY, "null")):
+            return LogitShift(*map(float, shift))
         slope, means, shares = json.loads(metadata[_MAP_KEY])
-        means, shares = np.array([means, shares], dtype=np.float64).reshape(2, classes)
+        means, shares = np.array([means, shares], dtype=np.float64)[:, :classes].reshape(2, classes)
         return AffineMap(float(slope), means, shares, None)
-    except (KeyError, TypeError, ValueError):  # It only spares a sort.
+    except (LookupError, TypeError, ValueError):  # It only spares a sort.
         return None
 
 
-def _metadata(affine: AffineMap | None) -> dict[bytes, str]:
-    described = affine and [affine.slope, affine.means.tolist(), affine.shares.tolist()]
-    return {FORMAT_KEY: str(FORMAT_VERSION), _MAP_KEY: json.dumps(described)}
+def _metadata(made_by: RisingMap | None) -> dict[bytes, str]:
+    """Both keys are always set, so that an input's own never passes for the output's."""
+    affine = shift = None
+    if isinstance(made_by, AffineMap):
+        affine = [made_by.slope, made_by.means.tolist(), made_by.shares.tolist()]
+    elif made_by is not None:
+        shift = [made_by.factor, made_by.floor]
+    return {
+        FORMAT_KEY: str(FORMAT_VERSION),
+        _MAP_KEY: json.dumps(affine),
+        _SHIFT_KEY: json.dumps(shift),
+    }
 
 
 def _completed(piece: Piece, inputs: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -42,6 +42,8 @@ def _read(
         totals = totals.to_pandas()
     if hasattr(totals, "columns"):
         return from_records(_NAME, _records(totals), options, columns)
+    if options.score is not None:
+        return from_records(_NAME, _score_records(totals, by), options, columns)
     if hasattr(totals, "items"):
         return Targets.from_lines(_NAME, by, _lines(totals, len(by) + 2))
     if classes is None or by:
@@ -66,6 +68,22 @@ def _records(frame: pd.DataFrame) -> Iterator[Record]:
     for line, row in enumerate(frame.itertuples(index=False, name=None), 2):
         if filled(cells := list(map(_cell, row))):
             yield Record(line, cells)
+
+
+def _score_records(totals: Any, by: Sequence[str]) -> Iterator[Record]:
+    """A number, or one for each stratum. Fractions are shares, if none is above 1."""
+    is_mapping = hasattr(totals, "items")
+    lines = list(_lines(totals, len(by) + 1)) if is_mapping and by else [(totals,)]
+    if bool(by) != is_mapping or not all(isinstance(line[-1], Real) for line in lines):
+        raise InputError(
+            f"For one score, {_NAME} is a count or a share, or with `by` a mapping from each "
+            "stratum to one, or a table with a column named total or share."
+        )
+    figures = np.array([line[-1] for line in lines], dtype=float)
+    are_shares = (figures <= 1).all() and (figures % 1).any()
+    yield Record(1, [*by, "share" if are_shares else "total"])
+    for number, line in enumerate(lines, 2):
+        yield Record(number, list(map(_cell, line)))
 
 
 def _cell(value: Any) -> str:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
+from typing import Any
 
 import pyarrow as pa
 
@@ -30,7 +31,7 @@ from distcal.tables.targets.target_rows import (
     require_few_strata,
     targets_header,
 )
-from distcal.tables.targets.targets import Key, OtherReading, Targets
+from distcal.tables.targets.targets import Key, OtherReading, Targets, score_classes
 from distcal.tables.targets.total_rows import Amount, without_sums
 
 
@@ -67,6 +68,8 @@ def from_records(
     def read(mark: Mark) -> Targets:
         amounts, excess = without_sums(name, _amounts(entries, mark), columns, options)
         lines = [(*f.entry.stratum, f.entry.label, _total(name, f, mark)) for f in amounts]
+        if options.score is not None:
+            return replace(_of_one_score(name, lines, options), notes=notes)
         decimals: dict[Key, int] = {}
         for (_, stratum, _, text), _ in amounts:
             if places := decimals_shown(text, mark):
@@ -97,6 +100,25 @@ def from_records(
     return replace(
         likely, other_reading=OtherReading(others[0].totals, _complaint(name, doubtful[0]))
     )
+
+
+def _of_one_score(name: str, lines: list[tuple[Any, ...]], options: Options) -> Targets:
+    """Each line is a stratum's values, the unit of its figure, and that figure."""
+    (own, rest), units = score_classes(options), {line[-2] for line in lines}
+    if len(units) > 1:
+        raise InputError(f"{name} has both counts and percentages. Give every stratum the same.")
+    is_share = units == {"share"}
+    if is_share and (largest := max(line[-1] for line in lines)) > 1:
+        raise InputError(
+            f"{name} has the share {largest:g}, which is above 1. Write it as {largest:g}% if it "
+            "is a percentage, or name the column total if it is a count."
+        )
+    # Until the rest is known, 1 stands for it, so that counts that are all 0 pass.
+    pairs = (
+        [(*key, own, value), (*key, rest, 1 - value if is_share else 1)] for *key, _, value in lines
+    )
+    targets = Targets.from_lines(name, options.by or (), chain.from_iterable(pairs))
+    return replace(targets, totals=targets.totals * [1, is_share], rest_unknown=not is_share)
 
 
 def _from_text(

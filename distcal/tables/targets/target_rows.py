@@ -17,6 +17,7 @@ from distcal.tables.targets.targets import Key, scored
 
 _FOOTNOTE = re.compile(r"(?i)\s*((sources?|notes?|n\.?b)\b|[*#†`]|.*: )")
 _NO_VALUE = re.compile(r"(?i)\W*(n/?a|nan|null|none|inf|infinity|x)?\W*$|#")
+_UNITS = ("total", "share")  # of the one figure that --score takes
 
 
 class Entry(NamedTuple):
@@ -36,6 +37,8 @@ def targets_header(options: Options) -> Recognise:
 
     def recognise(row: Row) -> bool:
         names = set(map(folded, row))
+        if options.score is not None:
+            return by <= names and not names.isdisjoint(_UNITS)
         return {"class", "total"} <= names or (
             bool(by) and by < names and filled(row) > len(by) + 1
         )
@@ -54,6 +57,8 @@ def read_entries(
         if "class" in layout.places
         else layout.wide(body, rows[at + 1 :], columns)
     )
+    if options.score is not None:
+        found = layout.single(body)
     entries, strata, labels = [], set(), set()
     for entry in found:
         entries.append(entry)
@@ -131,6 +136,22 @@ class _TargetsSheet:
                 )
             yield entry
 
+    def single(self, body: Iterable[Record]) -> Iterator[Entry]:
+        """One figure for each stratum, labelled `count` or `share`."""
+        units = [unit for unit in _UNITS if unit in self.places]
+        if len(units) != 1 or "class" in self.places:
+            raise self._unfit()
+        place = self._place(units[0])
+        seen: dict[Key, int] = {}
+        for line, cells in body:
+            if seen.setdefault(key := self._key(cells), line) != line:
+                raise InputError(
+                    f"Lines {seen[key]:,} and {line:,} of {self._name} are for the same stratum. "
+                    "Keep one. If another column names strata, give it to --by."
+                )
+            is_share = units[0] == "share" or "%" in cells[place]
+            yield Entry(line, key, "share" if is_share else "count", cells[place])
+
     def wide(
         self, body: Iterable[Record], sample: Sequence[Row], columns: Sequence[str]
     ) -> Iterator[Entry]:
@@ -202,6 +223,9 @@ class _TargetsSheet:
 
 def _remedy(options: Options) -> str:
     by = options.by or ()
+    if options.score is not None:
+        headers = (",".join([*by, unit]) for unit in _UNITS)
+        return "For --score, give it the header {} for counts, or {} for shares.".format(*headers)
     row = f"a row for each {','.join(by)}" if by else "one row of totals"
     return (
         f"Give it the header {','.join([*by, 'class', 'total'])} and a row for each class, or "

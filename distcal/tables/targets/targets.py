@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from distcal.errors import InputError
-from distcal.kernels.arrays import Matrix
+from distcal.kernels.arrays import Matrix, Vector
 from distcal.options import Options
 from distcal.tables.formats import caps
 from distcal.tables.formats.names import folded, listed, without_prefix
@@ -38,6 +38,8 @@ class Targets:
     other_reading: OtherReading | None = None
     decimals: Mapping[Key, int] = field(default_factory=dict)
     """The most that each stratum's totals were written with. Their values lose trailing zeros."""
+    rest_unknown: bool = False
+    """Whether these are counts for --score. The rest then follows from each stratum's weight."""
 
     @classmethod
     def from_lines(cls, name: str, by: Sequence[str], lines: Iterable[Sequence[Any]]) -> "Targets":
@@ -88,6 +90,32 @@ class Targets:
             and self.other_reading._replace(other_totals=self.other_reading.other_totals[:, kept]),
         )
 
+    def with_rest(self, weights: Vector) -> "Targets":
+        """With totals for the rest, given each stratum's weight."""
+        if not self.rest_unknown:
+            return self
+        counts = self.totals[:, 0]
+        if counts.max() <= 1 and (counts % 1).any() and weights.max() > 2:
+            raise InputError(
+                f"The totals in {self.name} are counts, but none is above 1. If they are shares, "
+                "name their column share."
+            )
+        other, rest = self.other_reading, np.maximum(weights - counts, 0.0)
+        for s in np.flatnonzero(counts > weights * (1 + 1e-4)).tolist() if other is None else ():
+            too_many = f"the total is {counts[s]:,.10g}, for a weight of {weights[s]:,.10g}"
+            raise InputError(
+                f"The totals in {self.name} do not fit the table: {self.about(s, too_many)}. Check "
+                "--weight, or give each stratum's share in a column named share."
+            )
+        if other is not None:
+            doubted = other.other_totals[:, 0]
+            other = other._replace(
+                other_totals=np.column_stack([doubted, np.maximum(weights - doubted, 0.0)])
+            )
+        return replace(
+            self, totals=np.column_stack([counts, rest]), other_reading=other, rest_unknown=False
+        )
+
     def in_order_of(self, classes: Sequence[str]) -> Matrix:
         places = {label: j for j, label in enumerate(self.classes)}
         return self.totals.take([places[label] for label in classes], axis=1)
@@ -98,6 +126,12 @@ class Targets:
 
     def describe(self, stratum: int) -> str:
         return describe(self.by, self.strata[stratum])
+
+
+def score_classes(options: Options) -> list[str]:
+    """The class that --score gives the probability of, and the rest."""
+    name = without_prefix(str(options.score), options.input_prefix) or str(options.score)
+    return [name, f"not {name}"]
 
 
 def scored(labels: Collection[str], columns: Sequence[str], options: Options) -> set[str]:

@@ -10,12 +10,15 @@ from distcal.errors import InputError
 from distcal.options import Options
 from distcal.tables.formats.names import Names, find_column, folded, listed, without_prefix
 from distcal.tables.formats.text import is_text, safe_cell
-from distcal.tables.targets.targets import Targets
+from distcal.tables.targets.targets import Targets, score_classes
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The lists run in step, in the order of the table's own columns."""
+    """The lists run in step, in the order of the table's own columns.
+
+    With --score, the second class is the rest, and has no column of scores or of results.
+    """
 
     classes: list[str]
     scores: list[str]
@@ -40,6 +43,8 @@ def match_columns(table: str, names: Sequence[str], targets: Targets, options: O
     by = tuple(find_column(table, names, name, "--by") for name in targets.by)
     prefix = options.input_prefix
     offered = [name for name in names if name not in (weight, *by)]
+    if options.score is not None:
+        return single_score(table, names, offered, weight, by, options)
     if options.columns is not None:
         chosen = chosen_columns(table, offered, prefix, options.columns)
         offered = [name for name in offered if name in chosen]
@@ -74,6 +79,24 @@ def match_columns(table: str, names: Sequence[str], targets: Targets, options: O
                 "that row, or leave the column out with --columns."
             )
     return Columns([class_of[name] for name in scores], scores, results, weight, by)
+
+
+def single_score(
+    table: str,
+    names: Sequence[str],
+    offered: Sequence[str],
+    weight: str | None,
+    by: tuple[str, ...],
+    options: Options,
+) -> Columns:
+    classes = score_classes(options)
+    if (column := _column_for(classes[0], Names(table, offered), options.input_prefix)) is None:
+        raise InputError(
+            f"{table} has no column {options.score!r} for --score. It has {listed(names)}."
+        )
+    return Columns(
+        classes, [column], [_result_for(column, classes[0], set(names), options)], weight, by
+    )
 
 
 def chosen_columns(

@@ -16,7 +16,7 @@ from distcal.tables.formats.tags import tag
 from distcal.tables.formats.text import is_printable
 from distcal.tables.targets.stratum_index import as_labels
 from distcal.tables.validation.check import Checked
-from distcal.tables.validation.columns import Columns, chosen_columns
+from distcal.tables.validation.columns import Columns, chosen_columns, single_score
 from distcal.tables.validation.faults import Cause, Faults, RowNumbers
 
 MISSING = -1
@@ -37,6 +37,8 @@ def scored_columns(
     weight = None if weight is None else find_column(table, names, weight, "--weight")
     taken = {weight, *map(Names(table, names).find, [*others, *(options.by or ())])}
     offered = [name for name in names if name not in taken]
+    if options.score is not None:
+        return single_score(table, names, offered, weight, (), options)
     if options.columns is None:
         scores = [name for name in offered if without_prefix(name, prefix)]
     else:
@@ -79,6 +81,8 @@ class LabelIndex:
         once = {meaning for meaning, count in Counter(meanings).items() if count == 1}
         own = {meaning: j for j, meaning in enumerate(meanings) if meaning in once}
         self._by_meaning: dict[Decimal | str, int] = {"nan": MISSING, **own}
+        if classes[1:] == [f"not {classes[0]}"]:  # as --score names them
+            self._by_meaning |= {Decimal(1): 0, "yes": 0, Decimal(0): 1, "no": 1}
         self._missing = tag(field, "missing", [])
         for code, text in tag(field, "value_labels", []):
             j = own.get(meaning_of(text))

@@ -10,7 +10,8 @@ from distcal.execution.order_check import OrderProof, measure_order
 from distcal.execution.partitions import Partitions
 from distcal.kernels import normalise
 from distcal.kernels.arrays import Matrix
-from distcal.options import Options
+from distcal.kernels.factors import rising_exp
+from distcal.options import InputKind, Options
 from distcal.problem.chunks import Scores
 from distcal.projections.orders import Strict
 from distcal.tables.validation.faults import Cause, Faults, RowNumbers
@@ -32,6 +33,8 @@ class Probabilities:
 def to_probabilities(
     table: str, raw: Partitions[Raw], numbers: Partitions[RowNumbers], found: Scan, options: Options
 ) -> Probabilities:
+    if options.score is not None:
+        return Probabilities(raw.view(_with_rest, options.input_kind), "input")
     if options.input_kind in ("logits", "scores"):
         # Such numbers do not compare between rows, so the order can only be the probabilities'.
         return Probabilities(raw.view(_normalised, options.input_kind == "logits"), "normalised")
@@ -63,6 +66,16 @@ def to_probabilities(
 
 def _normalised(raw: Raw, logits: bool) -> Scores:
     p = normalise.softmax(raw.values) if logits else normalise.proportions(raw.values)
+    return Scores(p, p, raw.weight)
+
+
+def _with_rest(raw: Raw, kind: InputKind) -> Scores:
+    own = raw.values[:1]
+    if kind == "logits":
+        odds = rising_exp(-np.abs(own))
+        own = np.where(own < 0, 1 / (1 + 1 / np.maximum(odds, 1e-300)) * (odds > 0), 1 / (1 + odds))
+    own = np.minimum(own / 100 if kind == "percent" else own, 1.0)
+    p = np.vstack([own, 1 - own])
     return Scores(p, p, raw.weight)
 
 

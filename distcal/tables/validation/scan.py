@@ -27,6 +27,11 @@ _INFINITE = Cause("an infinite score", _FIX, skippable=True)
 _NEGATIVE = Cause(
     "a negative score", f"{_FIX} If the scores are logits, add --input-kind logits.", skippable=True
 )
+_ABOVE_ONE = Cause(
+    "a probability above 1",
+    f"{_FIX} If the scores are percentages or logits, say so with --input-kind.",
+    skippable=True,
+)
 _EMPTY = Cause(
     "no probability for any class",
     "Give those rows scores or remove them: kept in order, one would flatten every class.",
@@ -81,6 +86,13 @@ def as_matrix(table: pa.Table, names: Sequence[str]) -> Matrix:
 
 def as_raw(table: pa.Table, columns: Columns, index: StratumIndex, kind: InputKind) -> Raw:
     values = as_matrix(table, columns.scores)
+    if len(values) == 1:  # The second class is the rest.
+        rest = (
+            np.zeros_like(values)
+            if kind == "logits"
+            else (100 if kind == "percent" else 1) - values
+        )
+        values = np.vstack([values, rest])
     if kind != "logits" and (negative := values < 0).any():
         with np.errstate(invalid="ignore", over="ignore"):  # bad rows are reported later
             values[negative & (values >= -_NEGATIVE_NOISE * values.sum(axis=0))] = 0.0
@@ -138,10 +150,16 @@ def _bad_scores(values: Matrix, kind: InputKind) -> dict[Cause, NDArray[np.bool_
 
 def _faults(raw: Raw, piece: Piece, first_row: int, columns: Columns, kind: InputKind) -> Faults:
     causes = _bad_scores(raw.values, kind) | {_WEIGHT: bad_weights(raw.weight)[None]}
+    if len(columns.scores) == 1:
+        causes = {cause: bad[:1] for cause, bad in causes.items()} | {
+            _ABOVE_ONE: causes[_NEGATIVE][1:]
+        }
     if not any(bad.any() for bad in causes.values()):
         return Faults()
     table = piece.read(columns.numbers)  # to quote the cell as the user wrote it
-    unread = np.isnan(np.vstack([raw.values, raw.weight])[: len(columns.numbers)])
+    unread = np.isnan(
+        np.vstack([raw.values[: len(columns.scores)], raw.weight])[: len(columns.numbers)]
+    )
     for cells, column in zip(unread, table.columns, strict=True):
         cells &= _are_numerals(column) if cells.any() and is_text(column.type) else False
     causes = {_MARK: unread} if unread.any() else causes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Mergeable, Vector
+from distcal.kernels.arrays import Matrix, Mergeable, Vector, compiled
 
 _MOST_PASSES = 200
 _SMALLEST_STEP = 2.0**-12
@@ -33,9 +33,7 @@ def meet_totals(
         missing = totals - response.totals
         if np.abs(missing).max() <= tolerance or length < _SMALLEST_STEP:
             break
-        # Adding to every number changes nothing, so the slopes are singular without this ridge.
-        ridge = 1e-10 * totals.sum() * np.eye(len(totals))
-        step = _solved(response.slopes + ridge, missing - missing.mean())
+        step = newton_direction(response.slopes, missing, np.full(len(totals), totals.sum()))
         step *= length * largest_step / max(np.abs(step).max(), largest_step)
         tried = respond(at + step)
         still_missing = totals - tried.totals
@@ -47,11 +45,24 @@ def meet_totals(
     return at, bool(np.abs(totals - response.totals).max() <= tolerance)
 
 
-def _solved(matrix: Matrix, right: Vector) -> Vector:
-    """By elimination, as the matrix is positive definite. LAPACK's bits depend on its threads."""
-    system = np.column_stack([matrix, right])
-    for k in range(len(right)):
-        pivot = system[k] / system[k, k]
-        system -= np.outer(system[:, k], pivot)
-        system[k] = pivot
-    return system[:, -1].copy()
+@compiled
+def newton_direction(slopes: Matrix, missing: Vector, scale: Vector) -> Vector:
+    """The step that supplies what is `missing`. `scale` is the size of each class's slope.
+
+    It is found by elimination, since LAPACK's bits depend on its threads.
+    """
+    count = len(missing)
+    system = slopes.copy()
+    step: Vector = missing - scale * (missing.sum() / scale.sum())
+    for k in range(count):  # Adding to every number changes nothing, so the slopes need a ridge.
+        system[k, k] += 1e-10 * scale[k]
+    for k in range(count):
+        for j in range(count):
+            if j != k:
+                ratio = system[j, k] / system[k, k]
+                step[j] -= ratio * step[k]
+                for m in range(k, count):
+                    system[j, m] -= ratio * system[k, m]
+    for k in range(count):
+        step[k] /= system[k, k]
+    return step
