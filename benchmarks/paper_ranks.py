@@ -2,7 +2,8 @@
 
 Each repeat halves a table. One half, with its labels, fits the baselines. The other is thinned,
 each class at its own rate, and is the population. The baselines are not told its true totals, so
-one more line gives rank-preserving calibration EM's estimate, and another gives raking the truth.
+one more line gives rank-preserving calibration EM's estimate. Two more give the truth to raking,
+and to KL distance with ten bands.
 """
 
 from collections import Counter, defaultdict
@@ -26,6 +27,7 @@ _FIGURES = {
     "ece": "ECE",
     "classwise_ece": "Classwise ECE",
     "brier": "Brier",
+    "nll": "Log loss",
     "pairs_kept": "Pairs kept",
     "top_overlap": "Top 10% Jaccard",
     "max_share_error": "Share error",
@@ -84,6 +86,9 @@ def _methods(
         "Uncalibrated": lambda: p,
         "Rank-preserving, true totals": lambda: calibrated(totals, "true", gap=0.01),
         "Rank-preserving, EM's totals": lambda: calibrated(em().shares_, "EM's", gap=0.01),
+        "KL, 10 bands, true totals": lambda: calibrated(
+            totals, "KL to true", distance="kl", bands=10, gap=0.01
+        ),
         "Raking, true totals": lambda: calibrated(totals, "raked to true", method="rake"),
         "EM": lambda: em().predict_proba(p),
         "BBSE": lambda: calibrators.BBSECorrection().fit(X, y).adapt(p).predict_proba(p),
