@@ -44,6 +44,9 @@ _DISPLACES = {
     **dict.fromkeys(_JOINED, _JOINED | _STARTED),
     **dict.fromkeys(_RELAXED, _RELAXED | {"method"}),
     **dict.fromkeys(_SOURCES_OF_PRIORS, _SOURCES_OF_PRIORS),
+    "distance": {"method"},
+    "score": {"columns", "rescale_targets"},
+    "columns": {"score"},
     "client": _JOINED | _STARTED | _TLS,
 }
 
@@ -53,7 +56,16 @@ def without_rivals(settings: Settings, chosen: Settings) -> Settings:
     displaced = set(chosen).union(*(_DISPLACES.get(name, ()) for name in chosen))
     if chosen.get("method") == "rake":
         displaced |= _IDLE_IN_RAKING
+    if chosen.get("distance") == "kl":
+        displaced |= _ruled_out_by_kl(settings)
+    if settings.get("distance") == "kl" and _ruled_out_by_kl(chosen):
+        displaced.add("distance")
     return {name: value for name, value in settings.items() if name not in displaced}
+
+
+def _ruled_out_by_kl(settings: Settings) -> set[str]:
+    solver = {"solver", "momentum"} if settings.get("solver") in ("dykstra", "qp") else set()
+    return solver | ({"slack", "penalty"} & settings.keys())
 
 
 def parameters(command: click.Command) -> dict[str, click.Parameter]:
