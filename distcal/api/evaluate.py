@@ -39,6 +39,7 @@ from distcal.version import __version__
 _RANKED_ROWS = 250_000
 _RANKED_CELLS = 4_000_000
 _USED = {"columns", "weight", "by", "input_kind", "on_bad_row", "rescale_targets", "tol", "seed"}
+_USED |= {"score"}
 FORMAT_VERSION = 1
 
 

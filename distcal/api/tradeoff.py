@@ -22,6 +22,7 @@ from distcal.pipeline.subsample import Subsample
 from distcal.pipeline.summary import Status
 from distcal.progress import Observer, Progress, ignore
 from distcal.report import wording
+from distcal.report.advice import Recommendation, recommend
 from distcal.report.pages import tradeoff_page
 from distcal.storage.paths import PathName, shown, storage_errors
 from distcal.storage.single_file import side_file
@@ -31,11 +32,13 @@ from distcal.version import __version__
 GAP = 0.01
 TOL = 1e-4  # Meeting the sums more exactly takes most of the sweeps, and no table is kept.
 _BANDS = (100, 20, 5)
+_KL_BANDS = (20, 10, 5)
 _SOLVED_CELLS = 100_000
+_KL_CELL_SWEEPS, _KL_SWEEPS = 20_000_000, (200, 2_000)  # a few seconds for each line
 _SLACKS = (0.001, 0.01, 0.1)  # times the classes' typical shift
 _PENALTIES = (30, 3, 0.3)  # likewise
 
-OrderName = Literal["strict", "bands", "slack", "penalty", "rake"]
+OrderName = Literal["strict", "bands", "slack", "penalty", "rake", "kl_strict", "kl_bands"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,11 @@ class Choice:
     gap: float | None
     transfers: bool
     """False if, found on a sample, the setting may act otherwise on the whole table."""
+    nll: float | None
+    zeroed: int
+    """The scores above 1e-6 that became 0, in classes that have a total."""
+    flags: str
+    """What asks `run` for this choice."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,13 +75,22 @@ class Tradeoff:
     options: dict[str, Any]
     warnings: list[str]
     version: str
+    input_nll: float | None
+    recommendation: Recommendation | None
+    """None if no choice converged."""
 
     def to_csv(self) -> str:
         """No cell holds text from the user's files."""
         text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow([*(field.name for field in fields(Choice)), "sample_rows"])
-        writer.writerows([*asdict(choice).values(), self.sample_rows] for choice in self.choices)
+        # A spreadsheet would take a cell of bare flags for a formula.
+        *first, nll, zeroed, _ = (field.name for field in fields(Choice))
+        names, best = [*first, "sample_rows", nll, zeroed, "recommendation"], self.recommendation
+        writer = csv.DictWriter(text, names, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        for choice in self.choices:
+            advice = f"{best.headline} {best.reason}" if best and best.flags == choice.flags else ""
+            more = {"sample_rows": self.sample_rows, "recommendation": advice}
+            writer.writerow(asdict(choice) | more)
         return text.getvalue()
 
 
@@ -94,22 +111,24 @@ def tradeoff(
     progress: Observer = ignore,
     **options: Any,
 ) -> Tradeoff:
-    """Solve in strict order, under several settings of each relaxation, and by raking.
+    """Solve in strict order, under each relaxation, by raking and under KL, and recommend one.
 
     Args:
         input, targets: As `run` takes them.
-        label: The column of true classes, for the Brier score.
+        label: The column of true classes, for the Brier score and the log loss.
         try_bands, try_slack, try_penalty: The settings to try. An empty list tries none.
         top: The share of the weight whose overlap is measured, in each class.
         sample_rows: Above so many rows, a sample is solved. By default, 100,000 cells' worth.
         output: A CSV file for the table.
         report: An HTML file for a page that shows it.
-        **options: Those of `run`, but for the relaxations and `method`. By default `gap` is 0.01
-            and `tol` is 1e-4.
+        **options: Those of `run`, but for the relaxations, `distance` and `method`. By default
+            `gap` is 0.01 and `tol` is 1e-4, and KL stops sooner unless `max_iter` is changed.
     """
     read = [input, targets]
     record = side_file(output, "--output", ".csv", overwrite, read)
     page = side_file(report, "--report", ".html", overwrite, read)
+    if options.get("distance") or options.get("on_flatten") == "rake":
+        raise InputError("tradeoff tries each choice itself. Leave out distance and on_flatten.")
     request = JobRequest.with_targets(input, targets, {"tol": TOL} | options)
     settings = replace(request.options, gap=request.options.gap or GAP)
     classes, top = request.columns.classes, require_top(top)
@@ -124,20 +143,23 @@ def tradeoff(
         labels = None if label is None else read_labels(job, label, classes)
         small = Subsample.of(job, labels, most_rows, settings.seed)
     wanted = Wanted(strata=len(small.shares), top=top)
-    trials = _trials(tried, small.shift)
+    trials = _trials(tried, small.shift, len(classes))
     choices = []
     for done, (order, setting) in enumerate(trials):
         progress(Progress(f"trying {wording.choice(order, setting)}", done=(done, len(trials))))
         choices.append(_try(order, setting, small, settings, wanted))
 
     unranked = replace(wanted, rate=None)
+    own = Tally.of(small.rows, 0, unranked).measures(unranked)[0]
     found = Tradeoff(
         choices=choices,
-        input_brier=Tally.of(small.rows, 0, unranked).measures(unranked)[0].brier,
+        input_brier=own.brier,
+        input_nll=own.nll,
+        recommendation=recommend(list(map(asdict, choices)), own, small.is_sample),
         rows=job.scan.rows,
         skipped_rows=job.skipped_rows,
         sample_rows=len(small.rows.weight) if small.is_sample else None,
-        options=asdict(settings) | {"label": label, "top": top},
+        options=asdict(settings) | {"distance": None, "label": label, "top": top},
         warnings=job.notes + _caveats(choices, small, len(job.strata.shares), settings),
         version=__version__,
     )
@@ -163,7 +185,7 @@ def _settings(options: Options, given: dict[OrderName, Any]) -> dict[OrderName, 
 
 
 def _trials(
-    chosen: dict[OrderName, list[float]], shift: float
+    chosen: dict[OrderName, list[float]], shift: float, classes: int
 ) -> list[tuple[OrderName, float | None]]:
     """Slack and penalty act on one step of a column, so their scale is that of the move."""
     shift = max(shift, 1e-4)
@@ -173,7 +195,17 @@ def _trials(
         "penalty": [float(f"{factor * shift:.0e}") for factor in _PENALTIES],
     }
     relaxed = [(order, value) for order, values in (usual | chosen).items() for value in values]
-    return [("strict", None), *relaxed, ("rake", None)]
+    # With two classes KL keeps strict order at no cost, so bands would change nothing.
+    counts = chosen.get("bands", _KL_BANDS) if classes > 2 else ()
+    banded: list[tuple[OrderName, float]] = [("kl_bands", count) for count in counts]
+    return [("strict", None), *relaxed, ("rake", None), ("kl_strict", None), *banded]
+
+
+def _kl_sweeps(small: Subsample, options: Options) -> int:
+    """KL can take thousands of sweeps, so it stops early unless the user has set a limit."""
+    if options.max_iter != Options.max_iter:
+        return options.max_iter
+    return int(np.clip(_KL_CELL_SWEEPS // small.given.size, *_KL_SWEEPS))
 
 
 def _try(
@@ -181,17 +213,20 @@ def _try(
 ) -> Choice:
     keywords = {name: getattr(options, name) for name in ("input_kind", "tol", "max_iter", "seed")}
     keywords |= {"min_spread": options.min_spread, "weight": "weight", "rescale_targets": True}
-    if order == "rake":
-        keywords["method"] = "rake"
-    else:
+    keywords |= (own := wording.keywords(order, setting))
+    if order != "rake":
         keywords |= {"gap": options.gap, "ties": options.ties}
-        keywords |= {} if setting is None else {order: setting}
+    if "distance" in own:
+        keywords["max_iter"] = _kl_sweeps(small, options)
+    elif options.score is not None and order != "rake":
+        own = {"distance": "euclidean"} | own  # It is not the default there.
     table, totals = small.arguments()
     with warnings.catch_warnings(action="ignore", category=CalibrationWarning):  # It has a status.
         result = calibrate(table, totals, by="stratum", **keywords)
     q = np.array([column.to_numpy() for column in result.q.columns])
     rows = small.rows._replace(sets=(*small.rows.sets, q))
     measures = Tally.of(rows, 0, wanted).measures(wanted)[1]
+    possible = (rows.sets[0] > 1e-6) & (small.shares[rows.strata].T > 0)
     return Choice(
         order=order,
         setting=setting,
@@ -199,6 +234,8 @@ def _try(
         largest_reversal=_largest_reversal(rows),
         gap=result.gap,
         transfers=not (small.is_sample and order in ("slack", "penalty")),
+        zeroed=int(np.count_nonzero(possible & (q < 1e-12))),
+        flags=wording.flags(own),
         **{f.name: getattr(measures, f.name) for f in fields(Choice) if hasattr(measures, f.name)},
     )
 
@@ -233,7 +270,18 @@ def _caveats(choices: list[Choice], small: Subsample, strata: int, options: Opti
             "Many scores are tied. A penalty takes those rows in file order, so it can keep less "
             "spread than strict order does."
         )
-    if any(choice.status == "iteration_limit" for choice in choices):
+    if any(c.zeroed and c.nll is not None and c.order in ("strict", "bands") for c in choices):
+        notes.append(
+            "Squared distance takes some scores to 0 here. A tighter --gap, as `run` may use, can "
+            "take more, so its log loss may be well above these figures."
+        )
+    stopped = [choice.order for choice in choices if choice.status == "iteration_limit"]
+    if any(order.startswith("kl") for order in stopped):
+        notes.append(
+            f"KL was stopped at {_kl_sweeps(small, options):,} sweeps. A line that had not "
+            "converged by then is rough, and is not recommended. --max-iter sets that limit."
+        )
+    if any(not order.startswith("kl") for order in stopped):
         notes.append(
             "A choice that stopped at the iteration limit may miss the totals or the gap of "
             f"{options.gap:g}, so its figures are rough. Raise --max-iter. Raking leaves a "

@@ -69,7 +69,8 @@ def verify_command(**arguments: Any) -> None:
     """Measure a written table's guarantees afresh. Exits 1 if one is broken."""
     with watching() as progress:
         found = verify(**arguments, progress=progress)
-    click.echo(describe_verification(found))
+    may_be_raked = arguments["on_flatten"] == "rake" and arguments["method"] != "rake"
+    click.echo(describe_verification(found, may_be_raked))
     sys.exit(0 if found.holds else 1)
 
 

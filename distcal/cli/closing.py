@@ -15,6 +15,8 @@ from distcal.tables.targets.reconcile import some
 
 
 def describe_run(summary: Summary) -> str:
+    raked = len(wording.raked(record := summary.to_dict()))
+    summary = Summary(**wording.unraked(record))
     sweeps = f", {summary.iterations:,} sweeps" if summary.iterations else ""
     strata = f"{len(summary.strata):,} strata, " if summary.strata else ""
     where = "on Dask" if summary.engine == "dask" else "in process"
@@ -26,6 +28,8 @@ def describe_run(summary: Summary) -> str:
             *_totals(summary),
             "",
             *_guarantees(summary),
+            *[_raked(summary, raked)] * bool(raked),
+            *_distance(summary),
             f"gap          {_gap(summary)}",
             f"spread kept  {summary.spread_kept:.1%}",
             *notes(summary.warnings),
@@ -34,12 +38,24 @@ def describe_run(summary: Summary) -> str:
     )
 
 
-def describe_verification(found: Verification) -> str:
+def _raked(summary: Summary, count: int) -> str:
+    rest = ". The order and the gap are those of the rest" * (count < len(summary.strata))
+    return f"raked        {count:,} of {len(summary.strata):,} strata, with no order{rest}"
+
+
+def _distance(summary: Summary) -> list[str]:
+    rose = "" if summary.zeros_raised is None else f"; {wording.zeros(summary.zeros_raised)}"
+    return [f"distance     {wording.DISTANCES[summary.distance]}{rose}"] * (summary.gap is not None)
+
+
+def describe_verification(found: Verification, may_be_raked: bool = False) -> str:
+    excused = may_be_raked and found.order_promise == "none"
     verdict = "every guarantee holds" if found.holds else "BROKEN: " + some(found.broken)
     return "\n".join(
         [
             f"{found.rows:,} rows: {verdict}",
             *_guarantees(found),
+            *["raked        only the strata that the run raked are excused their order"] * excused,
             f"range        {found.out_of_range:,} values outside 0 to 1",
             f"spread kept  {found.spread_kept:.1%}",
             *notes(found.warnings),
@@ -89,7 +105,8 @@ def _guarantees(found: Summary | Verification) -> list[str]:
 
 def _order(found: Summary | Verification) -> str:
     counted = f"{found.order_violations:,} values"
-    reversal = f"; the largest reversal is {found.largest_reversal or 0:.3g}"
+    largest = found.largest_reversal
+    reversal = "" if largest is None else f"; the largest reversal is {largest:.3g}"
     return {
         "strict": f"{counted} out of order",
         "bands": f"{counted} out of order between bands",
@@ -101,7 +118,7 @@ def _order(found: Summary | Verification) -> str:
 def _gap(summary: Summary) -> str:
     gap = summary.gap
     if gap is None:
-        return "none: raking does not aim at the least move"
+        return "none: raking computes no bound"
     if max(summary.max_row_error, summary.max_share_error) > summary.allowed_error:
         return "not certified, since the sums are not met"
     if gap == 0:
@@ -110,8 +127,11 @@ def _gap(summary: Summary) -> str:
         return f"{gap:.2f}: too large to say how near the best table this is"
     if summary.options["penalty"] is not None:
         return f"{gap:.1e} of the cost, which includes the penalty"
+    further = f"{gap:.1e}: {wording.further(gap, summary.distance)}"
+    if summary.distance == "kl":
+        return further
     return (
-        f"{gap:.1e}: {wording.further(gap)},\n"
+        f"{further},\n"
         f"             and within {100 * math.sqrt(gap):.2g}% of that move from the best table"
     )
 
@@ -128,25 +148,29 @@ def describe_evaluation(found: Evaluation) -> str:
 
 def describe_tradeoff(found: Tradeoff) -> str:
     rows = [
-        ["", "spread", "distance", "pairs", "now", "top", "largest", "Brier", ""],
-        ["", "kept", "moved", "kept", "tied", "overlap", "reversal", "score", "status"],
+        ["", "spread", "distance", "pairs", "now", "top", "largest", "Brier", "log", ""],
+        ["", "kept", "moved", "kept", "tied", "overlap", "reversal", "score", "loss", "status"],
     ] + [
         [
-            wording.choice(choice.order, choice.setting) + " *" * (not choice.transfers),
+            (choice.flags or wording.STRICT) + " *" * (not choice.transfers),
             percent(choice.spread_kept),
             score(choice.distance),
             *map(percent, (choice.pairs_kept, choice.pairs_tied, choice.top_overlap)),
-            *map(score, (choice.largest_reversal, choice.brier)),
+            *map(score, (choice.largest_reversal, choice.brier, choice.nll)),
             choice.status,
         ]
         for choice in found.choices
     ]
     heading = f"{found.rows:,} rows, each choice solved to a gap of {found.options['gap']:g}"
     if found.input_brier is None:
-        rows = [row[:-2] + row[-1:] for row in rows]
+        rows = [row[:-3] + row[-1:] for row in rows]
     else:
-        heading += f". The scores' own Brier score is {score(found.input_brier)}."
-    return _laid_out(heading, rows, found.warnings)
+        heading += f".\nThe scores' own Brier score is {score(found.input_brier)}, "
+        heading += f"and their log loss {score(found.input_nll)}."
+    advice = "Nothing is recommended: neither strict order, bands nor raking converged."
+    if best := found.recommendation:
+        advice = f"{best.headline}\n{textwrap.fill(best.reason, 100, break_on_hyphens=False)}"
+    return f"{_laid_out(heading, rows, found.warnings)}\n\n{advice}"
 
 
 def _laid_out(heading: str, rows: list[list[str]], warnings: list[str]) -> str:

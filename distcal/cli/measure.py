@@ -60,6 +60,7 @@ def _tried(name: str, kind: Any, metavar: str, default: str) -> flags.Decorator:
 )
 @click.option("--targets", metavar="FILE", help="Measure the totals against these.")
 @flags.option("--by", "The strata of the targets.", metavar="COL,COL", callback=flags.names)
+@flags.option("--score", "One column of probabilities, as for run.", metavar="COL")
 @flags.option("--rescale-targets", "Use the totals as proportions.", is_flag=True)
 @flags.option("--tol", "The error in a sum that a report accepts.", metavar="E")
 @click.option("--bins", default=BINS, show_default=True, metavar="B", help="For ECE and MCE.")
@@ -96,7 +97,7 @@ def evaluate_command(**arguments: Any) -> None:
 @click.argument("input")
 @flags.targets
 @_label
-@_tried("bands", click.INT, "K,K", "100,20,5")
+@_tried("bands", click.INT, "K,K", "100,20,5; under KL, 20,10,5")
 @_tried("slack", click.FLOAT, "EPS,EPS", "three, scaled to the table")
 @_tried("penalty", click.FLOAT, "LAMBDA,LAMBDA", "three, scaled to the table")
 @_top
@@ -112,11 +113,13 @@ def evaluate_command(**arguments: Any) -> None:
 @flags.option("--ties", "Equal scores, as for run.", type=click.Choice(get_args(Ties)))
 @click.option("--gap", default=GAP, show_default=True, metavar="G", help="For each solve.")
 @click.option("--tol", default=TOL, show_default=True, metavar="E", help="For each solve.")
-@flags.option("--max-iter", "The most sweeps, for each solve.", metavar="K")
+@flags.option(
+    "--max-iter", "The most sweeps, for each solve. At the default, KL stops sooner.", metavar="K"
+)
 @flags.cluster
 @flags.partitions
 def tradeoff_command(**arguments: Any) -> None:
-    """Show what strict order costs on INPUT, and what each relaxation gives back."""
+    """Show what strict order costs on INPUT, what each other choice gives, and which to use."""
     with watching() as progress:
         found = tradeoff(**arguments, progress=progress)
     click.echo(describe_tradeoff(found))

@@ -13,6 +13,7 @@ from distcal.report.plot import Axis, Plot
 _JOINED_SHARE = 0.01  # A bin with less of the weight is too noisy to draw a line through.
 _SMALLEST_ERROR = 1e-16
 _FAMILIES = {"strict": "s1", "bands": "s3", "slack": "s2", "penalty": "s4", "rake": "s0"}
+_FAMILIES |= {"kl_strict": "s5", "kl_bands": "s5"}
 
 
 def colour(position: int) -> str:
@@ -88,7 +89,7 @@ def frontier(choices: Sequence[Mapping[str, Any]], figure: str, title: str, form
     low, high = min(values), max(values)
     y = Axis.linear("", low, max(high, low + (0.05 if "%" in form else 0.001)), form)
     plot = Plot(title, x, y, 440, 330)
-    for order in "bands", "slack", "penalty":
+    for order in "bands", "slack", "penalty", "kl_bands":
         own = sorted((c["setting"], k) for k, c in enumerate(choices) if c["order"] == order)
         style = f"line thin {_FAMILIES[order]}"
         plot.line([kept[k] for _, k in own], [values[k] for _, k in own], style)

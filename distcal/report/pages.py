@@ -24,6 +24,8 @@ def run_page(table: str, summary: Fields, comparison: Comparison, trace: Sequenc
         verdict=verdicts.run_verdict(summary, comparison),
         guarantees=verdicts.run_guarantees(summary),
         convergence=charts.convergence([*trace, result], goals) if has_curve else [],
+        solved=wording.unraked(summary),
+        raked=wording.raked(summary),
         strata=heapq.nsmallest(MOST_STRATA, summary["strata"], key=_health),
     )
 

@@ -5,7 +5,17 @@ from typing import Any, Literal, NamedTuple
 
 from distcal.metrics import Measures
 from distcal.report.comparison import Comparison
-from distcal.report.wording import error, further, name, percent, score
+from distcal.report.wording import (
+    DISTANCES,
+    error,
+    further,
+    name,
+    percent,
+    raked,
+    score,
+    unraked,
+    zeros,
+)
 
 Fields = Mapping[str, Any]
 Tone = Literal["good", "bad", "plain"]
@@ -43,7 +53,7 @@ def run_guarantees(summary: Fields) -> list[Guarantee]:
             f"Off by at most {error(rows)}.",
             rows <= allowed,
         ),
-        _order(summary),
+        *_orders(summary),
         _least_change(summary, max(rows, shares) <= allowed),
     ]
 
@@ -57,14 +67,22 @@ def run_verdict(summary: Fields, comparison: Comparison) -> Headline:
     elif summary["status"] != "converged":
         tone, headline = "bad", "The run stopped before it could meet its guarantees."
     else:
-        tone, headline = "good", f"The totals are met, {_order_in_brief(summary)}."
+        tone, headline = "good", f"The totals are met, {_order_in_brief(unraked(summary))}."
+        if (count := len(raked(summary))) and summary["gap"] is not None:
+            headline = (
+                f"{headline[:-1]}, except in {count:,} raked strat{'a' if count > 1 else 'um'}."
+            )
     kept = f"The result keeps {percent(spread)} of the scores' spread"
     sentences.append(f"{kept}, and rows moved by {score(after.distance)} (root mean square).")
+    if summary["gap"] is not None:
+        rose = "" if summary["zeros_raised"] is None else f", and {zeros(summary['zeros_raised'])}"
+        sentences.append(f"The run minimised {DISTANCES[summary['distance']]}{rose}.")
     if summary["order_promise"] != "strict" and after.pairs_kept is not None:
         pairs = "a sample's" if comparison.sample_rows else "the"
         sentences.append(f"Of {pairs} pairs of rows, {percent(1 - after.pairs_kept)} are reversed.")
     if before.brier is not None and after.brier is not None:
         sentences.append(f"Against the labels, its Brier score is {_versus(after, before)}.")
+        sentences.append(f"Its log loss is {_versus(after, before, 'nll')}.")
     if summary["output"] is None and tone == "bad":
         sentences.append("No table was written. This page shows the one that the run had reached.")
     return Headline(tone, headline, sentences)
@@ -96,11 +114,13 @@ def tradeoff_verdict(choices: list[Fields]) -> Headline:
         spread = strict["spread_kept"]
         others = [choice["spread_kept"] for choice in done if choice is not strict]
         loss = _loss_in_words(spread, min(max(others, default=1), 1))
-        headline = f"Strict order {loss} here: it keeps {percent(spread)} of the scores' spread."
-    bands = [choice for choice in done if choice["order"] == "bands"][:3]
-    sentences += [f"--bands {choice['setting']} keeps {_kept(choice)}." for choice in bands]
-    if done and done[-1]["order"] == "rake":
-        sentences.append(f"Raking, which promises no order, keeps {_kept(done[-1])}.")
+        kept = f"in squared distance it keeps {percent(spread)} of the scores' spread"
+        headline = f"Strict order {loss} here: {kept}."
+    for orders in ("bands",), ("kl_strict", "kl_bands"):
+        own = [choice for choice in done if choice["order"] in orders][:3]
+        sentences += [f"{choice['flags']} keeps {_kept(choice)}." for choice in own]
+    raking = [choice for choice in done if choice["order"] == "rake"]
+    sentences += [f"Raking, which promises no order, keeps {_kept(choice)}." for choice in raking]
     return Headline("plain", headline, sentences)
 
 
@@ -123,8 +143,8 @@ def _and(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
-def _versus(measures: Measures, reference: Measures) -> str:
-    new, old = score(measures.brier), score(reference.brier)
+def _versus(measures: Measures, reference: Measures, figure: str = "brier") -> str:
+    new, old = score(getattr(measures, figure)), score(getattr(reference, figure))
     if new == old:
         return f"{new}, as before"
     return f"{new}, {'better' if float(new) < float(old) else 'worse'} than the scores' {old}"
@@ -157,8 +177,19 @@ def _order_in_brief(summary: Fields) -> str:
             return f"and the order between {options['bands']:,} bands of scores is kept"
         case "slack":
             return f"and the order is kept to a slack of {options['slack']:g} a step"
-    how = "by raking" if options["method"] == "rake" else "with a penalty on reversals"
+    how = "by raking" if summary["solver"] == "rake" else "with a penalty on reversals"
     return f"{how}, which promises no order"
+
+
+def _orders(summary: Fields) -> list[Guarantee]:
+    own = _order(unraked(summary))
+    if summary["gap"] is None or not (strata := raked(summary)):
+        return [own]
+    found = f"{sum(s['order_violations'] for s in strata):,} values out of order."
+    return [
+        own._replace(promised=f"{own.promised} This leaves out the raked strata."),
+        Guarantee("Raked strata", "No order, and no least change.", found, None),
+    ]
 
 
 def _order(summary: Fields) -> Guarantee:
@@ -171,7 +202,7 @@ def _order(summary: Fields) -> Guarantee:
         promised = f"{where}, no row overtakes one that scored higher."
         return Guarantee("Order", promised, f"{found} out of order.", count == 0)
     if promise == "none":
-        how = "Raking ignores it." if options["method"] == "rake" else "Reversals only cost more."
+        how = "Raking ignores it." if summary["solver"] == "rake" else "Reversals only cost more."
         return Guarantee("Order", f"Nothing. {how}", f"{found} out of order.{reversal}", None)
     promised = (
         f"{where}, no row overtakes one in a higher band. Order within a band is free."
@@ -185,14 +216,15 @@ def _order(summary: Fields) -> Guarantee:
 def _least_change(summary: Fields, feasible: bool) -> Guarantee:
     subject, gap, goal = "Least change", summary["gap"], summary["gap_goal"]
     if gap is None:
-        promised = "Nothing. Raking multiplies each class by a factor, and is not least squares."
+        promised = "Nothing. Raking multiplies each class by a factor."
         return Guarantee(subject, promised, "No bound is computed.", None)
     promised = f"The cost is within a gap of {goal:g} of the least that keeps the promises above."
+    promised += f" The distance is {DISTANCES[summary['distance']]}."
     if not feasible:
         return Guarantee(subject, promised, "Not certified, since the sums are not met.", False)
     measured = f"A gap of {error(gap)}."
     if gap == 0:
         measured = "A gap of 0: the best table, to rounding."
     elif gap < 0.5 and summary["options"]["penalty"] is None:  # whose cost is not only distance
-        measured = f"A gap of {error(gap)}: it {further(gap)}."
+        measured = f"A gap of {error(gap)}: it {further(gap, summary['distance'])}."
     return Guarantee(subject, promised, measured, gap <= goal)

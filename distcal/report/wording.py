@@ -1,12 +1,13 @@
 """What each figure is called and how it is written, on screen and on a page alike."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from distcal.metrics import Measures
 
-ABSENT = "-"
+ABSENT, STRICT = "-", "strict order"
+DISTANCES = {"euclidean": "squared distance", "kl": "KL divergence"}
 _LONGEST_NAME = 60
 
 
@@ -36,8 +37,10 @@ def total(value: float, whole: float) -> str:
     return f"{value:,.{max(0, 4 - math.floor(math.log10(whole)))}f}"
 
 
-def further(gap: float) -> str:
+def further(gap: float, distance: str) -> str:
     """What a gap means for the distance, where that is all of the cost."""
+    if distance == "kl":
+        return f"has at most {100 * gap / (1 - gap):.2g}% more KL divergence than needed"
     return f"moved at most {100 * ((1 - gap) ** -0.5 - 1):.2g}% further than needed"
 
 
@@ -61,11 +64,45 @@ def estimate(
     return f"{form(value)} ± {shown}"
 
 
+def keywords(order: str, setting: float | None) -> dict[str, Any]:
+    """A row of the trade-off, as `distcal.run` is asked for it."""
+    if order == "rake":
+        return {"method": "rake"}
+    distance = {"distance": "kl"} if order.startswith("kl_") else {}
+    return distance | ({} if setting is None else {order.removeprefix("kl_"): setting})
+
+
+def flags(options: dict[str, Any]) -> str:
+    return " ".join(f"--{k} {v if isinstance(v, str) else f'{v:g}'}" for k, v in options.items())
+
+
 def choice(order: str, setting: float | None) -> str:
-    """A row of the trade-off, as `distcal run` is asked for it."""
-    if setting is None:
-        return "--method rake" if order == "rake" else "strict order"
-    return f"--{order} {setting:g}"
+    return flags(keywords(order, setting)) or STRICT
+
+
+def raked(summary: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The strata that --on-flatten raked."""
+    by_choice = summary["options"]["method"] == "rake"
+    return [s for s in summary["strata"] if s["solver"] == "rake" and not by_choice]
+
+
+def unraked(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """The summary, with the solver and the order of the strata that --on-flatten left alone."""
+    kept = [s for s in summary["strata"] if s["solver"] != "rake"]
+    if not kept or not raked(summary):
+        return dict(summary)
+    return {
+        **summary,
+        "solver": max((s["solver"] for s in kept), key=summary["path"].index),
+        "iterations": max(s["iterations"] for s in kept),
+        "order_promise": kept[0]["order_promise"],
+        "order_violations": sum(s["order_violations"] for s in kept),
+        "largest_reversal": None,
+    }
+
+
+def zeros(count: int) -> str:
+    return f"{count:,} score{'s' * (count > 1)} of 0 rose" if count else "no score of 0 rose"
 
 
 class Figure(NamedTuple):

@@ -22,6 +22,15 @@ def test_rendered_keywords_make_a_command_that_runs(cli, table):
     assert cli("", *arguments("run", JOB | {"overwrite": "True"})).status == 0
 
 
+def test_a_single_score_and_its_distance_reach_run_and_verify(cli, table, tmp_path):
+    (tmp_path / "targets.csv").write_text("share\n0.3\n")
+    job = JOB | {"score": "a", "distance": "euclidean", "on_flatten": "rake", "summary": "s.json"}
+    assert cli("", *arguments("run", job)).status == 0
+    assert distcal.Summary.read("s.json").distance == "euclidean"
+    del job["input"]
+    assert cli("", *arguments("verify", job)).status == 0
+
+
 def test_a_flag_is_true_or_false():
     with pytest.raises(InputError, match="overwrite must be True or False"):
         arguments("run", JOB | {"overwrite": "perhaps"})

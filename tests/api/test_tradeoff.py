@@ -1,5 +1,7 @@
 """`tradeoff`: each row is what `run` would give, and a sample stands for its table."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +16,11 @@ from tests import samples
 from tests.metrics.test_measures import labelled
 
 HARD = np.array([0.08, 0.22, 0.3, 0.4])
+RELEASED = (
+    "order setting status spread_kept distance pairs_kept pairs_tied top_overlap largest_reversal "
+    "brier gap transfers sample_rows"
+)
+KL = ["kl_strict", "kl_bands"]
 NO_LOCAL = {"try_slack": [], "try_penalty": []}
 
 
@@ -35,11 +42,12 @@ def test_each_row_is_the_result_of_its_setting(cli, tmp_path):
         "--tol 1e-9 --try-bands 4 --try-slack 0.02 --try-penalty 0.3 --output rows.csv"
     )
     rows = pd.read_csv("rows.csv")
-    assert rows.order.tolist() == ["strict", "bands", "slack", "penalty", "rake"]
+    assert rows.order.tolist() == ["strict", "bands", "slack", "penalty", "rake", *KL]
+    assert list(rows) == [*RELEASED.split(), "nll", "zeroed", "recommendation"]
     solved = {"ties": "equal", "gap": 1e-7}
     settings = [solved | more for more in ({}, {"bands": 4}, {"slack": 0.02}, {"penalty": 0.3})]
     p = frame.filter(like="p_").to_numpy()
-    for row, setting in zip(rows.itertuples(), [*settings, {"method": "rake"}], strict=True):
+    for row, setting in zip(rows[:5].itertuples(), [*settings, {"method": "rake"}], strict=True):
         result = distcal.calibrate(p, HARD, frame.w.to_numpy(), **setting)
         expected = measure(result.q, y, frame.w, reference=p)
         assert row.status == result.status == "converged"
@@ -141,3 +149,67 @@ def test_one_very_heavy_row_does_not_empty_the_sample(tmp_path):
     found = tradeoff(tmp_path / "t.parquet", totals, weight="w", sample_rows=100, **tried)
     assert 50 <= found.sample_rows <= 200
     assert any("file order" in note for note in found.warnings)
+
+
+def shifted_labels(rows, shares):
+    """Scores that were right before the classes' shares moved, and the labels since."""
+    p = samples.softmax(rows, len(shares), scale=2)
+    truth = distcal.calibrate(p, shares, method="rake").q
+    y = (np.random.default_rng(1).random((rows, 1)) > truth.cumsum(axis=1)).sum(axis=1)
+    return p, y
+
+
+@pytest.mark.parametrize("label", ["--label y", ""])
+@pytest.mark.parametrize(
+    ("shares", "expected"),
+    [([0.18, 0.22, 0.27, 0.33], "--distance kl --bands"), (HARD, "--method rake")],
+)
+def test_the_recommended_flags_give_what_their_line_showed(cli, label, shares, expected):
+    p, y = shifted_labels(600, shares)
+    samples.frame(p).assign(y=np.array(samples.CLASSES)[y]).to_parquet("t.parquet")
+    samples.write_targets(Path("targets.csv"), np.array(shares))
+    job, few = "t.parquet --targets targets.csv", "--try-slack none --try-penalty none"
+    out = cli(f"tradeoff {job} {label} {few} --output rows.csv --report page.html").out
+    flags = out.split("\n\nUse ")[1].split(".\n")[0]
+    assert flags.startswith(expected)
+    (line,) = pd.read_csv("rows.csv").dropna(subset="recommendation").itertuples()
+    assert line.recommendation.startswith(f"Use {flags}. ")
+    assert f"Use {flags}." in Path("page.html").read_text("utf-8")
+    assert cli(f"run {job} --output out.parquet {flags}").status == 0
+    assert cli(f"verify out.parquet --targets targets.csv {flags}").status == 0
+    found = measure(pd.read_parquet("out.parquet").filter(like="q_"), y, reference=p)
+    assert found.spread_kept == pytest.approx(line.spread_kept, abs=0.01)
+    assert not label or found.nll == pytest.approx(line.nll, abs=0.005)
+    assert found.nll < 1.02 * measure(distcal.calibrate(p, shares, method="rake").q, y).nll
+
+
+@pytest.mark.parametrize("label", ["y", None])
+@pytest.mark.parametrize("score", ["a", None])
+def test_two_classes_are_led_to_the_logit_shift(tmp_path, score, label):
+    p, y = shifted_labels(500, [0.1, 0.9])
+    labels = np.array(["yes", "no"] if score else ["a", "b"])[y]
+    pd.DataFrame({"p_a": p[:, 0], "p_b": p[:, 1], "y": labels}).to_parquet(tmp_path / "t.parquet")
+    job = tmp_path / "t.parquet", 0.1 if score else {"a": 0.1, "b": 0.9}
+    found = tradeoff(*job, score=score, label=label, try_bands=[5], **NO_LOCAL)
+    strict, _, raked, kl = found.choices
+    assert strict.flags == ("--distance euclidean" if score else "")
+    assert strict.spread_kept < kl.spread_kept == pytest.approx(raked.spread_kept, abs=1e-3)
+    assert "logit shift" in found.recommendation.reason
+    summary = distcal.run(*job, tmp_path / "out", score=score, **found.recommendation.options)
+    assert summary.solver == "logit_shift"
+
+
+def test_the_defaults_are_recommended_where_they_lose_nothing(tmp_path):
+    samples.frame(p := samples.softmax(200, scale=0.3)).to_parquet(tmp_path / "t.parquet")
+    totals = dict(zip("abcd", p.mean(axis=0) + np.array([0.002, -0.002, 0, 0]), strict=True))
+    best = tradeoff(tmp_path / "t.parquet", totals, try_bands=[], **NO_LOCAL).recommendation
+    assert (best.flags, best.options) == ("", {})
+
+
+def test_kl_stops_early_says_so_and_is_then_not_recommended(tmp_path, monkeypatch):
+    write(tmp_path, 300)
+    monkeypatch.setattr("distcal.api.tradeoff._KL_SWEEPS", (2, 2))
+    found = tradeoff(tmp_path / "t.parquet", tmp_path / "targets.csv", try_bands=[], **NO_LOCAL)
+    assert [c.status for c in found.choices] == ["converged", "converged", "iteration_limit"]
+    assert "KL was stopped at 2 sweeps" in found.warnings[-1]
+    assert found.recommendation.flags == "--method rake"

@@ -96,6 +96,11 @@ def test_a_flag_beats_a_command_s_table_which_beats_the_top_level(parsed):
         ('scheduler = "x"\ntls_cert = "c"', "--workers 2", ["scheduler", "tls_cert"]),
         ('scheduler = "x"', "--scheduler-file s.json", ["scheduler"]),
         ("slack = 0.1", "--bands 5", ["slack"]),
+        ("slack = 0.1", "--distance kl", ["slack"]),
+        ('distance = "kl"', "--penalty 1", ["distance"]),
+        ('distance = "kl"', "--solver qp", ["distance"]),
+        ('columns = ["a", "b"]', "--score a", ["columns"]),
+        ('score = "a"', "--columns a,b", ["score"]),
         ('workers = 2\n[run]\nscheduler = "x"', "", ["workers"]),
     ],
 )
@@ -124,6 +129,30 @@ def test_raking_and_relaxing_displace_each_other(parsed):
     text = JOB + "bands = 5\ngap = 1e-3"
     assert {"bands": None, "gap": None}.items() <= parsed(text, "run --method rake").items()
     assert {"bands": 5, "gap": 1e-3}.items() <= parsed(text, "run --method project").items()
+
+
+def test_a_distance_displaces_only_what_it_rules_out(parsed):
+    found = parsed(JOB + 'bands = 5\nsolver = "dykstra"\nmomentum = false', "run --distance kl")
+    assert (found["bands"], found["solver"], found["momentum"]) == (5, "auto", True)
+    assert parsed(JOB + 'method = "rake"', "run --distance kl")["method"] == "project"
+    assert parsed(JOB + "slack = 0.1", "run --distance euclidean")["slack"] == 0.1
+    assert parsed(JOB + 'distance = "euclidean"', "run --slack 0.1")["distance"] == "euclidean"
+
+
+@pytest.mark.parametrize("score", ["", 'score = "a"\ntargets = "share.csv"\n'])
+def test_one_file_with_a_distance_serves_every_command(cli, table, score):
+    table.assign(y=["1", "0"] * 30 if score else list("abcd") * 15).to_csv("in.csv", index=False)
+    Path("share.csv").write_text("share\n0.3\n")
+    job = JOB.replace('targets = "targets.csv"\n', score) if score else JOB
+    Path("job.toml").write_text(
+        f'{job}distance = "kl"\nbands = 5\non_flatten = "rake"\nlabel = "y"\nreport = "r.html"\n'
+        '[fit]\nmethod = "isotonic"\nmodel = "m.json"\n[evaluate]\ninput = "out"\n'
+        "[tradeoff]\ntry_slack = []\ntry_penalty = []\ntry_bands = [5]"
+    )
+    for command in ["run", "verify", "tradeoff", "evaluate"] + ["fit"] * (not score):
+        outcome = cli(f"{command} --config job.toml")
+        assert outcome.status == 0, outcome.err
+    assert distcal.Summary.read("out/_summary.json").distance == "kl"
 
 
 def test_a_path_from_python_may_start_at_home(table, tmp_path, monkeypatch):

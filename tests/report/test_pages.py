@@ -52,6 +52,8 @@ def words(page, section):
         ({"slack": 0.01}, "slack of 0.01", "Such falls add up", "HHHH"),
         ({"penalty": 0.1}, "promises no order", "Reversals only cost more", "HH-H"),
         ({"method": "rake"}, "by raking, which promises no order", "No bound", "HH--"),
+        ({"distance": "kl", "bands": 5}, "minimised KL", "more KL divergence than", "HHHH"),
+        ({"on_flatten": "rake", "min_spread": 0.9}, "by raking", "Raking ignores it", "HH--"),
         ({"solver": "admm", "max_iter": 3}, "stopped before", "gap of", "HHHX"),
         ({"solver": "dykstra", "max_iter": 3}, "No table was written", "Not certified", "XXHX"),
         ({"min_spread": 0.9}, "too flat to use", "no row overtakes", "HHHH"),
@@ -68,6 +70,49 @@ def test_a_runs_page_says_what_was_and_was_not_promised(
     assert "".join({"Holds": "H", "Not met": "X", "Not promised": "-"}[s] for s in found) == states
     assert 'id="reliability"' not in page
     assert ("stopped after 3 sweeps" in words(page, "convergence")) == ("max_iter" in options)
+
+
+def test_raked_strata_are_named_and_the_others_keep_their_promise(cli):
+    samples.frame(samples.softmax(600, 3)).assign(s=["x", "y", "z"] * 200).to_parquet("t.parquet")
+    Path("by.csv").write_text("s,a,b,c\nx,30,35,35\ny,57,0,43\nz,35,35,30\n")
+    job = "--targets by.csv --by s --on-flatten rake"
+    out = cli(f"run t.parquet {job} --min-spread 0.5 --output out --report page.html").out
+    assert "order        0 values out of order\nraked        1 of 3 strata" in out
+    page = Path("page.html").read_text("utf-8")
+    assert "of its stratum, except in 1 raked stratum." in words(page, "verdict")
+    assert words(page, "raked").endswith("s : y")
+    assert "0 values out of order. ✓ Holds Raked strata" in words(page, "guarantees")
+    assert "solver, rake" not in words(page, "convergence")
+    assert "only the strata that the run raked" in cli(f"verify out {job}").out
+
+
+@pytest.mark.parametrize("names", [(0, 1), ("no", "Yes"), (False, True)])
+def test_a_single_score_has_a_page_and_an_evaluation(cli, names):
+    p = np.append(samples.softmax(99, 2)[:, 0], 0)
+    y = (p > np.random.default_rng(0).random(100)).astype(int)
+    pd.DataFrame({"turnout": p, "y": np.array(names)[y]}).to_csv("t.csv", index=False)
+    Path("share.csv").write_text("share\n0.4\n")
+    job = "--score turnout --targets share.csv --label y"
+    out = cli(f"run t.csv {job} --output out.csv --report page.html").out
+    assert "KL divergence; no score of 0 rose" in out
+    brier = 2 * np.mean((pd.read_csv("out.csv").q_turnout - y) ** 2)
+    assert f"Brier score is {brier:.4f}" in words(Path("page.html").read_text("utf-8"), "verdict")
+    for tables in "out.csv", "t.csv out.csv":
+        assert f"{brier:.4f}" in cli(f"evaluate {tables} {job} --report e.html --overwrite").out
+    assert f"{brier:.4f}" in cli("evaluate out.csv --score turnout --label y").out
+    pd.read_csv("out.csv")[::-1].to_csv("reversed.csv", index=False)
+    assert "other scores" in cli(f"evaluate t.csv reversed.csv {job}").err
+
+
+def test_closing_lines_under_kl_speak_of_the_divergence_and_count_zeros(cli):
+    pd.DataFrame({"a": [0, 0.5, 0.6], "b": [0.5, 0.2, 0.3], "c": [0.5, 0.3, 0.1]}).to_csv("t.csv")
+    Path("totals.csv").write_text("class,total\na,2.4\nb,0.3\nc,0.3\n")
+    out = cli("run t.csv --targets totals.csv --distance kl --output out --report page.html").out
+    page = Path("page.html").read_text("utf-8")
+    for text in out, words(page, "verdict") + words(page, "guarantees"):
+        assert "1 score of 0 rose" in text
+        assert "KL divergence" in text
+        assert not re.search("further|that move|squared distance", text)
 
 
 def test_a_page_made_on_workers_shows_what_one_made_here_does(tmp_path, client):

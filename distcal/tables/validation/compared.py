@@ -50,10 +50,10 @@ class Compared:
         prefixes: Sequence[str] | None,
     ) -> "Compared":
         found, sought = cls(), list(prefixes or [options.output_prefix])
-        unused = set(prefixes or ())
+        unused, classes = set(prefixes or ()), columns.classes[: len(columns.scores)]
         for k, source in enumerate(sources):
             table, names = source.name, source.schema.names
-            sets = {p: own for p in sought if (own := _set(table, names, p, columns.classes))}
+            sets = {p: own for p in sought if (own := _set(table, names, p, classes))}
             unused -= set(sets)
             if k == 0:
                 sets = {prefix: own for prefix, own in sets.items() if own != columns.scores}
@@ -82,7 +82,9 @@ class Compared:
         return [name for names in (*self.sets.values(), *self.twins) for name in names]
 
     def values(self, cells: pa.Table) -> tuple[Matrix, ...]:
-        return tuple(as_matrix(cells, names) for names in self.sets.values())
+        """With --score a set is one column, and the second class is the rest."""
+        sets = (as_matrix(cells, names) for names in self.sets.values())
+        return tuple(np.vstack([q, 1 - q]) if len(q) == 1 else q for q in sets)
 
     def faults(
         self, cells: pa.Table, sets: tuple[Matrix, ...], raw: Raw, rows: RowNumbers
@@ -97,7 +99,8 @@ class Compared:
 
         found = Faults()
         for names in self.twins:
-            same = np.isclose(as_matrix(cells, names), raw.values, _SAME_SCORE, _SAME_SCORE)
+            scores = raw.values[: len(names)]
+            same = np.isclose(as_matrix(cells, names), scores, _SAME_SCORE, _SAME_SCORE)
             found += where(same, names, _OTHER_ROW)
         for names, values in zip(self.sets.values(), sets, strict=True):
             if not _LOWEST <= values.min(initial=0) <= values.max(initial=0) <= _HIGHEST:
