@@ -21,7 +21,7 @@ def main() -> None:
         path = Path(folder) / "report.html"
         with chdir(Path(distcal.__file__).parent):  # so that the page shows a short path
             job = "demo/anes96.csv", "demo/anes96.targets.csv", Path(folder) / "out"
-            distcal.run(*job, report=path, label="label")
+            distcal.run(*job, report=path, label="label", distance="kl", bands=10)
         arguments = [f"--disable-{name}" for name in QUIET]
         browser = playwright.chromium.launch(executable_path=executable, args=arguments)
         page = browser.new_page(viewport={"width": WIDTH, "height": 800})

@@ -9,11 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
+import pandas as pd
 
+from distcal.api.calibrate import calibrate
 from distcal.api.synth import synth
 from distcal.cli import flags
 from distcal.cli.calibrate import run_and_describe
 from distcal.errors import InputError
+from distcal.metrics import measure
+from distcal.metrics.outcomes import NLL_FLOOR
 from distcal.storage.paths import shown
 
 _DEMO_TABLE, _DEMO_TARGETS = "anes96.csv", "anes96.targets.csv"
@@ -53,7 +58,8 @@ def demo(keep: Path | None) -> None:
         raise InputError(f"{keep} exists. Give --keep a new folder.")
     click.echo(
         "Party identification in the 1996 American National Election Study. A model fitted on\n"
-        "college graduates scores everyone else, and misses their totals. distcal corrects that.\n"
+        "college graduates scores everyone else, and misses their totals. distcal corrects that,\n"
+        "here with --distance kl --bands 10: scores move by factors, and deciles keep order.\n"
     )
     with tempfile.TemporaryDirectory(prefix="distcal-demo-") as temporary:
         folder = keep or Path(temporary)
@@ -69,12 +75,30 @@ def demo(keep: Path | None) -> None:
             label="label",
             overwrite=True,
             workers=2,
+            distance="kl",
+            bands=10,
         )
+        if status == 0:
+            click.echo(_against_the_default(folder))
     if keep is None:
         click.echo(
             "\nOpen the report in a browser. To keep the tables too: distcal demo --keep DIR"
         )
     sys.exit(status)
+
+
+def _against_the_default(folder: Path) -> str:
+    table = pd.read_csv(folder / "calibrated.csv")
+    p, q = table.filter(regex="^p_"), table.filter(regex="^q_")
+    labels = p.columns.get_indexer(pd.Index("p_" + table["label"]))
+    sets = [own.to_numpy() for own in (p, q, calibrate(p, folder / _DEMO_TARGETS).q)]
+    before, after, default = (measure(own, labels).nll for own in sets)
+    _, here, there = (np.sum(own[np.arange(len(own)), labels] < NLL_FLOOR) for own in sets)
+    return (
+        f"\nThe log loss went from {before:.3f} to {after:.3f}, and {here} people have a "
+        "probability of 0 for their own party.\nThe default, strict order in squared distance, "
+        f"gives {default:.3f} and {there}. `distcal tradeoff` compares them."
+    )
 
 
 COMMANDS = [synth_command, demo]
