@@ -79,7 +79,7 @@ def time_run(table: Path, targets: Path, folder: Path, **options: Any) -> distca
     )
     print(
         f"{summary.rows:,} × {len(summary.targets)}: {summary.status} in {summary.seconds:.1f} s, "
-        f"by {' > '.join(summary.path)}, gap {summary.gap:.2g}, "
+        f"by {' > '.join(summary.path)}, gap {summary.gap or 0:.2g}, "
         f"{summary.iterations} + {summary.feasibility_sweeps} sweeps\n"
         f"  seconds by stage: {', '.join(spans)}",
         flush=True,

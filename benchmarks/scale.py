@@ -28,8 +28,10 @@ main = click.Group(help=__doc__)
 @click.option("--distinct", type=int)
 @click.option("--strata", type=int)
 @click.option("--bands", type=int)
+@click.option("--distance", default="euclidean")
+@click.option("--gap", type=float)
 def copies(
-    sizes: tuple[int, ...], distinct: int | None, strata: int | None, bands: int | None
+    sizes: tuple[int, ...], distinct: int | None, strata: int | None, **options: Any
 ) -> None:
     """Default options at each number of rows, in copies."""
     seconds = []
@@ -38,9 +40,9 @@ def copies(
             table, targets = distcal.synth(folder / "in", rows, distinct=distinct, strata=strata)
             with two_workers() as client:
                 by = ["stratum"] if strata else None
-                if bands:
-                    _warm_up_bands(folder, client)
-                summary = time_run(table, targets, folder, client=client, by=by, bands=bands)
+                if options["bands"]:
+                    _warm_up_bands(folder, client, options["distance"])
+                summary = time_run(table, targets, folder, client=client, by=by, **options)
                 seconds.append(summary.seconds)
                 memory = peak_memory(client)
                 copy = time_copy(table, folder, client)
@@ -48,11 +50,13 @@ def copies(
     print(f"last size over first: {seconds[-1] / seconds[0]:.1f} times the time")
 
 
-def _warm_up_bands(folder: Path, client: Client) -> None:
+def _warm_up_bands(folder: Path, client: Client, distance: Any) -> None:
     """So that their kernels are not compiled in the timed run."""
     table, targets = distcal.synth(folder / "warm", 40_000)
     settings: dict[str, Any] = {"bands": 10, "partition_rows": 20_000, "gap": 0.1}
-    distcal.run(table, targets, folder / "warm" / "out", client=client, **settings)
+    distcal.run(
+        table, targets, folder / "warm" / "out", client=client, distance=distance, **settings
+    )
 
 
 class _Enough(Exception):

@@ -12,6 +12,8 @@ class Progress(NamedTuple):
     gap: float | None = None  # of the best feasible table so far
     row_error: float | None = None  # of the current iterate
     done: tuple[int, int] | None = None  # of how many strata
+    rows_done: tuple[int, int] | None = None  # likewise
+    seconds_left: float | None = None  # in this stage, at the pace so far
 
 
 Observer = Callable[[Progress], None]

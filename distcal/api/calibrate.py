@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -83,7 +82,7 @@ def calibrate(
         P = P.to_frame("score" if P.name is None else str(P.name))
         options = {"score": P.columns[0]} | options
     elif not hasattr(P, "columns") and not is_dask_collection(P) and _is_flat(P):
-        if _is_flat(totals) and not hasattr(totals, "items"):
+        if isinstance(totals, list | tuple | np.ndarray) and np.ndim(totals):
             raise InputError(
                 f"`P` has shape {np.shape(P)}, which is one probability, so `totals` must be one "
                 "number. For several classes, give `P` a column for each."
@@ -120,7 +119,7 @@ def calibrate(
 
 
 def _is_flat(array: Any) -> bool:
-    return isinstance(array, Iterable) and isinstance(next(iter(array), None), Real)
+    return isinstance(array, Iterable) and not isinstance(next(iter(array), ()), Iterable)
 
 
 def _container(table: Any, options: Options) -> Container:

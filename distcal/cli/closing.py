@@ -10,7 +10,7 @@ from distcal.execution.sizing import in_units
 from distcal.pipeline.planning import Plan
 from distcal.pipeline.summary import Summary
 from distcal.report import wording
-from distcal.report.wording import percent, score
+from distcal.report.wording import duration, percent, score
 from distcal.tables.targets.reconcile import some
 
 
@@ -76,6 +76,7 @@ def describe_plan(plan: Plan) -> str:
             f"partitions   {plan.partitions:,}, of up to {plan.partition_rows:,} rows",
             f"engine       {engine}",
             *(f"step {number:<8}{step}" for number, step in enumerate(steps, 1)),
+            f"time         roughly {duration(plan.seconds)}",
             f"memory       about {in_units(plan.worker_bytes)}{limit} a worker, for its tasks",
             f"disk         about {in_units(plan.output_bytes)} for the output, "
             f"and {in_units(plan.scratch_bytes)} of scratch",

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from datetime import datetime
 
 from distcal.progress import Observer, Progress
+from distcal.report.wording import duration
 
-_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_LINES = 10, 3  # for sweeps, and for strata
 
 
 @contextmanager
@@ -40,7 +41,7 @@ class _LogLines:
     def __call__(self, progress: Progress) -> None:
         if progress.stage not in self._seen or time.monotonic() >= self._due:
             self._seen.add(progress.stage)
-            self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self._due = time.monotonic() + _SECONDS_BETWEEN_LINES[progress.rows_done is not None]
             stamp = datetime.now().astimezone().isoformat(timespec="seconds")
             print(stamp, _describe(progress), file=sys.stderr, flush=True)
 
@@ -54,4 +55,8 @@ def _describe(progress: Progress) -> str:
     shown = [form.format(value) for form, value in figures.items() if value is not None]
     if progress.done is not None:
         shown.append(f"{progress.done[0]:,} of {progress.done[1]:,} done")
+    if progress.rows_done is not None:
+        shown.append("{:,} of {:,} rows".format(*progress.rows_done))
+    if progress.seconds_left is not None:
+        shown.append(f"about {duration(progress.seconds_left)} left")
     return ", ".join([progress.stage, *shown])

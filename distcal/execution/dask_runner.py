@@ -57,6 +57,7 @@ class DaskRunner(Runner):
         self._graph: dict[Any, Task] = {}
         self._unsent: weakref.WeakValueDictionary[Any, DaskRef[Any]] = weakref.WeakValueDictionary()
         self._placeholders: dict[Any, Future[None] | None] = {}
+        self._deferred: dict[Any, int] = {}
         self._inputs: list[Future[Any]] = []  # must outlive their handles until the graph is sent
 
     def call(self, function: Callable[..., T], *args: Any) -> "DaskRef[T]":
@@ -73,18 +74,23 @@ class DaskRunner(Runner):
         ref = self._unsent[key] = DaskRef(self, key)
         return ref
 
+    def defer(self, task: Ref[Any], size: int) -> None:
+        assert isinstance(task, DaskRef)
+        self._deferred[task.key] = size - 2**62
+
     def adopt(self, future: "Future[T]") -> "DaskRef[T]":
         return DaskRef(self, future.key, future)
 
     def submit(self) -> None:
         wanted = dict(self._unsent)
         graph, self._graph = self._graph, {}
+        deferred, self._deferred = self._deferred, {}
         self._unsent.clear()
         if self.client.status != "running":
             raise ResourceError(_LOST)
         idle = [key for key, future in self._placeholders.items() if future is None]
         if wanted:
-            with warnings.catch_warnings(), annotate(priority=_priority):
+            with warnings.catch_warnings(), annotate(priority=partial(_priority, deferred)):
                 # A table from memory travels in the graph on purpose, to survive a lost worker.
                 warnings.filterwarnings("ignore", "Sending large graph")
                 futures = self.client.get(graph, [*wanted, *idle], sync=False)
@@ -113,6 +119,8 @@ class DaskRunner(Runner):
                 if future.status == "error":  # the task's own
                     raise
                 trouble = self._trouble()
+            if self.heartbeat is not None:
+                self.heartbeat()
             idle_since = None if trouble is None else idle_since or time.monotonic()
             if idle_since is not None and time.monotonic() - idle_since > self._timeout:
                 raise ResourceError(f"For {self._timeout:g} s, {trouble}")
@@ -169,6 +177,9 @@ class DaskRef(Ref[T]):
         with cluster_errors():
             return self._runner.finish(self.future())
 
+    def is_done(self) -> bool:
+        return self.submitted is not None and self.submitted.done()
+
     def wait(self) -> None:
         self._runner.call(_nothing, self).get()
 
@@ -186,9 +197,9 @@ def cluster_errors() -> Iterator[None]:
         raise ResourceError(_LOST) from error
 
 
-def _priority(key: Any) -> int:
+def _priority(deferred: dict[Any, int], key: Any) -> int:
     """Run packets first: a list of them that waited would be spilled, and read back for each."""
-    return int(str(key[0]).startswith(f"{packet.__name__}-"))
+    return deferred.get(key) or int(str(key[0]).startswith(f"{packet.__name__}-"))
 
 
 def _nothing(value: Any) -> None:

@@ -4,16 +4,18 @@ Rows go to bins in the order of (stratum, row). A bin is a batch of whole small 
 slice of a stratum too large for a task.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distcal.execution.partitions import Partitions
 from distcal.execution.sizing import Limits, even_spans
 from distcal.kernels.arrays import Integers, Matrix, Positions
+from distcal.kernels.chains import counting_argsort
 from distcal.problem.chunks import Scores
 
 Values = TypeVar("Values", Scores, Matrix)
@@ -95,38 +97,32 @@ class ShuffledGrouping(Grouping):
         self.bins, self._strata = plan_bins(sizes, limits), strata
 
     def gather(self, values: Partitions[Values]) -> Partitions[Values]:
-        sources, destinations = self._routes
-        return destinations.map(_arranged, sources.map(_departing, values).exchange(len(self.bins)))
+        sources, destinations, used = self._routes
+        packets = sources.map(_departing, values).exchange(len(self.bins), used)
+        return destinations.map(_arranged, packets)
 
     def scatter(self, values: Partitions[Matrix]) -> Partitions[Matrix]:
-        sources, destinations = self._routes
-        return sources.map(_restored, destinations.map(_returning, values).exchange(len(sources)))
+        sources, destinations, used = self._routes
+        packets = destinations.map(_returning, values).exchange(len(sources), used.T)
+        return sources.view(_restored, packets)
 
     def scope(self, stratum: int) -> str:
         return f"stratum-{stratum}"
 
     @cached_property
-    def _routes(self) -> tuple[Partitions[_Shuffle], Partitions[_Shuffle]]:
+    def _routes(self) -> tuple[Partitions[_Shuffle], Partitions[_Shuffle], NDArray[np.bool_]]:
+        """Both ends, and the pairs that exchange rows. Input that is already grouped has few."""
         strata = self._strata.kept()
         starts = np.array([(b.strata[0], b.first_row) for b in self.bins])
         counts = np.array(strata.collect(_counts, starts[:, 0]))
         sources = strata.map(_route, starts, strata.like(counts.cumsum(axis=0) - counts))
-        return sources, sources.map(_departing, strata).exchange(len(self.bins)).map(_arrival)
-
-
-def split_batch(batch: Bin, values: Values) -> Iterator[Values]:
-    ends = np.cumsum(batch.sizes)
-    for start, stop in zip(ends - batch.sizes, ends, strict=True):
-        yield _select(values, np.arange(start, stop))
+        used = np.array(sources.collect(_packet_rows)) > 0
+        packets = sources.map(_departing, strata).exchange(len(self.bins), used)
+        return sources, packets.map(_arrival), used
 
 
 def _select(values: Any, rows: Positions | Integers) -> Any:
     return values.select(rows) if isinstance(values, Scores) else values.take(rows, axis=-1)
-
-
-def _by_stratum(strata: Positions) -> Positions:
-    narrow = strata.astype(np.uint16) if strata.max(initial=0) < 1 << 16 else strata  # radix sort
-    return np.argsort(narrow, kind="stable").astype(np.uint32)
 
 
 def _counts(strata: Positions, wanted: Integers) -> Integers:
@@ -134,7 +130,7 @@ def _counts(strata: Positions, wanted: Integers) -> Integers:
 
 
 def _route(strata: Positions, starts: Integers, rows_before: Integers) -> _Shuffle:
-    order = _by_stratum(strata)
+    order = counting_argsort(strata)
     low, high = (np.searchsorted(strata[order], starts[:, 0], side) for side in ("left", "right"))
     return _Shuffle(order, np.clip(low + starts[:, 1] - rows_before, low, high)[1:])
 
@@ -143,20 +139,29 @@ def _departing(route: _Shuffle, values: Any) -> list[Any]:
     return [_select(values, rows) for rows in np.split(route.order, route.ends)]
 
 
-def _arrival(packets: list[Positions]) -> _Shuffle:
-    ends = np.cumsum([len(packet) for packet in packets])
-    return _Shuffle(_by_stratum(np.concatenate(packets)), ends[:-1])
+def _packet_rows(route: _Shuffle) -> Integers:
+    return np.diff(route.ends, prepend=0, append=len(route.order))
+
+
+def _sent(packets: list[Any]) -> list[Any]:
+    return [packet for packet in packets if packet is not None]
+
+
+def _arrival(packets: list[Positions | None]) -> _Shuffle:
+    ends = np.cumsum([0 if packet is None else len(packet) for packet in packets])
+    return _Shuffle(counting_argsort(np.concatenate(_sent(packets))), ends[:-1])
 
 
 def _arranged(arrival: _Shuffle, packets: list[Any]) -> Any:
+    packets = _sent(packets)
     joined = Scores.concatenate(packets) if isinstance(packets[0], Scores) else np.hstack(packets)
     return _select(joined, arrival.order)
 
 
 def _unsorted(values: Matrix, order: Positions) -> Matrix:
-    restored = np.empty_like(values)
-    restored[:, order] = values
-    return restored
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order), dtype=order.dtype)
+    return values.take(places, axis=1)  # Gathering is several times quicker than scattering.
 
 
 def _returning(arrival: _Shuffle, values: Matrix) -> list[Matrix]:
@@ -164,4 +169,4 @@ def _returning(arrival: _Shuffle, values: Matrix) -> list[Matrix]:
 
 
 def _restored(route: _Shuffle, packets: list[Matrix]) -> Matrix:
-    return _unsorted(np.hstack(packets), route.order)
+    return _unsorted(np.hstack(_sent(packets)), route.order)

@@ -5,11 +5,15 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
 from distcal.execution.runner import Recipe, Ref, Runner
 from distcal.problem.chunks import Chunked
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+_MOST_PACKETS, _FAN = 20_000, 32  # Relays move every byte twice, so only many packets take them.
 
 
 class Partitions(Chunked[T_co]):
@@ -49,15 +53,36 @@ class Partitions(Chunked[T_co]):
         """Bring a result for each partition to this process."""
         return self.runner.call(list, self.map(function, *args).parts).get()
 
-    def exchange(self, destinations: int) -> "Partitions[list[Any]]":
+    def exchange(
+        self, destinations: int, used: NDArray[np.bool_] | None = None
+    ) -> "Partitions[list[Any]]":
         """All to all: each partition is a packet a destination, and each result a packet a source.
 
-        A task picks out each packet where its source is, so that only the packet travels.
+        A task picks out each packet where its source is, so that only the packet travels. `used`
+        says, by source and destination, which hold anything. The others may arrive as None.
         """
+        used = np.ones((len(self), destinations), np.bool_) if used is None else used
+        if used.sum() > _MOST_PACKETS and min(used.shape) > _FAN:
+            return self._relayed(destinations)
         return self.like(
-            [self.runner.call(packet, source, destination) for source in self.parts]
-            for destination in range(destinations)
+            [
+                self.runner.call(packet, source, destination) if sends else None
+                for source, sends in zip(self.parts, senders, strict=True)
+            ]
+            for destination, senders in enumerate(used.T.tolist())
         )
+
+    def _relayed(self, destinations: int) -> "Partitions[list[Any]]":
+        """Packets travel in bundles by way of relays, so tasks grow as n·log(n) and not n²."""
+        call, width, arrived = self.runner.call, -(-destinations // _FAN), []
+        for first in range(0, destinations, width):
+            bundles = [call(packet, part, slice(first, first + width)) for part in self.parts]
+            relays = (
+                call(_by_destination, bundles[k : k + _FAN]) for k in range(0, len(self), _FAN)
+            )
+            onward = self.like(relays).exchange(min(width, destinations - first))
+            arrived += onward.view(_flattened).parts
+        return self.like(arrived)
 
     def subset(self, indices: Iterable[int]) -> "Partitions[T_co]":
         return self.like(self.parts[i] for i in indices)
@@ -85,8 +110,16 @@ def partition_count(rows: int, rows_per_task: int) -> int:
     return 1 if rows <= rows_per_task else -(-rows * 11 // (rows_per_task * 10))
 
 
-def packet(packets: list[T], destination: int) -> T:
+def packet(packets: list[Any], destination: int | slice) -> Any:
     return packets[destination]
+
+
+def _by_destination(bundles: list[list[T]]) -> list[list[T]]:
+    return list(map(list, zip(*bundles, strict=True)))
+
+
+def _flattened(bundles: list[list[T]]) -> list[T]:
+    return [item for bundle in bundles for item in bundle]
 
 
 def in_one_pass(value: T, beside: None) -> T:

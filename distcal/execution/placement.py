@@ -43,6 +43,8 @@ class Setting:
     limits: Limits
     gap: float | None = None
     """The default gap, if it is not to follow each stratum's own size."""
+    compiled_rows: int = 0
+    """Strata of up to so many rows are solved in a compiled loop."""
 
     @property
     def forced_apart(self) -> bool:

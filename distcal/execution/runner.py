@@ -22,6 +22,9 @@ class Ref(ABC, Generic[T_co]):
     def wait(self) -> None:
         """Wait for the result, and leave it where it is."""
 
+    def is_done(self) -> bool:
+        return True
+
 
 class Recipe(Generic[T_co]):
     """A call that is made inside each task that takes it as an argument, once in each."""
@@ -50,6 +53,11 @@ class Runner(ABC):
     name: str
     """The summary's `engine`."""
     resources: Resources
+    heartbeat: Callable[[], None] | None = None
+    """It is called every few seconds while this process waits for a task."""
+
+    def defer(self, task: Ref[Any], size: int) -> None:  # noqa: B027
+        """Run a task just called for only when no other is ready, and the largest such first."""
 
     @abstractmethod
     def call(self, function: Callable[..., T], *args: Any) -> Ref[T]:

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
@@ -28,6 +29,18 @@ def compiled(function: Function) -> Function:
         return cast(Function, numba.njit(cache=True, **settings)(function))
     except RuntimeError:  # Nowhere to write the cache, so each process compiles for itself.
         return cast(Function, numba.njit(**settings)(function))
+
+
+def shared(function: Function) -> Function:
+    """Leave a function as Python, and let compiled functions call it too."""
+    return cast(Function, register_jitable(error_model="numpy")(function))
+
+
+@shared
+def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """`target[:] = source`, which takes Numba seconds to compile for each pair of types."""
+    for index in np.ndindex(source.shape):
+        target[index] = source[index]
 
 
 class Mergeable:

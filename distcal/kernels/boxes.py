@@ -5,10 +5,11 @@ from typing import Annotated
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Mergeable, Vector, compiled
+from distcal.kernels.arrays import Matrix, Mergeable, Vector, compiled, shared
 from distcal.kernels.bands import Bands, Cuts
-from distcal.kernels.factors import FLOOR
+from distcal.kernels.factors import FLOOR, softmax_slopes
 
+_TILE = 128
 _WIDENING_PASSES, _OVERSHOOT = 300, 1.5
 
 
@@ -71,53 +72,73 @@ def margins(bands: Bands, cuts: Cuts, sums: Vector) -> Vector:
 def solve_rows(
     p: Matrix, bands: Bands, cuts: Cuts, c: Vector, sums: Vector, by_factors: bool
 ) -> tuple[Matrix, Vector]:
-    """Each row's nearest values within its intervals that have its sum, and its multiplier θ.
+    """Each row's nearest values within its intervals that have its sum, and its t.
 
     The values are p + c + θ, or if `by_factors` p·exp(c + θ), clipped. Either way they are linear
     in one number t. If clipping would add more than it takes away, t must fall, so values that are
-    too low stay so and can be fixed; and the other way round. That takes a pass a class at most.
+    too low stay so and can be fixed; and the other way round. A tile of rows does that in step,
+    with no branch, until none changes.
     """
     classes, factors = len(p), np.exp(c - c.max())
-    x, theta = np.empty_like(p), np.empty(len(sums))
-    start, slope, low, high = np.empty((4, classes))
-    for i in range(len(sums)):
+    x, theta = np.empty_like(p), np.zeros(len(sums))
+    tile = min(_TILE, len(sums))
+    start, slope = np.empty((classes, tile)), np.empty((classes, tile))
+    low, high = np.empty((classes, tile)), np.empty((classes, tile))
+    rest, rate, added = np.empty(tile), np.empty(tile), np.empty(tile)
+    for first in range(0, len(sums), _TILE):
+        t, wanted = theta[first : first + tile], sums[first : first + tile]
+        size, changed = len(t), 1
         for j in range(classes):
-            start[j] = 0.0 if by_factors else p[j, i] + c[j]
-            slope[j] = max(p[j, i], FLOOR) * factors[j] if by_factors else 1.0
-            low[j], high[j] = cuts[j, bands[j, i]], cuts[j, bands[j, i] + 1]
-        rest, free, t = sums[i], classes, 0.0
-        while free:
-            base = rate = added = 0.0
-            for j in range(free):
-                base, rate = base + start[j], rate + slope[j]
-            t = (rest - base) / rate
-            for j in range(free):
-                value = start[j] + slope[j] * t
-                added += max(low[j] - value, 0.0) - max(value - high[j], 0.0)
-            if added == 0:
-                break
-            before, free = free, 0
-            for j in range(before):
-                limit = low[j] if added > 0 else high[j]
-                fixed = (limit - (start[j] + slope[j] * t)) * added > 0
-                rest -= limit if fixed else 0.0
-                start[free], slope[free], low[free], high[free] = (
-                    start[j],
-                    slope[j],
-                    low[j],
-                    high[j],
-                )
-                free += not fixed
-            if free == before:
-                break
-        theta[i] = t
-    for j in range(classes):
-        band, lower, upper = bands[j], cuts[j, :-1], cuts[j, 1:]
-        for i in range(len(sums)):
-            t = theta[i]
-            value = max(p[j, i], FLOOR) * factors[j] * t if by_factors else p[j, i] + c[j] + t
-            x[j, i] = min(max(value, lower[band[i]]), upper[band[i]])
-    return x, np.log(np.maximum(theta, FLOOR)) - c.max() if by_factors else theta
+            band, own, limits = bands[j, first : first + tile], p[j, first : first + tile], cuts[j]
+            for i in range(size):
+                low[j, i], high[j, i] = limits[band[i]], limits[band[i] + np.uint16(1)]
+            for i in range(size):
+                start[j, i] = 0.0 if by_factors else own[i] + c[j]
+                slope[j, i] = max(own[i], FLOOR) * factors[j] if by_factors else 1.0
+        while changed:
+            for i in range(size):
+                rest[i], rate[i], added[i] = wanted[i], 0.0, 0.0
+            for j in range(classes):
+                a, b = start[j], slope[j]
+                for i in range(size):
+                    rest[i] -= a[i]
+                    rate[i] += b[i]
+            for i in range(size):
+                t[i] = rest[i] / rate[i] if rate[i] > 0 else t[i]
+            for j in range(classes):
+                a, b, below, above = start[j], slope[j], low[j], high[j]
+                for i in range(size):
+                    value = a[i] + b[i] * t[i]
+                    added[i] += min(max(value, below[i]), above[i]) - value
+            changed = 0
+            for j in range(classes):
+                a, b, below, above = start[j], slope[j], low[j], high[j]
+                for i in range(size):
+                    value = a[i] + b[i] * t[i]
+                    clipped = min(max(value, below[i]), above[i])
+                    fixed = ((clipped > value) & (added[i] > 0)) | (
+                        (clipped < value) & (added[i] < 0)
+                    )
+                    a[i], b[i] = clipped if fixed else a[i], 0.0 if fixed else b[i]
+                    changed += fixed
+        for j in range(classes):
+            a, b, below, above, out = (
+                start[j],
+                slope[j],
+                low[j],
+                high[j],
+                x[j, first : first + tile],
+            )
+            for i in range(size):
+                out[i] = min(max(a[i] + b[i] * t[i], below[i]), above[i])
+    return x, theta
+
+
+@shared
+def row_multipliers(t: Vector, c: Vector, by_factors: bool) -> Vector:
+    """θ, from the t of `solve_rows`."""
+    theta: Vector = np.log(np.maximum(t, FLOOR)) - c.max() if by_factors else t
+    return theta
 
 
 @compiled
@@ -125,23 +146,14 @@ def slopes_of_totals(
     x: Matrix, bands: Bands, cuts: Cuts, weight: Vector, by_factors: bool
 ) -> Matrix:
     """With respect to c. Within a row, only the values inside their intervals can trade."""
-    classes = len(x)
-    slopes = np.zeros((classes, classes))
-    inside, rates = np.empty(classes + 1, np.int64), np.empty(classes + 1)
-    for i in range(len(weight)):
-        count, whole = 0, 0.0
-        for j in range(classes):
-            free = (cuts[j, bands[j, i]] < x[j, i]) & (x[j, i] < cuts[j, bands[j, i] + 1])
-            inside[count], rates[count] = j, x[j, i] if by_factors else 1.0
-            whole += rates[count] * free
-            count += free
-        for a in range(1, count):
-            for b in range(a):
-                j, k, trade = inside[a], inside[b], weight[i] * rates[a] * rates[b] / whole
-                slopes[j, k] = slopes[k, j] = slopes[j, k] - trade
-                slopes[j, j] += trade
-                slopes[k, k] += trade
-    return slopes
+    rates, whole = np.empty_like(x), np.full(len(weight), 1e-100)
+    for j in range(len(x)):
+        values, band, limits = x[j], bands[j], cuts[j]
+        for i in range(len(weight)):
+            inside = (limits[band[i]] < values[i]) & (values[i] < limits[band[i] + np.uint16(1)])
+            rates[j, i] = inside * (values[i] if by_factors else 1.0)
+            whole[i] += rates[j, i]
+    return softmax_slopes(rates, weight / whole)
 
 
 @compiled
@@ -166,7 +178,7 @@ def widened(cuts: Cuts, bands: Bands, sums: Vector, by_factors: bool) -> Cuts:
                     continue
                 moved, step = True, sign * (_OVERSHOOT * lacking + 1e-14) / rate
                 for j in range(len(bands)):
-                    own, at = cuts[j], bands[j, i] + side
+                    own, at = cuts[j], int(bands[j, i]) + side
                     cut = max(own[at] + step * (own[at] if by_factors else 1.0), 0.0)
                     while (
                         0 < at < len(own) and sign * (cut - own[at]) > 0

@@ -56,3 +56,16 @@ def tie_groups_of(ranked: Vector) -> Integers:
                 count += 1
             start = k
     return groups[:count].copy()
+
+
+@compiled
+def counting_argsort(numbers: Positions) -> Positions:
+    """A stable sort of small whole numbers, in two passes."""
+    places = np.zeros(numbers.max() + 2 if len(numbers) else 1, np.int64)
+    for number in numbers:
+        places[number + 1] += 1
+    places, order = places.cumsum(), np.empty(len(numbers), np.uint32)
+    for i, number in enumerate(numbers):
+        order[places[number]] = i
+        places[number] += 1
+    return order

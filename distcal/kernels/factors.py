@@ -4,13 +4,15 @@ import math
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.arrays import Integers, Matrix, Vector, compiled, shared
 from distcal.kernels.sums import TILE
 
 FLOOR = 1e-15
 """A score counts as at least this in the divergence, so that every total can be reached."""
 LOG_CEILING = 1e-4
 """No value can pass its row's sum. Saying so keeps a wild multiplier from overflowing."""
+_LOG2_E, _LOG_2_HEAD, _LOG_2_TAIL = 1 / math.log(2), 0.693145751953125, 1.4286068203094173e-06
+_TAYLOR = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
 
 
 @compiled
@@ -42,9 +44,7 @@ def softmax_slopes(q: Matrix, weight: Vector) -> Matrix:
             for i in range(len(weights)):
                 pulled[i] = weights[i] * own[i]
             for k in range(j):
-                other, overlap = q[k, start : start + TILE], 0.0
-                for i in range(len(weights)):
-                    overlap += pulled[i] * other[i]
+                overlap = _tile_dot(pulled[: len(weights)], q[k, start : start + TILE])
                 # The diagonal is built from these too, since q − q² cancels when q is near 1.
                 slopes[j, k] = slopes[k, j] = slopes[j, k] - overlap
                 slopes[j, j] += overlap
@@ -68,51 +68,91 @@ def divergence(p: Matrix, q: Matrix, weight: Vector) -> float:
     return float(lanes.sum())
 
 
-@compiled
-def relaxed_softmax(x: Matrix, z: Matrix, relaxation: float, sums: Vector) -> Matrix:
-    """The rows with these sums whose logarithms are a blend of x and z, but for a constant."""
-    q, top, total = np.empty_like(x), np.full(len(sums), -np.inf), np.zeros(len(sums))
-    for j in range(len(x)):
-        for i in range(len(sums)):
-            q[j, i] = relaxation * min(x[j, i], LOG_CEILING) + (1 - relaxation) * z[j, i]
-            top[i] = max(top[i], q[j, i])
-    for j in range(len(x)):
-        for i in range(len(sums)):
-            q[j, i] = math.exp(q[j, i] - top[i])
-            total[i] += q[j, i]
-    for j in range(len(x)):
-        for i in range(len(sums)):
-            q[j, i] *= sums[i] / total[i]
-    return q
+@shared
+def _tile_dot(left: Vector, right: Vector) -> float:
+    """In four strands, which do not wait for each other."""
+    a = b = c = d = 0.0
+    for i in range(len(left) // 4):
+        a, b = a + left[4 * i] * right[4 * i], b + left[4 * i + 1] * right[4 * i + 1]
+        c, d = c + left[4 * i + 2] * right[4 * i + 2], d + left[4 * i + 3] * right[4 * i + 3]
+    for i in range(len(left) // 4 * 4, len(left)):
+        a += left[i] * right[i]
+    return (a + b) + (c + d)
 
 
 @compiled
-def relax_and_normalise(
-    x: Matrix, z: Matrix, relaxation: float, shift: Vector, reach: Vector, sums: Vector
+def _exp_in_place(values: Vector, powers: Integers) -> None:
+    """exp, of numbers up to 700. Unlike the C library's it is vectorised, and the same everywhere.
+
+    `powers` is scratch. The number is k·log(2) + r, and r goes through Taylor's series.
+    """
+    for i in range(len(values)):
+        x = max(values[i], -700.0)
+        k = np.rint(x * _LOG2_E)
+        r, series = (x - k * _LOG_2_HEAD) - k * _LOG_2_TAIL, 0.0
+        for term in _TAYLOR:
+            series = series * r + term
+        values[i], powers[i] = series, np.int64(np.int32(k) + 1023) << 52
+    scales = powers.view(np.float64)
+    for i in range(len(values)):
+        values[i] *= scales[i]
+
+
+@compiled
+def normalised(
+    x: Matrix,
+    z: Matrix,
+    relaxation: float,
+    shift: Vector,
+    reach: Vector,
+    sums: Vector,
+    as_logs: bool,
 ) -> tuple[Matrix, Vector]:
-    """The same as logarithms, after adding shift·reach, and the constant that each row took."""
-    y, top, total = np.empty_like(x), np.full(len(sums), -np.inf), np.zeros(len(sums))
-    for j in range(len(x)):
-        for i in range(len(sums)):
-            y[j, i] = relaxation * min(x[j, i], LOG_CEILING) + (1 - relaxation) * z[j, i]
-            y[j, i] += shift[j] * reach[i]
-            top[i] = max(top[i], y[j, i])
-    for j in range(len(x)):
-        for i in range(len(sums)):
-            total[i] += math.exp(y[j, i] - top[i])
-    for i in range(len(sums)):
-        top[i] = math.log(sums[i] / total[i]) - top[i]
-    for j in range(len(x)):
-        for i in range(len(sums)):
-            y[j, i] += top[i]
-    return y, top
+    """The rows whose logarithms are a blend of x and z, plus shift·reach, scaled to these sums.
+
+    If `as_logs`, it gives their logarithms, and the constant that the scaling added to each row.
+    """
+    out, constants = np.empty_like(x), np.full(len(sums), -np.inf)
+    terms, total = np.empty(min(TILE, len(sums))), np.empty(min(TILE, len(sums)))
+    powers = np.empty(len(terms), np.int64)
+    for start in range(0, len(sums), TILE):
+        tile = slice(start, start + TILE)
+        top, own_reach, own_sums = constants[tile], reach[tile], sums[tile]
+        size = len(top)
+        for j in range(len(x)):
+            y, new, old = out[j, tile], x[j, tile], z[j, tile]
+            for i in range(size):
+                y[i] = relaxation * min(new[i], LOG_CEILING) + (1 - relaxation) * old[i]
+                y[i] += shift[j] * own_reach[i]
+                top[i] = max(top[i], y[i])
+        total[:] = 0.0
+        for j in range(len(x)):
+            y = out[j, tile]
+            scaled = terms[:size] if as_logs else y
+            for i in range(size):
+                scaled[i] = y[i] - top[i]
+            _exp_in_place(scaled, powers)
+            for i in range(size):
+                total[i] += scaled[i]
+        for i in range(size):
+            total[i] = own_sums[i] / total[i]
+        for i in range(size if as_logs else 0):
+            top[i] = math.log(total[i]) - top[i]
+        for j in range(len(x)):
+            y = out[j, tile]
+            for i in range(size):
+                y[i] = y[i] + top[i] if as_logs else y[i] * total[i]
+    return out, constants
 
 
 @compiled
 def rising_exp(y: Matrix) -> Matrix:
     """exp(y), to 2e-15. Rounding y first keeps the order, which the last bit of exp may not."""
-    q = np.empty_like(y)
+    q, powers = np.empty_like(y), np.empty(min(TILE, y.shape[1]), np.int64)
     for j in range(len(y)):
-        for i in range(y.shape[1]):
-            q[j, i] = math.exp(np.rint(min(y[j, i], LOG_CEILING) * 2.0**48) / 2.0**48)
+        for start in range(0, y.shape[1], TILE):
+            logs, values = y[j, start : start + TILE], q[j, start : start + TILE]
+            for i in range(len(logs)):
+                values[i] = np.rint(min(logs[i], LOG_CEILING) * 2.0**48) / 2.0**48
+            _exp_in_place(values, powers)
     return q

@@ -50,7 +50,7 @@ def fit_chain(values: Vector, chain: Chain, ranked_mass: Vector, out: Vector) ->
     """
     ranked, means, masses, starts = _workspace.of(len(chain.order))
     order, mass = gather(values, chain, ranked_mass, ranked)
-    count = _fit(ranked, order, mass, out, means, masses, starts)
+    count = pav(ranked, order, mass, out, means, masses, starts)
     return Blocks(means[:count].copy(), masses[:count].copy())
 
 
@@ -66,17 +66,17 @@ def fit_ties(values: Vector, chain: Chain, ranked_mass: Vector, out: Vector) -> 
 def gather(values: Vector, chain: Chain, mass: Vector, ranked: Vector) -> tuple[Positions, Vector]:
     """Fill `ranked` so that a fit in plain sequence keeps the tie rule."""
     order = chain.order
-    _take(values, order, ranked)
+    take_into(values, order, ranked)
     if len(chain.tie_groups) and chain.ties == "equal":
-        _average_groups(ranked, mass, chain.tie_groups)
+        average_groups(ranked, mass, chain.tie_groups)
     elif len(chain.tie_groups) and chain.ties == "free":
         order, mass = order.copy(), mass.copy()
-        _sort_groups(ranked, mass, order, chain.tie_groups)
+        sort_groups(ranked, mass, order, chain.tie_groups)
     return order, mass
 
 
 @compiled
-def _take(values: Vector, order: Positions, ranked: Vector) -> None:
+def take_into(values: Vector, order: Positions, ranked: Vector) -> None:
     for k in range(len(order)):
         ranked[k] = values[order[k]]
 
@@ -94,11 +94,11 @@ def _fit_groups(
 ) -> None:
     for g in range(len(tie_groups)):
         tie = slice(tie_groups[g, 0], tie_groups[g, 1])
-        _fit(ranked[tie], order[tie], mass[tie], out, total, weight, starts)
+        pav(ranked[tie], order[tie], mass[tie], out, total, weight, starts)
 
 
 @compiled
-def _fit(
+def pav(
     ranked: Vector,
     order: Positions,
     mass: Vector,
@@ -129,7 +129,7 @@ def _fit(
 
 
 @compiled
-def _average_groups(ranked: Vector, mass: Vector, tie_groups: Integers) -> None:
+def average_groups(ranked: Vector, mass: Vector, tie_groups: Integers) -> None:
     for g in range(len(tie_groups)):
         start, stop = tie_groups[g, 0], tie_groups[g, 1]
         total = weight = 0.0
@@ -140,7 +140,7 @@ def _average_groups(ranked: Vector, mass: Vector, tie_groups: Integers) -> None:
 
 
 @compiled
-def _sort_groups(ranked: Vector, mass: Vector, order: Positions, tie_groups: Integers) -> None:
+def sort_groups(ranked: Vector, mass: Vector, order: Positions, tie_groups: Integers) -> None:
     """Sort each free group by its values: the best fit keeps that order of its own accord."""
     for g in range(len(tie_groups)):
         start, stop = tie_groups[g, 0], tie_groups[g, 1]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Integers, Matrix, Vector, compiled
+from distcal.kernels.arrays import Integers, Matrix, Vector, compiled, copy_into
 from distcal.kernels.bins import as_units, sorted_bands
 from distcal.kernels.chains import tie_groups_of
 from distcal.kernels.disorder import measure_ranked
@@ -56,7 +56,8 @@ def stratum_sums(p: Matrix, q: Matrix, w: Vector, ends: Integers, by_factors: bo
         rows[s], figures[0, s], sums = len(weight), weight.sum(), np.zeros((2, len(weight)))
         for k in range(2):
             mean = clipped_sums(pair[k], weight, -np.inf) / (figures[0, s] or 1.0)
-            means[s, k], spreads[s, k] = mean, scatters(pair[k], mean, weight).sum()
+            copy_into(means[s, k], mean)
+            spreads[s, k] = scatters(pair[k], mean, weight).sum()
             for j in range(classes):
                 for i in range(len(weight)):
                     sums[k, i] += pair[k][j, i]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Mergeable, Vector, compiled
+from distcal.kernels.arrays import Matrix, Mergeable, Vector, compiled, shared
 
-_MOST_PASSES = 200
+MOST_PASSES = 200
 _SMALLEST_STEP = 2.0**-12
 
 
@@ -19,30 +20,59 @@ class Response(Mergeable):
     slopes: Matrix
 
 
+class NewtonSearch(NamedTuple):
+    """Newton's method between passes. It asks for the response at `trial`, until it is `done`."""
+
+    trial: Vector
+    best: Vector
+    missing: Vector  # of the totals, at `best`
+    slopes: Matrix  # likewise
+    length: float  # of the last step, as a part of Newton's
+    done: bool
+
+
+@shared
+def first_search(start: Vector) -> NewtonSearch:
+    count = len(start)
+    return NewtonSearch(start, start, np.full(count, np.inf), np.zeros((count, count)), 1.0, False)
+
+
+@compiled
+def next_search(
+    last: NewtonSearch,
+    totals: Vector,
+    found: Vector,
+    slopes: Matrix,
+    tolerance: float,
+    largest: float,
+) -> NewtonSearch:
+    """Given the totals `found` at the trial, and their slopes. No step is over `largest`."""
+    best, missing, length = last.trial, totals - found, 1.0
+    short_of_the_least = (missing * (last.trial - last.best)).sum() > 0
+    if not (short_of_the_least or (missing**2).sum() < (last.missing**2).sum()):
+        best, missing, slopes, length = last.best, last.missing, last.slopes, last.length / 2
+    done = np.abs(missing).max() <= tolerance or length < _SMALLEST_STEP
+    step = newton_direction(slopes, missing, np.full(len(totals), totals.sum()))
+    step *= length * largest / max(np.abs(step).max(), largest)
+    return NewtonSearch(best + step, best, missing, slopes, length, bool(done))
+
+
 def meet_totals(
     respond: Callable[[Vector], Response],
     totals: Vector,
     start: Vector,
     tolerance: float,
     largest_step: float,
-    most_passes: int = _MOST_PASSES,
+    most_passes: int = MOST_PASSES,
 ) -> tuple[Vector, bool]:
     """The best numbers found, and whether they meet every total within `tolerance`."""
-    at, response, length = start, respond(start), 1.0
-    for _ in range(min(most_passes, _MOST_PASSES)):
-        missing = totals - response.totals
-        if np.abs(missing).max() <= tolerance or length < _SMALLEST_STEP:
+    search = first_search(start)
+    for _ in range(min(most_passes, MOST_PASSES) + 1):
+        found = respond(search.trial)
+        search = next_search(search, totals, found.totals, found.slopes, tolerance, largest_step)
+        if search.done:
             break
-        step = newton_direction(response.slopes, missing, np.full(len(totals), totals.sum()))
-        step *= length * largest_step / max(np.abs(step).max(), largest_step)
-        tried = respond(at + step)
-        still_missing = totals - tried.totals
-        short_of_the_least = (still_missing * step).sum() > 0
-        if short_of_the_least or (still_missing**2).sum() < (missing**2).sum():
-            at, response, length = at + step, tried, 1.0
-        else:
-            length /= 2
-    return at, bool(np.abs(totals - response.totals).max() <= tolerance)
+    return search.best, bool(np.abs(search.missing).max() <= tolerance)
 
 
 @compiled

@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from distcal.kernels.arrays import Integers, Matrix, Positions, Vector, compiled
+from distcal.kernels.arrays import Integers, Matrix, Positions, Vector, compiled, shared
 
 TILE = 512
 CONSTANT_VARIANCE = 1e-28  # what rounding a mean leaves of a constant column
 
 
+@shared
 def dot(left: Vector, right: Vector) -> float:
-    return float(weighted_sums(left[None], right)[0])
+    return float(weighted_sums(left.reshape(1, -1), right)[0])
 
 
+@shared
 def weighted_sums(values: Matrix, weight: Vector) -> Vector:
     """`values @ weight`."""
     return clipped_sums(values, weight, -np.inf)

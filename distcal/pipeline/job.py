@@ -57,8 +57,9 @@ def prepare(
 
 def with_totals(checked: Checked, columns: Columns, targets: Targets, options: Options) -> Job:
     found, table = checked.scan, checked.table
-    targets = targets.with_rest(found.stratum_weights)
     losses = checked.skipped.losses if checked.skipped else None
+    # A count for --score is taken to cover the skipped rows too, as a count of people would.
+    targets = targets.with_rest(found.stratum_weights + (losses.weights if losses else 0))
     notes = checked.notes + reconcile(table, columns, targets, found, options, losses)
 
     scores, totals = checked.scores, targets.in_order_of(columns.classes)
@@ -68,12 +69,12 @@ def with_totals(checked: Checked, columns: Columns, targets: Targets, options: O
         scores = scores.view(_counted_equally, numbers, weightless)
         own = scores.sum(_totals_by_stratum, numbers, len(totals)).get()
         totals = np.where(totals.any(axis=1, keepdims=True), totals, own)
-    shares = totals / np.array([[math.fsum(row) or 1.0] for row in totals])
+    shares = totals / np.array([[math.fsum(row) or 1.0] for row in totals.tolist()])
     weights = np.where(weightless, found.stratum_rows, found.stratum_weights)
     grouping = Grouping(table.sizes)
     if columns.by:
         grouping = ShuffledGrouping(numbers, found.stratum_rows, table.limits)
-    strata = Strata(scores, grouping, shares, weights, found.distinct.estimate)
+    strata = Strata(scores, grouping, shares, found.stratum_rows, weights, found.distinct.estimate)
     inherited: dict[str, Any] = vars(checked) | {"scores": scores, "notes": notes}
     return Job(**inherited, columns=columns, targets=targets, options=options, strata=strata)
 

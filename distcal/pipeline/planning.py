@@ -5,9 +5,10 @@ from pathlib import Path
 
 from distcal.errors import InputError
 from distcal.execution import sizing
-from distcal.execution.placement import Extent, merging_pays, profile_of
+from distcal.execution.placement import Extent, Setting, merging_pays, profile_of
 from distcal.execution.sizing import in_units
-from distcal.execution.strata import with_default_gap
+from distcal.execution.strata import for_strata
+from distcal.execution.timing import file_seconds, solving_seconds
 from distcal.pipeline.job import Job
 from distcal.pipeline.request import Request
 from distcal.solvers.methods import SOLVERS, Profile, solvers_for
@@ -37,6 +38,8 @@ class Plan:
     worker_limit: int | None
     scratch_bytes: int
     output_bytes: int
+    seconds: float = 0.0
+    """Once the workers are up. Tables that need many sweeps take several times as long."""
     warnings: list[str]
 
 
@@ -45,7 +48,9 @@ def make_plan(job: Job, request: Request, destination: Destination) -> Plan:
     table, classes, rows = job.table, len(job.columns.classes), job.scan.rows
     distinct = min(job.scan.distinct.estimate, rows)
     resources, cells = table.pieces.runner.resources, rows * classes
-    steps, certain, possible = _steps(job)
+    setting = _setting(job)
+    profiles, merging = _profiles(job, setting)
+    steps, certain, possible = _steps(job, setting, profiles, merging)
     memory = sizing.cluster_memory(resources)
     spilled, may_spill = (
         int(max(per_cell * cells - memory, 0)) for per_cell in (certain, possible)
@@ -81,11 +86,14 @@ def make_plan(job: Job, request: Request, destination: Destination) -> Plan:
         worker_limit=resources.memory,
         scratch_bytes=spilled,
         output_bytes=output_bytes,
+        seconds=_seconds(job, setting, profiles),
         warnings=warnings,
     )
 
 
-def _steps(job: Job) -> tuple[list[str], float, float]:
+def _steps(
+    job: Job, setting: Setting, profiles: dict[int, Profile], merging: bool
+) -> tuple[list[str], float, float]:
     """The steps in words, and the bytes of state a cell that they need, and may need."""
     classes, resources = len(job.columns.classes), job.scores.runner.resources
     grouping, steps, shuffle = job.strata.grouping, [], 0
@@ -95,14 +103,14 @@ def _steps(job: Job) -> tuple[list[str], float, float]:
         steps = ["group rows by stratum", f"batch {small:,} small strata in {len(batches):,} tasks"]
         shuffle = sizing.SHUFFLE_STATE_PER_CELL
     steps += ["find the bands"] * (job.options.promise == "bands")
-
-    profiles, merging = _profiles(job)
+    if setting.compiled_rows:
+        steps.append(f"solve strata of up to {setting.compiled_rows:,} rows in a compiled loop")
     steps += ["merge identical rows"] * merging
     tries_affine = job.options.solver == "auto" and job.options.method == "project"
     steps += ["take the affine table, if its gap is small enough"] * tries_affine
     certain = possible = 0.0
     for whole, place in (True, "as one task"), (False, "across partitions"):
-        if not (alike := [profile for profile in profiles if profile.whole == whole]):
+        if not (alike := [profile for profile in profiles.values() if profile.whole == whole]):
             continue
         names = {solver.name for profile in alike for solver in solvers_for(profile)}
         solvers = [solver for solver in SOLVERS if solver.name in names]
@@ -117,13 +125,27 @@ def _steps(job: Job) -> tuple[list[str], float, float]:
     return steps, max(shuffle, certain), max(shuffle, possible)
 
 
-def _profiles(job: Job) -> tuple[list[Profile], bool]:
+def _setting(job: Job) -> Setting:
+    if len(job.strata.shares) == 1:
+        return job.setting
+    cells = min(job.scan.distinct.estimate, job.scan.rows) * len(job.columns.classes)
+    return for_strata(job.setting, job.scan.stratum_rows, cells)
+
+
+def _seconds(job: Job, setting: Setting, profiles: dict[int, Profile]) -> float:
+    sizes, resources = [n for n in job.scan.stratum_rows.tolist() if n], job.scores.runner.resources
+    slots = max(1, resources.slots * resources.workers)
+    each = {n: solving_seconds(table, n <= setting.compiled_rows) for n, table in profiles.items()}
+    longest = max((each[n] for n, table in profiles.items() if table.whole), default=0.0)
+    files = file_seconds(job.scan.rows * len(job.columns.classes), len(sizes))
+    return files / min(slots, len(job.scores)) + max(sum(each[n] for n in sizes) / slots, longest)
+
+
+def _profiles(job: Job, setting: Setting) -> tuple[dict[int, Profile], bool]:
     """One for each size of stratum, as `run` will find it, and whether any rows are merged."""
-    classes, setting, distinct = len(job.columns.classes), job.setting, job.scan.distinct.estimate
+    classes, distinct = len(job.columns.classes), job.scan.distinct.estimate
     large = {int(job.scan.stratum_rows[s]) for s in job.strata.grouping.sliced()}
-    if len(job.strata.shares) > 1:
-        setting = with_default_gap(setting, min(distinct, job.scan.rows) * classes)
-    profiles, merging = [], False
+    profiles, merging = {}, False
     for rows in set(job.scan.stratum_rows.tolist()) - {0}:
         extent, scores = Extent(rows, 0.0, min(distinct, rows)), job.scores
         if merging_pays(extent, classes, setting):
@@ -132,11 +154,8 @@ def _profiles(job: Job) -> tuple[list[Profile], bool]:
                 True,
                 int(extent.distinct_rows * (0.95 if job.options.solver == "qp" else 1)),
             )
-        profiles.append(
-            profile_of(
-                rows, classes, scores if extent.rows in large else scores.subset([0]), setting
-            )
-        )
+        own = scores if extent.rows in large else scores.subset([0])
+        profiles[extent.rows] = profile_of(rows, classes, own, setting)
     return profiles, merging
 
 

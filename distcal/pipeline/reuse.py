@@ -22,7 +22,12 @@ def job_digest(request: JobRequest) -> str:
     targets = request.targets
     facts = [
         digest(request.path, _MOST_BYTES_READ, this_copy=True),
-        [targets.by, targets.strata, targets.classes, targets.totals.tolist()],
+        [
+            targets.by,
+            targets.strata,
+            targets.classes,
+            hashlib.sha256(targets.totals.tobytes()).hexdigest(),
+        ],
         asdict(request.options),
         __version__,
     ]

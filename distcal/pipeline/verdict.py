@@ -46,6 +46,7 @@ class Verdict:
         self.spread_kept = spread_ratio(after, before, weight)
         # What raking would lose too is lost to the totals, and not to the order.
         reference = np.where(np.isnan(evidence["raked_scatter"]), before, evidence["raked_scatter"])
+        reference[evidence["raked_scatter"] < weight * job.options.tol**2] = 0.0
         reference, counted = np.where(self.raked, after, reference), counts(job, audits)
         self._judged = spread_ratio(after, reference, weight)
         self._pooled = spread_ratio(*(terms[counted].sum() for terms in (after, reference, weight)))
@@ -69,10 +70,9 @@ class Verdict:
                 if options.distance == "kl"
                 else "With --distance kl, a 0 rises only if the totals or the order force it to"
             )
-            rise = audits["largest_rise"].max()
-            notes.append(
-                f"{zeros:,} score{'s' * (zeros > 1)} of 0 rose, to at most {rise:.2g}. {why}."
-            )
+            moved = "or 1 moved, by" if options.score else "rose, to"
+            rise = f"{moved} at most {audits['largest_rise'].max():.2g}"
+            notes.append(f"{zeros:,} score{'s' * (zeros > 1)} of 0 {rise}. {why}.")
         if options.method != "rake" and self.raked.any():
             where = self._some(self.raked, lambda k: "the spread would have been lost")
             notes.append(f"Raked with no order kept, as --on-flatten asks: {where}.")

@@ -38,10 +38,6 @@ class Distance(ABC):
         """The inverse of `link`, with no floor."""
         return z
 
-    def settled(self, rows: Rows, q: Matrix, shares: Vector, tol: float) -> Matrix:
-        """A solver's table, as it is to be written."""
-        return q
-
     @abstractmethod
     def cost_of_totals(self, moments: Moments, shares: Vector) -> float:
         """What moving the class means alone costs. No table that meets the totals costs less."""

@@ -4,7 +4,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.arrays import Matrix, Vector, compiled, shared
 from distcal.kernels.sums import (
     TILE,
     Moments,
@@ -18,7 +18,7 @@ from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.distance import RELAXATION, Distance, RowStep
 from distcal.problem.maps import AffineMap
 
-_NEWTON_STEPS = 60
+SHIFT_STEPS = 60
 
 
 class Euclidean(Distance):
@@ -41,22 +41,37 @@ class Euclidean(Distance):
     def shifts_to_meet(self, totals: Vector, rows: Chunked[Rows], y: Chunked[Matrix]) -> Vector:
         """A total is convex and piecewise linear in its shift, so Newton's method ends exactly."""
         shifts = np.full(len(totals), np.inf)
-        for _ in range(_NEWTON_STEPS):
-            mass, total = y.sum(mass_and_total_above, rows.view(attrgetter("w")), -shifts).get()
-            stepped = np.divide(totals - total, mass, out=shifts.copy(), where=mass > 0)
-            if (stepped >= shifts).all():
+        for _ in range(SHIFT_STEPS):
+            above = y.sum(mass_and_total_above, rows.view(attrgetter("w")), -shifts).get()
+            shifts, settled = next_shifts(shifts, above, totals)
+            if settled:
                 break
-            shifts = np.minimum(stepped, shifts)
         return shifts
 
     def row_step(self, totals: Vector, rows: Chunked[Rows], m: Chunked[Vector]) -> RowStep:
-        mobility = rows.sum(_mobility, m)
+        mobility = rows.sum(mobility_of, m)
         return lambda state, fit: rows.map(
             _row_step, state, fit, m, rows.sum(_positive_totals, fit), totals, mobility
         )
 
 
-def _mobility(rows: Rows, m: Vector) -> float:
+@compiled
+def next_shifts(shifts: Vector, above: Matrix, totals: Vector) -> tuple[Vector, bool]:
+    """Given the mass and the total of the values that these shifts leave above 0."""
+    stepped = np.where(above[0] > 0, (totals - above[1]) / above[0], shifts)
+    return np.minimum(stepped, shifts), bool((stepped >= shifts).all())
+
+
+@shared
+def class_step(missing: Vector, mobility: float) -> Vector:
+    # The old z meets the totals, so what x misses alone gives the step. Rounding in z dies away.
+    relaxed = RELAXATION * missing
+    step: Vector = (relaxed - relaxed.mean()) / mobility
+    return step
+
+
+@shared
+def mobility_of(rows: Rows, m: Vector) -> float:
     """How much a class's total moves for a unit step in its multiplier."""
     return dot(rows.w, rows.w / m)
 
@@ -80,22 +95,18 @@ def _row_step(
     targets: Vector,
     mobility: float,
 ) -> Iterate:
-    # The old z meets the totals, so x's totals alone give the step. Rounding in z dies away.
-    missing = RELAXATION * (targets - totals)
-    shift = (missing - missing.mean()) / mobility
+    shift = class_step(targets - totals, mobility)
     z, u = np.empty_like(fit), np.empty_like(m)
 
     def project(i: slice) -> None:
-        _relax_and_project(
-            fit, state.z, state.u, shift, rows.sums, rows.w, m, i.start, i.stop, z, u
-        )
+        relax_and_project(fit, state.z, state.u, shift, rows.sums, rows.w, m, i.start, i.stop, z, u)
 
     spread(project, len(u), z.size)
     return Iterate(z, u, state.c + shift, state.u_sum + u)
 
 
 @compiled
-def _relax_and_project(
+def relax_and_project(
     fit: Matrix,
     z: Matrix,
     u: Vector,
@@ -109,7 +120,7 @@ def _relax_and_project(
     new_u: Vector,
 ) -> None:
     classes = len(z)
-    step, reach = np.empty(TILE), np.empty(TILE)
+    step, reach = np.empty((2, min(TILE, last - first)))
     for start in range(first, last, TILE):
         tile = slice(start, min(start + TILE, last))
         row_sums, weights, penalty = sums[tile], w[tile], m[tile]

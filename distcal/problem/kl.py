@@ -10,15 +10,15 @@ from typing import Annotated
 import numpy as np
 
 from distcal.kernels import factors
-from distcal.kernels.arrays import Matrix, Mergeable, Vector
+from distcal.kernels.arrays import Matrix, Mergeable, Vector, compiled, copy_into, shared
 from distcal.kernels.factors import FLOOR
 from distcal.kernels.newton import newton_direction
 from distcal.kernels.sums import Moments, mass_and_total_above, weighted_sums
 from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.distance import RELAXATION, Distance, RowStep
+from distcal.problem.euclidean import SHIFT_STEPS
 from distcal.problem.maps import AffineMap
 
-_NEWTON_STEPS = 60
 _LARGEST_STEP = 20.0
 
 
@@ -49,27 +49,20 @@ class KullbackLeibler(Distance):
 
     def shifts_to_meet(self, totals: Vector, rows: Chunked[Rows], y: Chunked[Matrix]) -> Vector:
         """One step is exact, unless it takes a value to the ceiling or from it."""
-        shifts, totals = np.zeros(len(totals)), _reachable(totals)
-        for _ in range(_NEWTON_STEPS):
-            free, capped = rows.sum(_free_and_capped, y, shifts).get()
-            with np.errstate(divide="ignore"):
-                step = np.log(np.maximum(totals - capped, 1e-300)) - np.log(free)
-            shifts = shifts + step.clip(-_LARGEST_STEP, _LARGEST_STEP)
-            if np.abs(step).max() < 1e-6:
+        shifts, totals = np.zeros(len(totals)), reachable(totals)
+        for _ in range(SHIFT_STEPS):
+            sums = rows.sum(free_and_capped, y, shifts).get()
+            shifts, settled = next_log_shifts(shifts, sums, totals)
+            if settled:
                 break
         return shifts
 
     def row_step(self, totals: Vector, rows: Chunked[Rows], m: Chunked[Vector]) -> RowStep:
         """Its class numbers come from one Newton step, which later sweeps refine."""
-        totals = _reachable(totals)
+        totals = reachable(totals)
         return lambda state, x: rows.map(
             _row_step, state, x, m, rows.sum(_response, state, x, m), totals
         )
-
-    def settled(self, rows: Rows, q: Matrix, shares: Vector, tol: float) -> Matrix:
-        """Zeros, and classes with no total, are written as 0 if the floor is all that they hold."""
-        negligible = q <= 0.09 * tol / len(q)
-        return np.where(negligible & ((rows.p == 0) | (shares[:, None] == 0)), 0.0, q)
 
 
 @dataclass(frozen=True)
@@ -80,28 +73,70 @@ class _RowResponse(Mergeable):
     """The furthest that a row moves for a unit step in a class's multiplier."""
 
 
-def _reachable(totals: Vector) -> Vector:
-    return totals.clip(min=FLOOR * totals.sum())
+@shared
+def reachable(totals: Vector) -> Vector:
+    floored: Vector = np.maximum(totals, FLOOR * totals.sum())
+    return floored
 
 
-def _free_and_capped(rows: Rows, y: Matrix, shifts: Vector) -> Matrix:
-    x = factors.rising_exp(y + shifts[:, None])
-    _, capped = mass_and_total_above(x, rows.w, np.full(len(x), 1 + factors.LOG_CEILING))
-    return np.array([np.maximum(weighted_sums(x, rows.w) - capped, 0.0), capped])
+@compiled
+def free_and_capped(rows: Rows, y: Matrix, shifts: Vector) -> Matrix:
+    """Each class's total under the ceiling, and at it."""
+    x = factors.rising_exp(y + shifts.reshape(-1, 1))
+    sums = mass_and_total_above(x, rows.w, np.full(len(x), 1 + factors.LOG_CEILING))
+    copy_into(sums[0], np.maximum(weighted_sums(x, rows.w) - sums[1], 0.0))
+    return sums
+
+
+@compiled
+def next_log_shifts(shifts: Vector, sums: Matrix, totals: Vector) -> tuple[Vector, bool]:
+    step = np.log(np.maximum(totals - sums[1], 1e-300) / np.maximum(sums[0], 1e-200))
+    limited = np.minimum(np.maximum(step, -_LARGEST_STEP), _LARGEST_STEP)
+    return shifts + limited, bool(np.abs(step).max() < 1e-6)
+
+
+@compiled
+def row_response(rows: Rows, z: Matrix, x: Matrix, m: Vector) -> tuple[Vector, Matrix, float]:
+    reach = rows.w / m
+    q = factors.normalised(x, z, RELAXATION, np.zeros(len(x)), reach, rows.sums, False)[0]
+    slopes = factors.softmax_slopes(q, rows.w * reach)
+    return weighted_sums(q, rows.w), slopes, reach.max() if len(reach) else 0.0
+
+
+@compiled
+def normalising_step(
+    rows: Rows,
+    state: Iterate,
+    x: Matrix,
+    m: Vector,
+    response: tuple[Vector, Matrix, float],
+    totals: Vector,
+) -> Iterate:
+    found, slopes, reach = response
+    shift = newton_direction(slopes, totals - found, np.maximum(totals, found) * reach)
+    shift /= max(1.0, np.abs(shift).max() * reach)  # No logarithm moves by more than 1.
+    z, step = factors.normalised(x, state.z, RELAXATION, shift, rows.w / m, rows.sums, True)
+    u = state.u + m * step
+    return Iterate(z, u, state.c + shift, state.u_sum + u)
+
+
+@compiled
+def with_zeros(p: Matrix, q: Matrix, shares: Vector, tol: float) -> Matrix:
+    """Zeros, and classes with no total, are written as 0 if the floor is all that they hold."""
+    q = q.copy()
+    for j in range(len(q)):
+        for i in range(q.shape[1]):
+            if q[j, i] <= 0.09 * tol / len(q) and (p[j, i] == 0 or shares[j] == 0):
+                q[j, i] = 0.0
+    return q
 
 
 def _response(rows: Rows, state: Iterate, x: Matrix, m: Vector) -> _RowResponse:
-    q, reach = factors.relaxed_softmax(x, state.z, RELAXATION, rows.sums), rows.w / m
-    slopes = factors.softmax_slopes(q, rows.w * reach)
-    return _RowResponse(weighted_sums(q, rows.w), slopes, float(reach.max(initial=0.0)))
+    return _RowResponse(*row_response(rows, state.z, x, m))
 
 
 def _row_step(
     rows: Rows, state: Iterate, x: Matrix, m: Vector, response: _RowResponse, totals: Vector
 ) -> Iterate:
-    scale = np.maximum(totals, response.totals) * response.reach
-    shift = newton_direction(response.slopes, totals - response.totals, scale)
-    shift /= max(1.0, np.abs(shift).max() * response.reach)  # No logarithm moves by more than 1.
-    z, step = factors.relax_and_normalise(x, state.z, RELAXATION, shift, rows.w / m, rows.sums)
-    u = state.u + m * step
-    return Iterate(z, u, state.c + shift, state.u_sum + u)
+    summed = response.totals, response.slopes, response.reach
+    return normalising_step(rows, state, x, m, summed, totals)

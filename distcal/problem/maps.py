@@ -18,7 +18,7 @@ class AffineMap:
     slope: float
     means: Vector
     shares: Vector
-    limiting_class: int | None
+    limiting_class: int = -1
     """The class whose lowest score the map takes to 0, if that holds the slope under 1."""
 
     @property
@@ -27,7 +27,7 @@ class AffineMap:
 
     def apply(self, p: Matrix) -> Matrix:
         q = np.empty_like(p)
-        _apply(p, self.slope, self.means, self.shares, q)
+        apply_affine(p, self.slope, self.means, self.shares, q)
         return q
 
 
@@ -43,30 +43,42 @@ class LogitShift:
         return self.factor > 0
 
     def apply(self, p: Matrix) -> Matrix:
-        # Each operation is monotone in floating point too, so the order survives exactly.
-        with np.errstate(divide="ignore", over="ignore"):
-            against = np.maximum(1 - p, self.floor) / np.maximum(p, self.floor)
-            q: Matrix = 1 / (1 + against * np.array([[1 / self.factor], [self.factor]])[: len(p)])
-        return q
+        return shift_logits(p, self.factor, self.floor)
 
 
 RisingMap = AffineMap | LogitShift
 
 
 def affine_map(moments: Moments, shares: Vector) -> AffineMap:
-    """The steepest such map, up to slope 1, that leaves no value negative."""
-    means = moments.clipped_mean
-    depth = means - moments.minimum
-    slopes = np.divide(shares, depth, out=np.ones_like(depth), where=depth > shares)
-    tightest = int(slopes.argmin())
-    slope = float(slopes[tightest])
-    return AffineMap(slope, means, shares, tightest if slope < 1 else None)
+    slope, limiting = steepest_slope(moments.clipped_mean - moments.minimum, shares)
+    return AffineMap(slope, moments.clipped_mean, shares, limiting)
 
 
 @compiled
-def _apply(p: Matrix, slope: float, means: Vector, shares: Vector, q: Matrix) -> None:
+def steepest_slope(depth: Vector, shares: Vector) -> tuple[float, int]:
+    """Up to 1, with no value negative. `depth` is from each class's mean to its lowest score."""
+    slope, limiting = 1.0, -1
+    for j in range(len(shares)):
+        if depth[j] > shares[j] and shares[j] / depth[j] < slope:
+            slope, limiting = shares[j] / depth[j], j
+    return slope, limiting
+
+
+@compiled
+def apply_affine(p: Matrix, slope: float, means: Vector, shares: Vector, q: Matrix) -> None:
     # Each operation is monotone in floating point too, so the order survives exactly.
     for j in range(len(p)):
         mean, share = means[j], shares[j]
         for i in range(p.shape[1]):
             q[j, i] = max((p[j, i] - mean) * slope + share, 0.0)
+
+
+@compiled
+def shift_logits(p: Matrix, factor: float, floor: float) -> Matrix:
+    # Each operation is monotone in floating point too, so the order survives exactly.
+    q = np.empty_like(p)
+    for j in range(len(p)):
+        against = factor if j else 1 / factor
+        for i in range(p.shape[1]):
+            q[j, i] = 1 / (1 + max(1 - p[j, i], floor) / max(p[j, i], floor) * against)
+    return q

@@ -1,12 +1,13 @@
 """The problem as solvers see it: the table nearest to p with these row sums, totals and order."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import attrgetter
 from typing import Annotated
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Mergeable, Vector
+from distcal.kernels.arrays import Matrix, Mergeable, Vector, shared
 from distcal.kernels.sums import Moments, weighted_sums
 from distcal.problem.chunks import Chunked, Rows, Scores
 from distcal.problem.distance import Distance
@@ -14,7 +15,7 @@ from distcal.problem.engine import Engine, Projection, Use
 from distcal.problem.maps import AffineMap, affine_map
 
 # A row of weight 0 takes part in the order, and needs some weight to have a defined place in it.
-_LEAST_WEIGHT = 1e-12
+LEAST_WEIGHT = 1e-12
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Problem:
         self.scores = engine.scores.view(_with_scaled_weights, mean_weight)
         self.moments, weightless_rows = self.scores.sum(_first_pass).get()
         self.row_count, self.total_weight = self.moments.rows, self.moments.weight
-        self.lent_weight = _LEAST_WEIGHT * weightless_rows
+        self.lent_weight = LEAST_WEIGHT * weightless_rows
         """What rows of weight 0 were lent. It bounds their cost too."""
         self.totals = shares * self.total_weight
         self.affine = affine_map(self.moments, shares)
@@ -52,9 +53,11 @@ class Problem:
         if not self._rows_kept:
             self.rows, self._rows_kept = self.engine.keep(self.rows), True
 
-    @property
+    @cached_property
     def linked_p(self) -> Chunked[Matrix]:
-        return self.rows.view(attrgetter("p")).view(self.distance.link)
+        """link(p), for sweeps. Logarithms are too dear to take on each."""
+        p = self.rows.view(attrgetter("p"))
+        return self.engine.keep(p.view(self.distance.link)) if self.distance.by_factors else p
 
     def column_step(self, use: Use = Use.SIGNED) -> Projection:
         """The projection onto the order, in the norm of the cost."""
@@ -83,6 +86,7 @@ def rows_of(scores: Scores, affine: AffineMap) -> Rows:
     return Rows(scores.p, scores.weight, affine.apply(scores.p).sum(axis=0))
 
 
+@shared
 def row_shortfall(rows: Rows, q: Matrix) -> Vector:
     shortfall: Vector = rows.sums - q.sum(axis=0)
     return shortfall
@@ -93,12 +97,12 @@ def _weight_and_rows(scores: Scores) -> Vector:
 
 
 def _with_scaled_weights(scores: Scores, unit: float) -> Scores:
-    return scores._replace(weight=np.maximum(scores.weight / unit, _LEAST_WEIGHT))
+    return scores._replace(weight=np.maximum(scores.weight / unit, LEAST_WEIGHT))
 
 
 def _first_pass(scores: Scores) -> np.ndarray:
     """The moments and the count of weightless rows, as an array so that two add item by item."""
-    weightless = int(np.count_nonzero(scores.weight == _LEAST_WEIGHT))
+    weightless = int(np.count_nonzero(scores.weight == LEAST_WEIGHT))
     return np.array([Moments.of(scores.p, scores.weight), weightless], dtype=object)
 
 

@@ -23,7 +23,7 @@ def find_bands(scores: Chunked[Scores], count: int) -> Banding:
     if count == 1:
         return Banding([None] * len(span.lowest))
     brackets = list(zip(span.lowest[:, None], span.highest[:, None], strict=True))
-    bins = min(_MOST_BINS, span.rows)
+    bins = min(_MOST_BINS, span.rows // 32)
     while any((low < high).any() for low, high in brackets):
         marks = [marks_within(low, high, max(bins, 4 * count)) for low, high in brackets]
         found = scores.sum(_histograms, marks, span).get()

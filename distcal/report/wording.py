@@ -146,3 +146,9 @@ FIGURES = [
 
 def measured(sets: dict[str, Measures]) -> list[Figure]:
     return [f for f in FIGURES if any(getattr(m, f.field) is not None for m in sets.values())]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

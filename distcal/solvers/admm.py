@@ -7,7 +7,7 @@ blocks, x and z, and needs only one multiplier for each row and one for each cla
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.arrays import Matrix, Vector, compiled, shared
 from distcal.kernels.threads import spread
 from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.distance import RowStep
@@ -55,6 +55,7 @@ def run_sweeps(
     return state, x.view(problem.distance.inverse_link)
 
 
+@shared
 def start_at(z: Matrix) -> Iterate:
     classes, rows = z.shape
     return Iterate(z, np.zeros(rows), np.zeros(classes), np.zeros(rows))
@@ -63,14 +64,15 @@ def start_at(z: Matrix) -> Iterate:
 def penalties(problem: Problem, u: Chunked[Vector], rho: float) -> Chunked[Vector]:
     """Penalties with mean rho. A few rows need multipliers, and so penalties, far over the rest."""
     mean_size = u.sum(_absolute_sum).get() / problem.row_count
-    return problem.rows.map(_penalties, u, mean_size, rho)
+    return problem.rows.map(row_penalties, u, mean_size, rho)
 
 
 def _absolute_sum(u: Vector) -> float:
     return float(np.abs(u).sum())
 
 
-def _penalties(rows: Rows, u: Vector, mean_size: float, rho: float) -> Vector:
+@shared
+def row_penalties(rows: Rows, u: Vector, mean_size: float, rho: float) -> Vector:
     floor = 1e-3  # moves rows that weigh next to nothing
     if mean_size == 0:
         return (0.3 * rows.w + floor) * (rho / (0.3 + floor))
@@ -84,17 +86,15 @@ def _metric(rows: Rows, m: Vector) -> Vector:
 def _column_input(rows: Rows, near: Matrix, state: Iterate, m: Vector) -> Matrix:
     out = np.empty_like(near)
 
-    def blend(j: slice) -> None:
-        _blend(near[j], state.z[j], state.u, state.c[j], rows.w, m, out[j])
+    def work(j: slice) -> None:
+        blend(near[j], state.z[j], state.u, state.c[j], rows.w, m, out[j])
 
-    spread(blend, len(out), out.size)
+    spread(work, len(out), out.size)
     return out
 
 
 @compiled
-def _blend(
-    near: Matrix, z: Matrix, u: Vector, c: Vector, w: Vector, m: Vector, out: Matrix
-) -> None:
+def blend(near: Matrix, z: Matrix, u: Vector, c: Vector, w: Vector, m: Vector, out: Matrix) -> None:
     for j in range(len(z)):
         shift = c[j]
         for i in range(len(w)):

@@ -14,7 +14,7 @@ from operator import attrgetter
 import numpy as np
 
 from distcal.errors import CertificateError
-from distcal.kernels.arrays import Matrix, Mergeable, Vector
+from distcal.kernels.arrays import Matrix, Mergeable, Vector, shared
 from distcal.kernels.sums import dot, weighted_sums
 from distcal.problem.chunks import Chunked, Rows
 from distcal.problem.distance import Distance
@@ -76,6 +76,7 @@ def dual_bound(
     return rows.sum(_dual_value, x, u, c, shares, distance).get(), x
 
 
+@shared
 def relative_gap(cost: float, bound: float, total_weight: float) -> float:
     """(cost − bound) / cost, or 0 when no more than rounding separates them."""
     excess = cost - bound
@@ -124,9 +125,17 @@ def _tilted(rows: Rows, u: Vector, distance: Distance) -> Matrix:
 def _dual_value(
     rows: Rows, x: Matrix, u: Vector, c: Vector, shares: Vector, distance: Distance
 ) -> Bound:
-    missed = weighted_sums(shares[:, None] - x, rows.w)
-    value = distance.cost(rows.p, x, rows.w) + dot(u, row_shortfall(rows, x)) + dot(c, missed)
+    return Bound(*lagrangian(rows, x, u, c, shares, distance.cost(rows.p, x, rows.w)))
+
+
+@shared
+def lagrangian(
+    rows: Rows, x: Matrix, u: Vector, c: Vector, shares: Vector, cost: float
+) -> tuple[float, float, float]:
+    """The fields of a `Bound`, if x is the minimiser and has this cost."""
+    missed = weighted_sums(shares.reshape(-1, 1) - x, rows.w)
+    value = cost + dot(u, row_shortfall(rows, x)) + dot(c, missed)
     # Large multipliers cancel. Giving up what rounding could have added keeps the bound a bound.
     magnitude = dot(np.abs(u) + rows.w * np.abs(c).max(), 1 + x.sum(axis=0))
     value -= len(c) * (_EPSILON * magnitude + (4 * _EPSILON) ** 2 * dot(u, u / rows.w))
-    return Bound(value, float(np.abs(u).sum()), float(np.abs(c).sum() * rows.w.sum()))
+    return value, float(np.abs(u).sum()), float(np.abs(c).sum() * rows.w.sum())

@@ -6,6 +6,7 @@ rows with least margin join the sample, until none is negative. The sample's mul
 correct the rows' own, and one column step on the whole table turns them into a true bound.
 """
 
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from distcal.problem.chunks import Rows, Scores
 from distcal.problem.distance import Distance
 from distcal.problem.engine import OpenEngine
 from distcal.problem.maps import AffineMap
+from distcal.problem.problem import Problem
 from distcal.progress import Observer, Progress
 from distcal.projections.orders import Strict
 from distcal.solvers.epochs import AdmmSolver
@@ -31,6 +33,7 @@ _ROUNDS = 8
 _GAP_SHARE = 0.3  # of the goal, for the sample's own solve; sampling error takes the rest
 _ROUGH_GAP, _LEAST_GAP = 0.05, 3e-4
 _RHO_BACK = 3  # New rows must be free to move, so a round's penalties begin below the last's.
+_STEPS_TO_AFFINE = (0.01, 0.04, 0.16, 0.64)
 _LOOSE = 0.15  # of the median row's margin
 
 
@@ -114,7 +117,7 @@ class _Rounds:
 def _offer(best: Incumbent, solved: _SampleSolution, observe: Observer) -> None:
     problem, rows = best.problem, best.problem.rows
     observe(Progress("meeting the totals"))
-    if (fixed := solved.fixed.meeting_totals(problem, best.goal.working_tol / 2)) is None:
+    if (fixed := _meeting_totals(problem, solved.fixed, best.goal.working_tol / 2)) is None:
         return
     table, u = fixed.solve_rows(problem, problem.engine.bands)
     best.offer_table(table, "cuts")
@@ -122,6 +125,20 @@ def _offer(best: Incumbent, solved: _SampleSolution, observe: Observer) -> None:
     best.offer_multipliers(u := u.map(_with_excess, rows.view(_own_ids, rows.numbers()), solved))
     start = WarmStart(table, u, fixed.c, solved.rho / _RHO_BACK)
     best.warm_start = None if best.certified else start
+
+
+def _meeting_totals(problem: Problem, fixed: FixedCuts, tol: float) -> FixedCuts | None:
+    """Narrow bands may leave the totals out of reach. The affine table's cuts never do."""
+    if met := fixed.meeting_totals(problem, tol):
+        return met
+    assert problem.engine.banding is not None
+    table = problem.rows.view(attrgetter("p")).view(problem.affine.apply)
+    affine = cuts_of(table, problem.engine.bands, problem.engine.banding.count)
+    for step in _STEPS_TO_AFFINE:
+        nearer = fixed._replace(cuts=(1 - step) * fixed.cuts + step * affine)
+        if met := nearer.meeting_totals(problem, tol):
+            return met
+    return None
 
 
 def _with_tight_rows(

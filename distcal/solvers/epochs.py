@@ -1,24 +1,30 @@
 """Solving with ADMM: when to change its penalties, and when to try for a feasible table."""
 
+import math
 from dataclasses import asdict, dataclass
 from operator import attrgetter
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
 from distcal.kernels.arrays import Matrix, Vector
-from distcal.kernels.sums import dot
-from distcal.problem.chunks import Chunked, Iterate, Rows
-from distcal.problem.problem import row_shortfall
+from distcal.problem.chunks import Chunked, Iterate
 from distcal.progress import Observer, Progress
 from distcal.solvers.admm import penalties, run_sweeps, start_at
-from distcal.solvers.certificate import Bound, zero_per_row
+from distcal.solvers.certificate import zero_per_row
 from distcal.solvers.feasibility import has_cuts, make_feasible, offer_within_cuts
 from distcal.solvers.incumbent import FIRST_RHO, Incumbent, WarmStart
 from distcal.solvers.journal import as_parts, from_parts
+from distcal.solvers.schedule import (
+    EpochEnd,
+    epoch_end,
+    is_within,
+    likely_cost,
+    rebalanced,
+    residual_costs,
+    smoothed,
+)
 
-_RHO_STEP = 1.5
-_RHO_RANGE = (1e-3, 1e9)  # Above it, cancellation in the multipliers spoils the bound.
 _MOST_UNSAVED_SWEEPS = 40
 
 
@@ -28,21 +34,8 @@ class _Schedule:
     rho: float = FIRST_RHO
     epoch_start: int = 0
     failures: int = 0  # tries that gave no certified table
+    infeasibility: float = math.inf  # when the penalties last changed
     next_cuts: int = 0  # the sweeps after which to try fixed cuts again
-
-
-class EpochEnd(NamedTuple):
-    """What was measured when an epoch ended. All but the row error are in units of cost."""
-
-    cost: float
-    row_error: float
-    bound: Bound
-    correction: float  # what x would pay, to first order, to meet its row sums
-    infeasibility: float  # the same with no cancellation between rows
-
-    @property
-    def likely_cost(self) -> float:
-        return self.cost + max(self.correction, 0.0)
 
 
 class AdmmSolver:
@@ -80,7 +73,7 @@ class AdmmSolver:
             close = not best.certified and self.is_within(aim, epoch)
             if close or not (best.sweeps_left or best.certified):
                 # At the limit the gap may be far from its goal, and a budget tied to that crawls.
-                reached = 0 if close else best.gap_at(epoch.likely_cost + epoch.infeasibility)
+                reached = 0 if close else best.gap_at(likely_cost(epoch) + epoch.infeasibility)
                 budget = max(best.goal.gap, reached) * epoch.cost / 8
                 x = self.next_x() if best.problem.order.is_soft else None
                 z = self.state.view(attrgetter("z")).view(best.problem.distance.as_values)
@@ -95,7 +88,7 @@ class AdmmSolver:
         """Whether the cuts of the iterate gave a table. After a failure, the next try waits."""
         best = self.best
         due = best.sweeps >= self.schedule.next_cuts and has_cuts(best.problem)
-        if not due or best.gap_at(epoch.likely_cost) > best.goal.gap:
+        if not due or best.gap_at(likely_cost(epoch)) > best.goal.gap:
             return False
         self._observe(Progress("making feasible", best.sweeps, best.gap, epoch.row_error))
         if not (found := offer_within_cuts(best, self.next_x(), self.c)):
@@ -105,8 +98,7 @@ class AdmmSolver:
     def run_epoch(self) -> EpochEnd:
         """Sweep under fixed penalties, then offer the bound."""
         best, problem, start = self.best, self.best.problem, self.schedule.epoch_start
-        # Epochs lengthen because penalties that change at a fixed pace stall on real tables.
-        end = min(start + max(20, int(0.15 * start)), best.goal.max_iter)
+        end = epoch_end(start, best.goal.max_iter, best.pace)
         while True:
             count = min(end - best.sweeps, _MOST_UNSAVED_SWEEPS)
             m = penalties(problem, self.u, self.schedule.rho)
@@ -117,14 +109,14 @@ class AdmmSolver:
             del x
             self.save()
 
-        self.u = self.u.map(_smoothed, self.state, end - start)
+        self.u = self.u.map(smoothed, self.state, end - start)
         self.state, self.schedule.epoch_start = self.state.view(_with_fresh_sum), end
         residuals = problem.residuals(x)
-        correction, infeasibility = problem.rows.sum(_residual_costs, x, self.u, self.state).get()
+        correction, infeasibility = problem.rows.sum(residual_costs, x, self.u, self.state).get()
         del x, m  # The bound needs their memory.
         bound = best.offer_multipliers(self.u)
         self._observe(Progress("solving with admm", best.sweeps, best.gap, residuals.row_error))
-        return EpochEnd(residuals.cost, residuals.row_error, bound, correction, infeasibility)
+        return EpochEnd(residuals.cost, residuals.row_error, bound.value, correction, infeasibility)
 
     def next_x(self) -> Chunked[Matrix]:
         problem = self.best.problem
@@ -132,17 +124,12 @@ class AdmmSolver:
         return run_sweeps(problem, problem.linked_p, self.state, m, 1)[1]
 
     def rebalance(self, epoch: EpochEnd) -> None:
-        """Raise the penalties while x is infeasible, and lower them while u fails to prove it."""
-        suboptimality = max(epoch.cost + epoch.correction - epoch.bound.value, 0.0)
-        if epoch.infeasibility > suboptimality:
-            self.schedule.rho = min(self.schedule.rho * _RHO_STEP, _RHO_RANGE[1])
-        elif epoch.infeasibility < suboptimality / 10:
-            self.schedule.rho = max(self.schedule.rho / _RHO_STEP, _RHO_RANGE[0])
+        schedule = self.schedule
+        schedule.rho = rebalanced(schedule.rho, epoch, schedule.infeasibility, self.best.pace)
+        schedule.infeasibility = epoch.infeasibility
 
     def is_within(self, gap: float, epoch: EpochEnd) -> bool:
-        """Whether a feasible table near x would probably have this gap."""
-        nearly_feasible = epoch.infeasibility <= 3 * gap * epoch.cost
-        return nearly_feasible and self.best.gap_at(epoch.likely_cost) <= gap
+        return is_within(gap, epoch, self.best.bound.value, self.best.problem.total_weight)
 
     def save(self) -> None:
         parts = self.best.save(
@@ -155,15 +142,5 @@ def _iterate(z: Matrix, u: Vector, c: Vector) -> Iterate:
     return start_at(z)._replace(u=u, c=c)
 
 
-def _smoothed(u: Vector, state: Iterate, sweeps: int) -> Vector:
-    """Multipliers oscillate, and their running mean gives a much better bound than the last."""
-    return 0.4 * u + 0.6 * state.u_sum / sweeps
-
-
 def _with_fresh_sum(state: Iterate) -> Iterate:
     return state._replace(u_sum=np.zeros_like(state.u))
-
-
-def _residual_costs(rows: Rows, x: Matrix, u: Vector, state: Iterate) -> Vector:
-    shortfall = row_shortfall(rows, x)
-    return np.array([dot(u, shortfall), dot(np.abs(state.u), np.abs(shortfall))])

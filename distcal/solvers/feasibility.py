@@ -5,7 +5,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.arrays import Matrix, Vector, shared
 from distcal.kernels.bands import Bands
 from distcal.kernels.sums import dot
 from distcal.problem.chunks import Chunked, Iterate, Rows
@@ -17,12 +17,13 @@ from distcal.solvers.admm import penalties, run_sweeps, start_at
 from distcal.solvers.fixed_cuts import FixedCuts, cuts_of
 from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.journal import as_parts, from_parts
+from distcal.solvers.schedule import (
+    FEASIBILITY_PENALTY,
+    first_step_inside,
+    stalled,
+)
 
-_PENALTY = 1e9  # so large that the objective plays no part
-_SWEEPS = 20
-_STILL_ZERO, _TRIES_KEEPING_ZEROS = 1e-9, 2  # Under KL, the step lifts zeros only as a last resort.
-_PATIENCE = 5  # epochs in which the error must fall to...
-_PROGRESS = 0.3  # ...this part of what it was
+STILL_ZERO, _TRIES_KEEPING_ZEROS = 1e-9, 2  # Under KL, the step lifts zeros only as a last resort.
 
 
 def make_feasible(
@@ -38,28 +39,28 @@ def make_feasible(
 
     Sweeps converge slowly on the boundary of the constraints. So z first steps toward an interior
     table, as far as `budget` in cost allows, and twice as far each time that progress stalls.
-    That can cost too much, so after `failures` it waits longer first.
 
     Under a penalty, `x` must be a column step's result near z. Its falls are kept as limits, since
     the least disturbance of its level stretches would be charged for.
     """
-    problem, patience = best.problem, _PATIENCE * 3 ** min(failures, 2)
+    problem = best.problem
     falls = x if problem.order.is_soft else None
     distance, interior = problem.distance, problem.rows.view(_interior, problem.affine)
     open_interior = interior
     if distance.by_factors:
         interior = problem.rows.view(_keeping_zeros, interior, z)
     slope, rise = problem.rows.sum(_cost_of_stepping, z, interior, distance).get()
-    full_cost = max(abs(slope), rise)
-    step = max(budget / full_cost, 1e-12) if full_cost > budget else 1.0
+    step = first_step_inside(slope, rise, budget)
     for attempt in count():
         interior = interior if attempt < _TRIES_KEEPING_ZEROS else open_interior
         state = z.view(_between, interior, step).view(distance.link).map(start_at)
         errors: list[float] = []
-        while not _stalled(errors, patience):
-            m = penalties(problem, state.view(attrgetter("u")), _PENALTY)
-            state, x = run_sweeps(problem, state.view(attrgetter("z")), state, m, _SWEEPS, falls)
-            best.feasibility_sweeps += _SWEEPS
+        while not stalled(errors, failures, best.pace):
+            m = penalties(problem, state.view(attrgetter("u")), FEASIBILITY_PENALTY)
+            state, x = run_sweeps(
+                problem, state.view(attrgetter("z")), state, m, best.pace.sweeps, falls
+            )
+            best.feasibility_sweeps += best.pace.sweeps
             errors.append(problem.error(problem.residuals(x)))
             observe(Progress("making feasible", best.sweeps, best.gap, errors[-1]))
             if errors[-1] <= best.goal.working_tol:
@@ -96,24 +97,22 @@ def offer_within_cuts(best: Incumbent, x: Chunked[Matrix], c: Vector) -> bool:
     return True
 
 
-def _stalled(errors: list[float], patience: int) -> bool:
-    earlier, recent = errors[:-patience], errors[-patience:]
-    return bool(earlier) and not min(recent) <= _PROGRESS * min(earlier)
-
-
 def _interior(rows: Rows, affine: AffineMap) -> Matrix:
+    return lifted(affine.apply(rows.p), affine.shares, rows.sums)
+
+
+@shared
+def lifted(affine: Matrix, shares: Vector, sums: Vector) -> Matrix:
     """The affine table, lifted off zero in a way that keeps its sums and totals."""
-    return 0.9 * affine.apply(rows.p) + 0.1 * affine.shares[:, None] * rows.sums
+    return 0.9 * affine + 0.1 * shares.reshape(-1, 1) * sums
 
 
 def _zeros_apart(rows: Rows, bands: Bands, x: Matrix) -> Bands:
-    return np.where((rows.p == 0) & (x < _STILL_ZERO) & (bands == 0), 0, bands + 1).astype(
-        np.uint16
-    )
+    return np.where((rows.p == 0) & (x < STILL_ZERO) & (bands == 0), 0, bands + 1).astype(np.uint16)
 
 
 def _keeping_zeros(rows: Rows, interior: Matrix, z: Matrix) -> Matrix:
-    return np.where((rows.p == 0) & (z < _STILL_ZERO), z, interior)
+    return np.where((rows.p == 0) & (z < STILL_ZERO), z, interior)
 
 
 def _cost_of_stepping(rows: Rows, z: Matrix, interior: Matrix, distance: Distance) -> Vector:

@@ -15,7 +15,8 @@ from distcal.problem.chunks import Chunked, Rows
 from distcal.problem.problem import Problem
 from distcal.solvers.sampling import TightRows
 
-_TOTAL_PASSES = 30
+TOTAL_PASSES = 30
+LARGEST_STEPS = (0.05, 1.0)  # by amounts, and by factors
 _WIDENING_ROUNDS, _TIGHT = 4, 2_000  # The tightest rows of each round move the cuts.
 
 
@@ -54,10 +55,8 @@ class FixedCuts(NamedTuple):
         def respond(c: Vector) -> Response:
             return rows.sum(_response, bands, self._replace(c=c), by_factors).get()
 
-        tolerance, largest_step = tol * problem.total_weight, 1.0 if by_factors else 0.05
-        c, met = meet_totals(
-            respond, problem.totals, self.c, tolerance, largest_step, _TOTAL_PASSES
-        )
+        tolerance, largest_step = tol * problem.total_weight, LARGEST_STEPS[by_factors]
+        c, met = meet_totals(respond, problem.totals, self.c, tolerance, largest_step, TOTAL_PASSES)
         return self._replace(c=c) if met else None
 
 
@@ -69,11 +68,11 @@ def cuts_of(table: Chunked[Matrix], bands: Chunked[Bands], count: int) -> Cuts:
 def _solve_rows(
     rows: Rows, bands: Bands, fixed: FixedCuts, by_factors: bool
 ) -> tuple[Matrix, Vector]:
-    x, theta = boxes.solve_rows(rows.p, bands, *fixed, rows.sums, by_factors)
-    return x, rows.w * theta
+    x, t = boxes.solve_rows(rows.p, bands, *fixed, rows.sums, by_factors)
+    return x, rows.w * boxes.row_multipliers(t, fixed.c, by_factors)
 
 
 def _response(rows: Rows, bands: Bands, fixed: FixedCuts, by_factors: bool) -> Response:
-    x = _solve_rows(rows, bands, fixed, by_factors)[0]
+    x = boxes.solve_rows(rows.p, bands, *fixed, rows.sums, by_factors)[0]
     slopes = boxes.slopes_of_totals(x, bands, fixed.cuts, rows.w, by_factors)
     return Response(weighted_sums(x, rows.w), slopes)

@@ -20,6 +20,7 @@ from distcal.solvers.certificate import (
 )
 from distcal.solvers.journal import Journal, Parts, Snapshot
 from distcal.solvers.rake import Raking
+from distcal.solvers.schedule import pace_for
 
 FIRST_RHO = 3.0
 SWEEPS_BETWEEN_CHECKS = 20
@@ -56,6 +57,7 @@ class Incumbent:
 
     def __init__(self, problem: Problem, goal: Goal) -> None:
         self.problem, self.goal = problem, goal
+        self.pace = pace_for(goal.gap, len(problem.rows))
         self.table = problem.affine_table()
         self.cost = problem.distance.affine_cost(problem.rows, problem.affine, problem.moments)
         self.source = "affine"

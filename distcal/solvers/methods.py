@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from distcal.errors import InputError
-from distcal.kernels.arrays import Matrix
+from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.sums import Moments, spread_ratio
 from distcal.options import Options
-from distcal.problem.chunks import Chunked
-from distcal.problem.maps import RisingMap
+from distcal.problem.chunks import Chunked, Rows
+from distcal.problem.kl import with_zeros
+from distcal.problem.maps import LogitShift, RisingMap
 from distcal.problem.problem import Problem
 from distcal.progress import Observer
 from distcal.solvers import cuts, dykstra, logit_shift, qp, sample
@@ -26,7 +27,9 @@ from distcal.solvers.rake import Raking
 _SWEEPING_GAP = 1e-3  # the tightest gap that sweeps reach dependably
 _QP_QUICK_ROWS, _QP_QUICK_CELLS = 2_500, 25_000  # its time grows with about rows^2.5
 _QP_MOST_CELLS = 250_000
+_COMPILED_ROWS, _COMPILED_BAND_ROWS = 5_000, 100
 _LEAST_SAMPLE_ROWS = 1_000
+_SAMPLE_PAYS_ROWS, _SAMPLE_PAYS_GAP = 210_000, 5e-3  # even in one task
 _CUTS_PAY_ROWS = 300_000  # even in one task, where sweeps are cheap
 
 
@@ -64,7 +67,9 @@ class Solver(NamedTuple):
 
 def _sample_applies(table: Profile) -> bool:
     options = table.options  # Only in squared distance is the affine table near the optimum.
-    return table.can_be_sampled and options.promise == "strict" and options.distance == "euclidean"
+    is_large = table.rows >= _SAMPLE_PAYS_ROWS and table.gap >= _SAMPLE_PAYS_GAP
+    kind = options.promise, options.distance
+    return (table.can_be_sampled or (table.whole and is_large)) and kind == ("strict", "euclidean")
 
 
 def _cuts_apply(table: Profile) -> bool:
@@ -139,6 +144,17 @@ def solvers_for(table: Profile) -> list[Solver]:
     return [m for m in SOLVERS if m.name == named or (named == "auto" and m.applies(table))]
 
 
+def most_compiled_rows(options: Options, gap: float) -> int:
+    """The largest stratum that `small_strata` solves more quickly, or 0 if it cannot solve any."""
+    if options.method == "rake":
+        return _COMPILED_ROWS
+    if options.solver != "auto" or gap < _SWEEPING_GAP or options.promise in ("slack", "none"):
+        return 0
+    if options.bands:  # It sorts each band on every sweep.
+        return min(_COMPILED_BAND_ROWS * options.bands, _COMPILED_ROWS) * (options.ties == "free")
+    return _COMPILED_ROWS
+
+
 def default_gap(cells: int, options: Options) -> float:
     """The gap for a table of so many distinct rows × classes."""
     if cells <= 5_000 and options.solver in ("auto", "qp") and options.distance != "kl":
@@ -146,7 +162,7 @@ def default_gap(cells: int, options: Options) -> float:
     return _SWEEPING_GAP if cells <= 500_000 else 1e-2
 
 
-STEPS = ("merge", "affine", *(solver.name for solver in SOLVERS))
+STEPS = ("compiled", "merge", "affine", *(solver.name for solver in SOLVERS))
 
 
 def as_bits(path: Iterable[str]) -> int:
@@ -195,23 +211,26 @@ def solve(problem: Problem, table: Profile, journal: Journal, observe: Observer)
     options, unit = table.options, problem.weight_unit
     goal = Goal(table.gap, options.tol, options.max_iter)
     if options.method == "rake":
-        return _raked(problem, goal, [], observe)[0]
+        return _raked(Raking(problem, goal.working_tol, goal.max_iter, 0.0, observe), [])
     best = Incumbent(problem, goal)
     _try_in_turn(best, table, journal, observe)
 
     q, by_factors = best.table, problem.distance.by_factors
-    if by_factors and best.source != "logit_shift":
-        q, best.map = problem.rows.view(problem.distance.settled, q, problem.shares, goal.tol), None
+    if by_factors and not isinstance(best.map, LogitShift):
+        q, best.map = problem.rows.view(_settled, q, problem.shares, goal.tol), None
     reference = (
         _scatter(problem, best.raking.table) if by_factors else problem.moments.scatter.sum()
     )
     if options.on_flatten == "rake" and (
         spread_ratio(_scatter(problem, q), reference, problem.total_weight) < options.min_spread
     ):
-        raked, met = _raked(problem, goal, best.path, observe)
-        if met:
-            return raked
-    limiting = problem.affine.limiting_class
+        raking = Raking(problem, goal.working_tol, goal.max_iter, 0.0, observe)
+        if raking.met:
+            return _raked(raking, best.path)
+        floored = _raked(best.raking, best.path)  # Zeros are in the way, so some must rise.
+        return floored._replace(
+            table=problem.rows.view(_settled, floored.table, problem.shares, goal.tol)
+        )
     evidence = Evidence(
         as_bits(best.path),
         best.sweeps,
@@ -223,7 +242,7 @@ def solve(problem: Problem, table: Profile, journal: Journal, observe: Observer)
         feasibility_sweeps=best.feasibility_sweeps,
         sample_rows=best.sample_rows,
         resumed_at=best.resumed_at,
-        limiting_class=-1 if limiting is None else limiting,
+        limiting_class=problem.affine.limiting_class,
         raked_scatter=reference * unit if by_factors else math.nan,
     )
     # A row's sum may pass 1 by its noise; a value may not.
@@ -250,12 +269,13 @@ def _try_in_turn(best: Incumbent, table: Profile, journal: Journal, observe: Obs
             best.save()
 
 
-def _raked(
-    problem: Problem, goal: Goal, path: list[str], observe: Observer
-) -> tuple[Solution, bool]:
-    """Raking is asked for no gap, so it has no bound. The flag says whether it met the totals."""
-    raking = Raking(problem, goal.working_tol, goal.max_iter, 0.0, observe)
-    return Solution(raking.table, Evidence(as_bits([*path, "rake"]), raking.passes)), raking.met
+def _raked(raking: Raking, path: list[str]) -> Solution:
+    """Raking is asked for no gap, so it has no bound."""
+    return Solution(raking.table, Evidence(as_bits([*path, "rake"]), raking.passes))
+
+
+def _settled(rows: Rows, q: Matrix, shares: Vector, tol: float) -> Matrix:
+    return with_zeros(rows.p, q, shares, tol)
 
 
 def _scatter(problem: Problem, table: Chunked[Matrix]) -> float:

@@ -8,7 +8,7 @@ from operator import attrgetter, itemgetter
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.arrays import Matrix, Vector, shared
 from distcal.kernels.factors import FLOOR, raked, softmax_slopes
 from distcal.kernels.newton import Response, meet_totals
 from distcal.kernels.sums import weighted_sums
@@ -16,7 +16,7 @@ from distcal.problem.chunks import Chunked, Rows, Scores
 from distcal.problem.problem import Problem
 from distcal.progress import Observer, Progress, ignore
 
-_LARGEST_STEP = 5.0
+LARGEST_STEP = 5.0
 
 
 class Raking:
@@ -31,7 +31,6 @@ class Raking:
         observe: Observer = ignore,
     ) -> None:
         self._problem, self._floor, self.passes = problem, floor, 0
-        self._wanted = (problem.shares > 0) | (floor > 0)
 
         def respond(logs: Vector) -> Response:
             response = problem.scores.sum(_response, self._factors(logs), floor).get()
@@ -39,13 +38,12 @@ class Raking:
             observe(Progress("raking", self.passes))
             return response
 
-        start = np.log(np.maximum(problem.shares, FLOOR) / np.maximum(problem.affine.means, FLOOR))
-        tolerance, start = (
+        start, tolerance = (
+            first_logs(problem.shares, problem.affine.means),
             tol * problem.total_weight,
-            start * (self._wanted & (problem.affine.means > 0)),
         )
         self.c, self.met = meet_totals(
-            respond, problem.totals, start, tolerance, _LARGEST_STEP, most_passes
+            respond, problem.totals, start, tolerance, LARGEST_STEP, most_passes
         )
         """The factors' logarithms, which are the classes' multipliers."""
 
@@ -58,10 +56,25 @@ class Raking:
     def u(self) -> Chunked[Vector]:
         """The rows' multipliers."""
         offset = self.c.max()
-        return self._problem.rows.view(_multipliers, self._factors(self.c), self._floor, offset)
+        return self._problem.rows.view(
+            raking_multipliers, self._factors(self.c), self._floor, offset
+        )
 
     def _factors(self, logs: Vector) -> Vector:
-        return np.exp(np.where(self._wanted, logs - logs[self._wanted].max(), -np.inf))
+        return factors_of(logs, self._problem.shares, self._floor)
+
+
+@shared
+def first_logs(shares: Vector, means: Vector) -> Vector:
+    return np.where(means > 0, np.log(np.maximum(shares, FLOOR) / np.maximum(means, FLOOR)), 0.0)
+
+
+@shared
+def factors_of(logs: Vector, shares: Vector, floor: float) -> Vector:
+    """With no floor, a class that has no total gets no factor."""
+    wanted = np.where((shares > 0) | (floor > 0), logs, -np.inf)
+    factors: Vector = np.exp(wanted - wanted.max())
+    return factors
 
 
 def _response(scores: Scores, factors: Vector, floor: float) -> Response:
@@ -69,5 +82,6 @@ def _response(scores: Scores, factors: Vector, floor: float) -> Response:
     return Response(weighted_sums(q, scores.weight), softmax_slopes(q, scores.weight))
 
 
-def _multipliers(rows: Rows, factors: Vector, floor: float, offset: float) -> Vector:
+@shared
+def raking_multipliers(rows: Rows, factors: Vector, floor: float, offset: float) -> Vector:
     return rows.w * (np.log(rows.sums / raked(rows.p, factors, floor)[1]) - offset)

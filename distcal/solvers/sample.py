@@ -51,7 +51,8 @@ def certify(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> No
     whole = _WholeTable(
         problem.affine, best.cost, problem.total_weight, order, problem.distance, best.goal
     )
-    most_rows = min(most_rows, problem.row_count // 2)
+    count = problem.row_count
+    most_rows = min(most_rows, max(count // 2, _FIRST_ROWS if count > _FIRST_ROWS else 0))
     rows = min(_FIRST_ROWS, most_rows)
     while True:
         observe(Progress(f"sampling {rows:,} rows"))

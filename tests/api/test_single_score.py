@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import brentq
-from scipy.special import expit, logit
+from scipy.special import expit, logit, softmax
 
 import distcal
 from distcal.execution import partitioned, whole
@@ -59,11 +59,18 @@ def test_two_columns_under_kl_are_shifted_too():
     assert_allclose(result.q[:, 0], shifted(P, 0.3), atol=1e-8)
 
 
-def test_two_float32_columns_converge():
-    p = samples.softmax(500, 2).astype(np.float32)
-    result = distcal.calibrate(p, [0.2, 0.8], distance="kl")
-    assert result.converged
-    assert_allclose(result.q[:, 0], shifted(p[:, 0].astype(float), 0.2), atol=5e-3)
+@pytest.mark.parametrize("ties", samples.TIES)
+@pytest.mark.parametrize("share", [0.02, 0.2])
+def test_two_float32_columns_are_shifted_although_their_sums_are_noisy(ties, share):
+    p = softmax(3 * np.random.default_rng(0).normal(size=(20_000, 2)).astype(np.float32), axis=1)
+    result = distcal.calibrate(p, [share, 1 - share], distance="kl", ties=ties, max_iter=20)
+    assert (result.status, result.solver, result.order_violations) == (
+        "converged",
+        "logit_shift",
+        0,
+    )
+    exact = p[:, 0] / p.sum(axis=1, dtype=float)
+    assert_allclose(result.q[:, 0], shifted(exact, share), atol=1e-6 if ties == "free" else 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +125,7 @@ def test_totals_of_none_and_all(voters):
     table = voters[:-2]
     q = distcal.calibrate(table, {"x": 0, "y": 99}, score="turnout", by="county").q.q_turnout
     assert_allclose(q, [0, 1] * 99, atol=1e-7)
+    assert not q[::2].any()
 
 
 def test_a_bad_row_is_named_or_skipped(cli, voters):
@@ -126,7 +134,7 @@ def test_a_bad_row_is_named_or_skipped(cli, voters):
     assert "above 1:\n  row 1: p_turnout is '1.2'" in cli(RUN).err
     assert cli(f"{RUN} --on-bad-row skip").status == 0
     assert written().q_turnout.isna().tolist() == [True] + [False] * 199
-    assert written().q_turnout.sum() == pytest.approx(90)
+    assert written().q_turnout.sum() == pytest.approx(90 * 199 / 200)
 
 
 @pytest.mark.parametrize(

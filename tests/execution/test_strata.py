@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import distcal
+from distcal.execution import strata
 from distcal.execution.grouping import ShuffledGrouping
 from distcal.execution.sizing import Limits
 from tests import oracles, samples
@@ -196,3 +197,14 @@ def test_counts_for_no_weight_and_strata_that_are_not_text_are_refused(state, me
     totals = targets_for(["x"]) | {"y": dict(zip(CLASSES, [1, 1, 1, 0], strict=True))}
     with pytest.raises(distcal.InputError, match=message):
         distcal.calibrate(table, totals, [1, 0] * 10, by="state")
+
+
+def test_progress_counts_strata_and_rows_with_the_time_left(monkeypatch):
+    monkeypatch.setattr(strata, "_SECONDS_BETWEEN_REPORTS", 0)
+    table, seen = samples.frame(samples.softmax(200)).assign(state=np.arange(200) % 10), []
+    distcal.calibrate(table, targets_for(range(10)), by="state", progress=seen.append)
+    steps = [step for step in seen if step.stage == "solving strata"]
+    assert sorted({step.done for step in steps}) == [(k, 10) for k in range(11)]
+    assert all(step.rows_done == (20 * step.done[0], 200) for step in steps)
+    assert all(step.seconds_left > 0 for step in steps if 0 < step.done[0] < 10)
+    assert steps[-1].seconds_left == 0

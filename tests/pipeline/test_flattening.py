@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
@@ -69,3 +70,13 @@ def test_a_table_without_strata_is_raked_too():
     result = distcal.calibrate(p, shares, on_flatten="rake", min_spread=0.5)
     assert (result.status, result.solver, result.order_promise) == ("converged", "rake", "none")
     assert_allclose(result.q, distcal.calibrate(p, shares, method="rake").q, atol=1e-9)
+
+
+def test_a_zero_in_the_way_of_raking_rises_and_is_counted():
+    p = np.vstack([samples.softmax(1000, 3), [0, 1, 0]])
+    result = distcal.calibrate(p, [0.6, 0, 0.4], on_flatten="rake", min_spread=0.5)
+    assert (result.status, result.solver, result.zeros_raised) == ("converged", "rake", 2)
+
+
+def test_totals_that_allow_only_one_table_do_not_flatten_under_kl():
+    assert distcal.calibrate(samples.softmax(100, 3), [1, 0, 0], distance="kl").converged

@@ -141,3 +141,15 @@ def test_a_dry_run_names_the_solvers_that_run_tries(tmp_path, monkeypatch, p, op
     assert len(tried) > 2
     assert all(solver.words in steps for solver in methods.SOLVERS if solver.name in tried)
     assert ("cuts" in steps) == ("cuts" in tried)
+
+
+def test_the_time_follows_the_work_and_the_plan_names_the_compiled_loop(cli):
+    files = distcal.synth("in", 30_000, strata=600)
+    raked, banded, strict = (
+        distcal.plan(*files, "out", by="stratum", **options).seconds
+        for options in ({"method": "rake"}, {"bands": 10, "gap": 0.01}, {"gap": 0.01})
+    )
+    assert 0 < raked < banded < strict
+    outcome = cli(f"run {files[0]} --targets {files[1]} --by stratum --output out --dry-run")
+    assert re.search(r"^time +roughly \d+ s$", outcome.out, re.MULTILINE)
+    assert "in a compiled loop" in outcome.out

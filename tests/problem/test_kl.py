@@ -177,3 +177,12 @@ def test_at_the_limit_the_table_is_feasible_and_the_note_says_fewer_bands():
     assert max(result.max_row_error, result.max_share_error) <= 1e-9
     assert result.order_violations == 0
     assert distcal.calibrate(p, SHARES, distance="kl", bands=10).converged
+
+
+@pytest.mark.parametrize("ties", ["equal", "stable"])
+@pytest.mark.parametrize("seed", range(3))
+def test_ties_that_force_zeros_up_are_certified(seed, ties):
+    p, w, shares = samples.votes(80, seed=seed), samples.weights(80, seed), samples.shares(4, seed)
+    result = distcal.calibrate(p, shares, w, distance="kl", ties=ties)
+    assert_guarantees(p, result, shares, w, ties=ties)
+    assert result.zeros_raised > 0

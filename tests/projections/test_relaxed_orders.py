@@ -249,6 +249,12 @@ def test_sweeps_go_on_from_the_cuts_when_they_fall_short():
     assert result.iterations < cold.iterations
 
 
+def test_cuts_too_narrow_for_the_totals_move_toward_the_affine_table_s():
+    shares = np.linspace(0.7, 1.3, 4) / 4
+    result = distcal.calibrate(samples.softmax(1_000_000).round(2), shares, bands=100)
+    assert (result.status, result.solver, result.iterations) == ("converged", "cuts", 0)
+
+
 def test_a_large_table_in_one_task_takes_the_cuts_too_and_resumes_after_them(cli, monkeypatch):
     monkeypatch.setattr(methods, "_CUTS_PAY_ROWS", 5000)
     samples.frame(samples.softmax(6000)).to_parquet("in.parquet")

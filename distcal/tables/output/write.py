@@ -119,7 +119,7 @@ def claimed_map(name: str, schema: pa.Schema, classes: int) -> RisingMap | None:
             return LogitShift(*map(float, shift))
         slope, means, shares = json.loads(metadata[_MAP_KEY])
         means, shares = np.array([means, shares], dtype=np.float64)[:, :classes].reshape(2, classes)
-        return AffineMap(float(slope), means, shares, None)
+        return AffineMap(float(slope), means, shares)
     except (LookupError, TypeError, ValueError):  # It only spares a sort.
         return None
 

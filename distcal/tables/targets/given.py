@@ -1,7 +1,7 @@
 """Class totals, in each form that a caller may hold them."""
 
 from collections.abc import Iterator, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from os import PathLike
 from typing import Any
 
@@ -71,7 +71,7 @@ def _records(frame: pd.DataFrame) -> Iterator[Record]:
 
 
 def _score_records(totals: Any, by: Sequence[str]) -> Iterator[Record]:
-    """A number, or one for each stratum. Fractions are shares, if none is above 1."""
+    """A number, or one for each stratum. Floats are shares, if none is above 1."""
     is_mapping = hasattr(totals, "items")
     lines = list(_lines(totals, len(by) + 1)) if is_mapping and by else [(totals,)]
     if bool(by) != is_mapping or not all(isinstance(line[-1], Real) for line in lines):
@@ -80,7 +80,7 @@ def _score_records(totals: Any, by: Sequence[str]) -> Iterator[Record]:
             "stratum to one, or a table with a column named total or share."
         )
     figures = np.array([line[-1] for line in lines], dtype=float)
-    are_shares = (figures <= 1).all() and (figures % 1).any()
+    are_shares = (figures <= 1).all() and not all(isinstance(line[-1], Integral) for line in lines)
     yield Record(1, [*by, "share" if are_shares else "total"])
     for number, line in enumerate(lines, 2):
         yield Record(number, list(map(_cell, line)))

@@ -16,7 +16,7 @@ from distcal.options import Options
 from distcal.tables.formats.source import Piece, Table
 from distcal.tables.formats.text import is_text
 from distcal.tables.targets.stratum_index import MOST_NAMED
-from distcal.tables.targets.targets import Targets, describe
+from distcal.tables.targets.targets import Targets, describe, is_single
 from distcal.tables.validation.columns import Columns, is_numeric
 from distcal.tables.validation.scan import Scan, as_matrix
 from distcal.tables.validation.skipping import Losses
@@ -47,7 +47,8 @@ def require_same_strata(table: str, targets: Targets, found: Scan, losses: Losse
             f"in {targets.name}: {names}. Add their totals, or remove those rows."
         )
     rows = found.stratum_rows + (losses.rows if losses else 0)
-    unpeopled = np.flatnonzero((rows == 0) & targets.totals.any(axis=1))
+    given = targets.totals[:, : 1 if is_single(targets.classes) else None]
+    unpeopled = np.flatnonzero((rows == 0) & given.any(axis=1))
     if len(unpeopled):
         names = some([targets.describe(s) for s in unpeopled.tolist()])
         complaints.append(
@@ -120,9 +121,11 @@ def some(items: Sequence[str], counted: bool = True) -> str:
 def _readings(
     targets: Targets, found: Scan, losses: Losses | None
 ) -> dict[int, _Interpretation | None]:
-    """For each stratum that has rows."""
-    readings, totals = {}, targets.totals
-    for s in np.flatnonzero(found.stratum_rows).tolist():
+    """For each stratum that has rows, unless its totals plainly fit and so need no word."""
+    readings, totals, sums = {}, targets.totals, targets.totals.sum(axis=1)
+    fits = [np.isclose(sums, whole, 1e-10, 0) for whole in (found.stratum_weights, 1, 100)]
+    plain = np.logical_or.reduce(fits) & (found.stratum_weights > 0) & (losses is None)
+    for s in np.flatnonzero((found.stratum_rows > 0) & ~plain).tolist():
         total, weight, gross = math.fsum(totals[s]), float(found.stratum_weights[s]), None
         if losses and losses.rows[s]:
             # A row with no usable weight may have had any, up to the heaviest row's.

@@ -106,8 +106,8 @@ class StratumIndex:
 
     def _as_stored(self, exact: dict[str, int], field: pa.Field) -> dict[str, int]:
         labels: dict[str, str] = {}
-        for label in exact:
-            other = labels.setdefault(_printed(label, field.type), label)
+        for label, printed in zip(exact, _all_printed(list(exact), field.type), strict=True):
+            other = labels.setdefault(printed, label)
             if other != label:
                 raise InputError(
                     f"{self._targets} has both {other!r} and {label!r} for {field.name}, which "
@@ -140,6 +140,13 @@ def as_labels(column: pa.ChunkedArray) -> tuple[list[str], Integers]:
         values = values.dictionary_encode()
     labels = [(text or "").strip() for text in values.dictionary.cast("large_string").to_pylist()]
     return [*labels, ""], values.indices.cast("int64").fill_null(len(labels)).to_numpy()
+
+
+def _all_printed(labels: list[str], kind: pa.DataType) -> list[str]:
+    if pa.types.is_integer(kind):
+        with suppress(pa.ArrowException):
+            return list(pa.array(labels).cast(kind).cast("string").to_pylist())
+    return labels if is_text(kind) else [_printed(label, kind) for label in labels]
 
 
 def _printed(label: str, kind: pa.DataType) -> str:

@@ -25,6 +25,7 @@ from distcal.tables.formats.numerals import (
 )
 from distcal.tables.formats.text_file import Record, TextFile
 from distcal.tables.formats.workbook import Typed, Workbook, open_workbook
+from distcal.tables.targets.plain_targets import read_plain
 from distcal.tables.targets.target_rows import (
     Entry,
     read_entries,
@@ -33,6 +34,8 @@ from distcal.tables.targets.target_rows import (
 )
 from distcal.tables.targets.targets import Key, OtherReading, Targets, score_classes
 from distcal.tables.targets.total_rows import Amount, without_sums
+
+_MANY_LINES = 5_000
 
 
 def read_targets(
@@ -65,10 +68,12 @@ def from_records(
     entries, notes = read_entries(name, records, options, columns or ())
     _require_one_unit(name, entries)
 
+    single = options.score is not None
+
     def read(mark: Mark) -> Targets:
         amounts, excess = without_sums(name, _amounts(entries, mark), columns, options)
-        lines = [(*f.entry.stratum, f.entry.label, _total(name, f, mark)) for f in amounts]
-        if options.score is not None:
+        lines = [(*f.entry.stratum, f.entry.label, _total(name, f, mark, single)) for f in amounts]
+        if single:
             return replace(_of_one_score(name, lines, options), notes=notes)
         decimals: dict[Key, int] = {}
         for (_, stratum, _, text), _ in amounts:
@@ -105,6 +110,8 @@ def from_records(
 def _of_one_score(name: str, lines: list[tuple[Any, ...]], options: Options) -> Targets:
     """Each line is a stratum's values, the unit of its figure, and that figure."""
     (own, rest), units = score_classes(options), {line[-2] for line in lines}
+    if not units:
+        raise InputError(f"{name} has a header but no figure below it. Add one for each stratum.")
     if len(units) > 1:
         raise InputError(f"{name} has both counts and percentages. Give every stratum the same.")
     is_share = units == {"share"}
@@ -134,6 +141,12 @@ def _from_text(
                 f"{name} is over the limit of {caps.TARGETS_BYTES // 10**6} MB for targets. Check "
                 "that it is not the table, or give a column to each class."
             )
+    if (
+        lines > _MANY_LINES
+        and options.score is None
+        and (plain := read_plain(file, options.by or ()))
+    ):
+        return plain
     if lines > caps.STRATA:
         with file.text() as text:
             require_few_strata(name, file.records(text), options)
@@ -174,17 +187,15 @@ def _amounts(entries: Sequence[Entry], mark: Mark) -> list[Amount]:
     ]
 
 
-def _total(name: str, amount: Amount, mark: Mark) -> float:
+def _total(name: str, amount: Amount, mark: Mark, single: bool) -> float:
     entry, value = amount
     if 0 <= value < math.inf:
         return value
     remedy = "Give a number that is not negative, such as 1250, 0.25 or 25%."
     if math.isnan(value) and is_numeral(entry.text):
         remedy = f"Other totals there have the decimal mark {mark!r}. Write them all alike."
-    raise InputError(
-        f"Line {entry.line:,} of {name} gives class {entry.label!r} the total "
-        f"{entry.text[:60]!r}. {remedy}"
-    )
+    what = f"the {entry.label}" if single else f"class {entry.label!r} the total"
+    raise InputError(f"Line {entry.line:,} of {name} gives {what} {entry.text[:60]!r}. {remedy}")
 
 
 def _require_one_unit(name: str, entries: Sequence[Entry]) -> None:

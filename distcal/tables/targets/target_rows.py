@@ -147,7 +147,7 @@ class _TargetsSheet:
             if seen.setdefault(key := self._key(cells), line) != line:
                 raise InputError(
                     f"Lines {seen[key]:,} and {line:,} of {self._name} are for the same stratum. "
-                    "Keep one. If another column names strata, give it to --by."
+                    "Fill in or correct its name. If another column names strata, give it to --by."
                 )
             is_share = units[0] == "share" or "%" in cells[place]
             yield Entry(line, key, "share" if is_share else "count", cells[place])

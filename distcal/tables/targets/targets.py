@@ -101,7 +101,9 @@ class Targets:
                 "name their column share."
             )
         other, rest = self.other_reading, np.maximum(weights - counts, 0.0)
-        for s in np.flatnonzero(counts > weights * (1 + 1e-4)).tolist() if other is None else ():
+        for s in (
+            np.flatnonzero(counts > weights * (1 + 1e-4) + 0.5).tolist() if other is None else ()
+        ):
             too_many = f"the total is {counts[s]:,.10g}, for a weight of {weights[s]:,.10g}"
             raise InputError(
                 f"The totals in {self.name} do not fit the table: {self.about(s, too_many)}. Check "
@@ -132,6 +134,11 @@ def score_classes(options: Options) -> list[str]:
     """The class that --score gives the probability of, and the rest."""
     name = without_prefix(str(options.score), options.input_prefix) or str(options.score)
     return [name, f"not {name}"]
+
+
+def is_single(classes: Sequence[str]) -> bool:
+    """Whether these are the classes of --score."""
+    return list(classes[1:]) == [f"not {classes[0]}"]
 
 
 def scored(labels: Collection[str], columns: Sequence[str], options: Options) -> set[str]:

@@ -15,6 +15,7 @@ from distcal.tables.formats.names import Names, find_column, folded, listed, wit
 from distcal.tables.formats.tags import tag
 from distcal.tables.formats.text import is_printable
 from distcal.tables.targets.stratum_index import as_labels
+from distcal.tables.targets.targets import is_single
 from distcal.tables.validation.check import Checked
 from distcal.tables.validation.columns import Columns, chosen_columns, single_score
 from distcal.tables.validation.faults import Cause, Faults, RowNumbers
@@ -81,7 +82,7 @@ class LabelIndex:
         once = {meaning for meaning, count in Counter(meanings).items() if count == 1}
         own = {meaning: j for j, meaning in enumerate(meanings) if meaning in once}
         self._by_meaning: dict[Decimal | str, int] = {"nan": MISSING, **own}
-        if classes[1:] == [f"not {classes[0]}"]:  # as --score names them
+        if is_single(classes):
             self._by_meaning |= {Decimal(1): 0, "yes": 0, Decimal(0): 1, "no": 1}
         self._missing = tag(field, "missing", [])
         for code, text in tag(field, "value_labels", []):

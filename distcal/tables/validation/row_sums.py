@@ -73,7 +73,7 @@ def _with_rest(raw: Raw, kind: InputKind) -> Scores:
     own = raw.values[:1]
     if kind == "logits":
         odds = rising_exp(-np.abs(own))
-        own = np.where(own < 0, 1 / (1 + 1 / np.maximum(odds, 1e-300)) * (odds > 0), 1 / (1 + odds))
+        own = np.where(own < 0, 1 / (1 + 1 / odds) * (own > -700), 1 / (1 + odds))
     own = np.minimum(own / 100 if kind == "percent" else own, 1.0)
     p = np.vstack([own, 1 - own])
     return Scores(p, p, raw.weight)
