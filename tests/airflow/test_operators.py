@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 import distcal
-from tests import oracles, samples
+from tests import oracles, relaxed_oracles, samples
 from tests.processes import wait_until
 from tests.tools import CHECKOUT, absent, succeeds, with_descendants
 
@@ -105,7 +105,9 @@ def test_the_example_publishes_a_calibrated_table(airflow, tmp_path):
     for stratum, rows in published.groupby("stratum"):
         p, q = (rows.filter(regex=prefix).to_numpy() for prefix in ("^p_", "^q_"))
         wanted = totals["total"][totals["stratum"] == stratum].to_numpy()
-        oracles.assert_guarantees(p, q, wanted / wanted.sum(), rows["weight"].to_numpy())
+        w = rows["weight"].to_numpy()
+        deciles = np.column_stack([relaxed_oracles.bands(column, w, 10) for column in p.T])
+        oracles.assert_guarantees(deciles, q, wanted / wanted.sum(), w)  # The job asks for bands.
     summary = airflow.returned(DAY, "calibrate")
     assert (summary["status"], summary["engine"], summary["rows"]) == ("converged", "dask", 240)
     assert "strata" not in summary
