@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from distcal.defaults import SECONDS_BETWEEN_SAVES
 from distcal.errors import InputError
 from distcal.problem.chunks import Chunked
 from distcal.solvers.journal import Journal, Parts, Snapshot
@@ -30,7 +31,7 @@ class Store:
     scratch: Location | None = None
     """It is removed when the run ends. State there only spares a lost worker the replay."""
     checkpoint: Location | None = None
-    seconds_between_saves: float = 30.0
+    seconds_between_saves: float = SECONDS_BETWEEN_SAVES
     """This holds within one task. Across partitions every save is made, to free the scheduler."""
 
     def within(self, scope: str) -> "Store":

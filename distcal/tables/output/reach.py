@@ -5,9 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from distcal.errors import InputError
-from distcal.execution.dask_runner import DaskRunner
 from distcal.execution.runner import Runner
-from distcal.execution.workers import Workers
 from distcal.storage.folders import temporary_folder
 from distcal.storage.paths import Location, write_bytes
 from distcal.tables.formats.listing import digest
@@ -44,6 +42,9 @@ def _require(
     look: Callable[[Location], str | None],
     place: Location,
 ) -> None:
+    from distcal.execution.dask_runner import DaskRunner  # Only a job on a cluster pays for it.
+    from distcal.execution.workers import Workers
+
     assert isinstance(runner, DaskRunner)
     workers = Workers(runner.client)
     answers = workers.ask(task, look, place)
