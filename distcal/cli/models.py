@@ -6,12 +6,9 @@ from typing import Any, get_args
 
 import click
 
-from distcal.api.apply import apply
-from distcal.api.estimate_targets import estimate_targets
-from distcal.api.fit import CalibratorName, fit
-from distcal.cli import closing, flags
+from distcal.cli import flags
 from distcal.cli.watch import watching
-from distcal.storage.model_file import PriorMethod
+from distcal.defaults import CalibratorName, PriorMethod
 from distcal.storage.paths import shown
 
 _table_and_cluster = flags.group(flags.table, flags.cluster, flags.partitions)
@@ -64,6 +61,9 @@ def fit_command(**arguments: Any) -> None:
 
     Exits 2, and writes nothing, if those rows cannot support the method.
     """
+    from distcal.api.fit import fit
+    from distcal.cli import closing
+
     with watching() as progress:
         model = fit(**arguments, progress=progress)
     features = f", {len(model.features):,} features" if model.features else ""
@@ -86,6 +86,9 @@ def apply_command(**arguments: Any) -> None:
 
     To meet totals next, give `distcal run` OUT, with --input-prefix q_ and another --output-prefix.
     """
+    from distcal.api.apply import apply
+    from distcal.cli import closing
+
     with watching() as progress:
         done = apply(**arguments, progress=progress)
     where = "on Dask" if done.engine == "dask" else "in process"
@@ -112,6 +115,9 @@ def estimate_targets_command(**arguments: Any) -> None:
 
     Both methods assume that INPUT differs from the labelled rows only in its class shares.
     """
+    from distcal.api.estimate_targets import estimate_targets
+    from distcal.cli import closing
+
     with watching() as progress:
         found = estimate_targets(**arguments, progress=progress)
     lines = [
@@ -124,6 +130,8 @@ def estimate_targets_command(**arguments: Any) -> None:
 
 
 def _totals(before: dict[str, float], after: dict[str, float], heading: str) -> list[str]:
+    from distcal.cli import closing
+
     return ["", *closing.class_totals({"scores": before, heading: after}), ""]
 
 
