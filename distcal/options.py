@@ -12,6 +12,7 @@ from distcal.errors import InputError
 DistanceName = Literal["euclidean", "kl"]
 InputKind = Literal["probabilities", "percent", "logits", "scores"]
 Method = Literal["project", "rake"]
+MissingStrata = Literal["refuse", "free"]
 OnBadRow = Literal["refuse", "skip"]
 OnFlatten = Literal["keep", "rake"]
 Promise = Literal["strict", "bands", "slack", "none"]
@@ -22,6 +23,7 @@ _CHOICES = {
     "distance": DistanceName,
     "input_kind": InputKind,
     "method": Method,
+    "missing_strata": MissingStrata,
     "on_bad_row": OnBadRow,
     "on_flatten": OnFlatten,
     "solver": SolverName,
@@ -56,7 +58,9 @@ class Options:
     sheet: str | None = None
     """The worksheet that holds the table, in a workbook of several."""
     rescale_targets: bool = False
-    """Use the totals as proportions, whatever they sum to."""
+    """Use the totals as proportions, whatever they sum to, and fit later margins to the first."""
+    missing_strata: MissingStrata = "refuse"
+    """With `free`, a stratum or a margin's level that has no totals is left to the others."""
     distance: DistanceName | None = None
     """What is minimised. By default it is `euclidean`, and `kl` with `score`."""
     ties: Ties = "free"
@@ -117,12 +121,10 @@ class Options:
                 f"{squared[0]} does not work with --distance kl, which is also the default with "
                 f"--score. Leave it out, or add --distance euclidean."
             )
-        if self.score is not None and (
-            self.columns or self.input_kind == "scores" or self.rescale_targets
-        ):
+        if self.score is not None and (self.columns or self.input_kind == "scores"):
             raise InputError(
-                "--score is one column of probabilities with one total, so --columns, "
-                "--rescale-targets and --input-kind scores do not apply. Leave them out."
+                "--score is one column of probabilities with one total, so --columns and "
+                "--input-kind scores do not apply. Leave them out."
             )
         for name in "columns", "by":
             if (names := getattr(self, name)) is not None:

@@ -2,7 +2,7 @@
 
 import shlex
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import click
@@ -29,7 +29,10 @@ def arguments(command: str, job: Settings) -> list[str]:
                 flags.append(parameter.opts[0])
         else:
             items = value if isinstance(value, list | tuple) else [value]
-            flags.append(f"{parameter.opts[0]}={','.join(map(str, items))}")
+            if isinstance(value, Mapping):
+                items = [f"{key}={setting}" for key, setting in value.items()]
+            words = items if parameter.multiple else [",".join(map(str, items))]
+            flags += [f"{parameter.opts[0]}={word}" for word in words]
     return [command, *flags, "--", *positional]
 
 

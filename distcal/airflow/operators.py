@@ -24,7 +24,7 @@ from distcal.tables.output.destination import Destination
 _WORTH_A_RETRY = {ResourceError.exit_status, 128 + signal.SIGINT, 128 + signal.SIGTERM}
 _UNCONVERGED = {3: "It reached the iteration limit.", 4: "The result is flattened."}
 # An XCom is a row of Airflow's database, and there may be a million strata.
-_LONG_LISTS = {"strata", "output_parts"}
+_LONG_LISTS = {"strata", "levels", "output_parts"}
 
 
 class _DistcalOperator(BaseOperator):
@@ -55,7 +55,10 @@ class _DistcalOperator(BaseOperator):
         """
         super()._do_render_template_fields(*args, **kwargs)
         fields = [getattr(self, name) for name in self.template_fields]
-        for value in [*fields, *self.options.values()]:
+        margins = self.options.get("margin") or []
+        margins = margins.values() if isinstance(margins, Mapping) else margins
+        files = [str(margin).partition("=")[2] for margin in margins if "=" in str(margin)]
+        for value in [*fields, *self.options.values(), *margins, *files]:
             if isinstance(value, str) and shown(value) != value:
                 mask_secret(value)
 
@@ -70,7 +73,8 @@ class _DistcalOperator(BaseOperator):
         given = {**self.options, **{k: v for k, v in paths.items() if v is not None}}
         given = {name: value for name, value in given.items() if value is not None}
         job = read_job(self.config, command, **given) if self.config else given
-        if missing := [name for name in paths if name not in job]:
+        served = {"targets"} if job.get("margin") or job.get("margins") else set()
+        if missing := [name for name in paths if name not in job.keys() | served]:
             raise InputError(f"Give {missing[0]}_path to the operator, or set it in the job file.")
         return job
 

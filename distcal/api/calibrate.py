@@ -28,7 +28,7 @@ from distcal.pipeline.containers import (
 from distcal.pipeline.stages import run_stages
 from distcal.pipeline.summary import Summary
 from distcal.progress import Observer, ignore
-from distcal.tables.targets.given import as_targets
+from distcal.tables.targets.sources import Sources
 from distcal.tables.validation.columns import match_columns, require_results_absent
 
 
@@ -44,9 +44,10 @@ class Result(Summary):
 
 def calibrate(
     P: Any,
-    totals: Any,
+    totals: Any = None,
     weights: Any = None,
     *,
+    margins: Any = None,
     client: Client | None = None,
     progress: Observer = ignore,
     **options: Any,
@@ -60,8 +61,11 @@ def calibrate(
         totals: Counts, shares or percentages. For an array, a sequence in column order. For a
             table, a mapping or Series by class, a `class,total` table, or the path of one. With
             `by`, such a table has those columns too, and a mapping has one for each stratum.
-            For one probability, it is a count or a share, or a mapping by stratum.
+            For one probability, it is a count or a share, or a mapping by stratum. A total of None
+            or NaN is free.
         weights: A value for each row, or the name of a column.
+        margins: More totals, to be met together with any `totals`. A mapping from a column, or a
+            tuple of columns, to what `totals` takes; or a `variable,level,class,total` table.
         client: The Dask cluster to work on. Without one, a Dask table uses the default client if
             there is one, and anything else is solved in this process.
         progress: Called with each `Progress` event.
@@ -95,12 +99,13 @@ def calibrate(
         settings, weights = replace(settings, weight=weights), None
     container = _container(P, settings)
     is_array = isinstance(container, ArrayContainer)
-    if is_array and settings.by:
-        raise InputError("`by` names columns, so give `P` as a table that has them.")
+    if is_array and (settings.by or margins is not None):
+        naming = "`by` names" if settings.by else "`margins` name"
+        raise InputError(f"{naming} columns, so give `P` as a table that has them.")
     if is_array and settings.score is None:
         settings = replace(settings, columns=container.names)
     labels = settings.columns and [c.removeprefix(settings.input_prefix) for c in settings.columns]
-    targets = as_targets(totals, settings, labels, container.names)
+    targets = Sources(totals, None, margins).read(NAME, container.names, settings, labels)
     columns = match_columns(NAME, container.names, targets, settings)
     require_results_absent(NAME, [] if is_array else container.names, columns)
     if weights is not None:

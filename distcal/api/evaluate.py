@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from distcal.errors import InputError
@@ -14,6 +15,7 @@ from distcal.metrics.measures import BINS, TOP, Measures, require_bins, require_
 from distcal.metrics.rows import Observations
 from distcal.metrics.tally import Tally, Wanted
 from distcal.options import require_number
+from distcal.pipeline.fitted_margins import FittedMargins
 from distcal.pipeline.job import with_totals
 from distcal.pipeline.reporting import observations_of, partition_by, ranking_rate
 from distcal.pipeline.request import Request
@@ -26,7 +28,8 @@ from distcal.tables.formats.beside import beside
 from distcal.tables.formats.names import find_column
 from distcal.tables.formats.opening import open_table
 from distcal.tables.formats.tags import tag
-from distcal.tables.targets.given import as_targets
+from distcal.tables.targets.cells import find_cells
+from distcal.tables.targets.sources import Sources
 from distcal.tables.targets.targets import Targets
 from distcal.tables.validation.check import Checked, check
 from distcal.tables.validation.columns import Columns, match_columns
@@ -39,7 +42,7 @@ from distcal.version import __version__
 _RANKED_ROWS = 250_000
 _RANKED_CELLS = 4_000_000
 _USED = {"columns", "weight", "by", "input_kind", "on_bad_row", "rescale_targets", "tol", "seed"}
-_USED |= {"score"}
+_USED |= {"score", "missing_strata"}
 FORMAT_VERSION = 1
 
 
@@ -58,6 +61,7 @@ class Evaluation:
     options: dict[str, Any]
     warnings: list[str]
     version: str
+    margins: list[dict[str, Any]] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
     def to_json(self) -> str:
@@ -81,6 +85,8 @@ def evaluate(
     compare: str | Sequence[str] | None = None,
     label: str | None = None,
     targets: Any = None,
+    margin: Any = None,
+    margins: Any = None,
     group: str | Sequence[str | Sequence[str]] = (),
     bins: int = BINS,
     top: float = TOP,
@@ -99,7 +105,7 @@ def evaluate(
         others: Tables with the same rows in the same order, and more columns to compare.
         compare: The prefixes of those columns, in any of the tables. By default, `output_prefix`.
         label: The column of true classes. An empty cell leaves its row out of what needs one.
-        targets: As `run` takes them.
+        targets, margin, margins: As `run` takes them.
         group: Partitions for the partitioned calibration error, each a column or a list of them.
         bins: Of equal width, for ECE and MCE.
         top: The share of the weight whose overlap is measured, in each class.
@@ -110,7 +116,8 @@ def evaluate(
         **options: Those of `run` that say how to read a table, and where to work.
     """
     later = _as_list(others)
-    read = [input, *later, targets]
+    given = Sources(targets, margin, margins)
+    read = [input, *later, *given.files]
     record = side_file(output, "--output", ".json", overwrite, read)
     page = side_file(report, "--report", ".html", overwrite, read)
     bins, top = require_bins(bins), require_top(top)
@@ -119,9 +126,7 @@ def evaluate(
     request = Request.of(input, options)
     settings = request.options
     totals = (
-        None
-        if targets is None
-        else as_targets(targets, settings, columns=request.source.schema.names)
+        given.read(request.source.name, request.source.schema.names, settings) if given else None
     )
     sources = [request.source, *(open_table(path, settings) for path in later)]
     columns, labels, groups = _columns(request, totals, label, _as_list(group))
@@ -136,10 +141,11 @@ def evaluate(
         for path, source, names in zip(later, sources[1:], compared.borrowed, strict=True):
             pieces = request.pieces_beside(table, scratch, source, locate(path))
             table = beside(table, source, pieces, names)
-        checked, shares = check(table, columns, settings, totals), None
+        totals = totals and find_cells(table, totals, settings)
+        checked, shares, fitted = check(table, columns, settings, totals), None, None
         if totals is not None:
-            checked = job = with_totals(checked, columns, totals, settings)
-            shares = job.strata.shares
+            checked = job = with_totals(checked, columns, totals, settings, None)
+            shares, fitted = None if job.margins else job.strata.shares, job.margins
         wanted = Wanted(
             strata=len(checked.scan.stratum_weights),
             bins=bins,
@@ -155,6 +161,7 @@ def evaluate(
     comparison = Comparison.of(
         columns.classes, [settings.input_prefix or "scores", *compared.sets], tally, wanted, shares
     )
+    by_margin = _against_margins(comparison, fitted) if fitted else []
     assumed = [note for source in sources[1:] for note in tag(source.schema, "notes", [])]
     own = {"label": label, "group": groups, "bins": bins, "top": top, "ranks": ranks}
     found = Evaluation(
@@ -165,16 +172,38 @@ def evaluate(
         classes=columns.classes,
         targets=comparison.targets,
         sets=comparison.sets,
+        margins=by_margin,
         options={name: value for name, value in asdict(settings).items() if name in _USED} | own,
         warnings=[*checked.notes, *assumed, *comparison.caveats()],
         version=__version__,
     )
     if page is not None:
-        strata = [totals.describe(s) for s in range(wanted.strata)] if totals and totals.by else []
+        named = totals and totals.by and not fitted
+        strata = [totals.describe(s) for s in range(wanted.strata)] if totals and named else []
         page.write(evaluation_page(shown(input), asdict(found), comparison, strata).encode())
     if record is not None:
         record.write(found.to_json().encode())
     return found
+
+
+def _against_margins(comparison: Comparison, fitted: FittedMargins) -> list[dict[str, Any]]:
+    """How far each set is from each margin. Its measures gain the worst of those errors."""
+    records: list[dict[str, Any]] = [
+        {"source": margin.targets.name, "by": list(margin.targets.by), "max_share_error": {}}
+        for margin in fitted.margins
+    ]
+    for name, tally in zip(comparison.sets, comparison.tally.sets, strict=True):
+        totals = (tally.spread.mean * tally.spread.weight).T
+        misses = [margin.limits.misses(totals).max(axis=1) for margin in fitted.margins]
+        for record, own in zip(records, misses, strict=True):
+            record["max_share_error"][name] = float(own.max())
+        weights = np.concatenate([margin.weights for margin in fitted.margins])
+        comparison.sets[name] = replace(
+            comparison.sets[name],
+            max_share_error=float(np.concatenate(misses).max()),
+            max_total_error=float((np.concatenate(misses) * weights).max()),
+        )
+    return records
 
 
 def _as_list(given: Any) -> list[Any]:

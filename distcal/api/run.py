@@ -1,6 +1,5 @@
 """`run`, from file to file, and `plan`, its dry run."""
 
-import os
 import time
 from contextlib import nullcontext
 from dataclasses import replace
@@ -24,6 +23,7 @@ from distcal.storage.paths import Location, PathName, locate, locate_if_given, s
 from distcal.storage.single_file import SingleFile, side_file
 from distcal.tables.output.destination import Destination
 from distcal.tables.output.write import Writer, require_writable_as
+from distcal.tables.targets.sources import Sources
 
 _RESUMING = (
     "With a higher --max-iter, the job goes on from its checkpoint. Any other change needs a new "
@@ -34,9 +34,11 @@ _RESUMING = (
 @storage_errors()
 def run(
     input: PathName,
-    targets: Any,
-    output: PathName,
+    targets: Any = None,
+    output: PathName = "",
     *,
+    margin: Any = None,
+    margins: Any = None,
     summary: PathName | None = None,
     report: PathName | None = None,
     label: str | None = None,
@@ -50,14 +52,17 @@ def run(
 ) -> Summary:
     """Calibrate a table in a file or a folder, as `distcal run` does.
 
-    `targets` is a file, or totals as `calibrate` takes them. Any path may be an fsspec URL.
+    `targets` is a file, or totals as `calibrate` takes them, and may be left out if there
+    are margins. `margin` is a list of COLS=FILE. `margins` is a file that stacks several, or a
+    mapping as `calibrate` takes it. `output` is required, and any path may be an fsspec URL.
     `options` are the fields of `Options` and of `Cluster`, and `scratch`. Unless the status is
     `converged`, or `keep_unconverged` is set, only the summary is written. With `reuse`, an output
     that the same job has already made is left as it is, and its summary is returned. `label`
     names the column of true classes, for the `report`.
     """
-    began, request = time.perf_counter(), JobRequest.with_targets(input, targets, options)
-    files = _Files(request, targets, output, summary, report, label, overwrite, checkpoint)
+    began, given = time.perf_counter(), Sources(targets, margin, margins)
+    request = JobRequest.with_targets(input, given, options)
+    files = _Files(request, given, output, summary, report, label, overwrite, checkpoint)
     identity, destination, saved = job_digest(request), files.destination, files.checkpoint
     stored = finished_summary(identity, destination) if reuse else None
     stored = stored if stored and (stored.converged or keep_unconverged) else None
@@ -65,7 +70,7 @@ def run(
     if stored is not None:
         destination.renew_outer_summary(stored.to_json(), files.inputs)
         if page is not None:
-            with written_job(output, targets, options, progress) as (job, q):
+            with written_job(output, given, options, progress) as (job, q):
                 page.write(reporter.page(job, q, stored).encode() + report_mark(stored, label))
         note = f"Reused {shown(output)}, which was made from the same input and options."
         return replace(
@@ -103,9 +108,11 @@ def run(
 @storage_errors()
 def plan(
     input: PathName,
-    targets: Any,
-    output: PathName,
+    targets: Any = None,
+    output: PathName = "",
     *,
+    margin: Any = None,
+    margins: Any = None,
     summary: PathName | None = None,
     report: PathName | None = None,
     label: str | None = None,
@@ -116,8 +123,9 @@ def plan(
     **options: Any,
 ) -> Plan:
     """Make the checks that `run` makes before solving, and say what it would do."""
-    request, notes = JobRequest.with_targets(input, targets, options), []
-    files = _Files(request, targets, output, summary, report, label, overwrite, checkpoint)
+    given = Sources(targets, margin, margins)
+    request, notes = JobRequest.with_targets(input, given, options), []
+    files = _Files(request, given, output, summary, report, label, overwrite, checkpoint)
     stored = finished_summary(job_digest(request), files.destination) if reuse else None
     files.report_to_write(stored if stored and stored.converged else None)
     if stored and stored.converged:
@@ -135,14 +143,13 @@ def plan(
 class _Files:
     """What a run reads and writes, with the checks that `run` and `plan` share."""
 
-    def __init__(self, request: JobRequest, targets: Any, *named: Any) -> None:
+    def __init__(self, request: JobRequest, given: Sources, *named: Any) -> None:
         output, summary, self._report, self._label, overwrite, checkpoint = named
+        if output == "":
+            raise InputError("There is nowhere to write the table. Give --output.")
         self._request, self.checkpoint = request, locate_if_given(checkpoint)
         self.destination = Destination(locate(output), locate_if_given(summary), overwrite)
-        self.inputs = [
-            request.path,
-            *[locate(t) for t in [targets] if isinstance(t, str | os.PathLike)],
-        ]
+        self.inputs = [request.path, *map(locate, given.files)]
         # A note and not an error, since a job file may share its label with `fit`.
         idle = (
             f"--label {self._label} was not used: only a report reads it. Add --report FILE.html."

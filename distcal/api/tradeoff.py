@@ -26,6 +26,7 @@ from distcal.report.advice import Recommendation, recommend
 from distcal.report.pages import tradeoff_page
 from distcal.storage.paths import PathName, shown, storage_errors
 from distcal.storage.single_file import side_file
+from distcal.tables.targets.sources import Sources
 from distcal.tables.validation.labels import read_labels, require_categories
 from distcal.version import __version__
 
@@ -37,6 +38,10 @@ _SOLVED_CELLS = 100_000
 _KL_CELL_SWEEPS, _KL_SWEEPS = 20_000_000, (200, 2_000)  # a few seconds for each line
 _SLACKS = (0.001, 0.01, 0.1)  # times the classes' typical shift
 _PENALTIES = (30, 3, 0.3)  # likewise
+_WITHIN_CELLS = (
+    "Every choice meets the totals that raking to the margins gives each cell. Spread, pairs and "
+    "overlap are within cells, since no choice promises order between them."
+)
 
 OrderName = Literal["strict", "bands", "slack", "penalty", "rake", "kl_strict", "kl_bands"]
 
@@ -97,8 +102,10 @@ class Tradeoff:
 @storage_errors()
 def tradeoff(
     input: PathName,
-    targets: Any,
+    targets: Any = None,
     *,
+    margin: Any = None,
+    margins: Any = None,
     label: str | None = None,
     try_bands: Sequence[int] | None = None,
     try_slack: Sequence[float] | None = None,
@@ -114,7 +121,7 @@ def tradeoff(
     """Solve in strict order, under each relaxation, by raking and under KL, and recommend one.
 
     Args:
-        input, targets: As `run` takes them.
+        input, targets, margin, margins: As `run` takes them.
         label: The column of true classes, for the Brier score and the log loss.
         try_bands, try_slack, try_penalty: The settings to try. An empty list tries none.
         top: The share of the weight whose overlap is measured, in each class.
@@ -124,12 +131,13 @@ def tradeoff(
         **options: Those of `run`, but for the relaxations, `distance` and `method`. By default
             `gap` is 0.01 and `tol` is 1e-4, and KL stops sooner unless `max_iter` is changed.
     """
-    read = [input, targets]
+    given = Sources(targets, margin, margins)
+    read = [input, *given.files]
     record = side_file(output, "--output", ".csv", overwrite, read)
     page = side_file(report, "--report", ".html", overwrite, read)
     if options.get("distance") or options.get("on_flatten") == "rake":
         raise InputError("tradeoff tries each choice itself. Leave out distance and on_flatten.")
-    request = JobRequest.with_targets(input, targets, {"tol": TOL} | options)
+    request = JobRequest.with_targets(input, given, {"tol": TOL} | options)
     settings = replace(request.options, gap=request.options.gap or GAP)
     classes, top = request.columns.classes, require_top(top)
     tried = _settings(settings, {"bands": try_bands, "slack": try_slack, "penalty": try_penalty})
@@ -160,7 +168,9 @@ def tradeoff(
         skipped_rows=job.skipped_rows,
         sample_rows=len(small.rows.weight) if small.is_sample else None,
         options=asdict(settings) | {"distance": None, "label": label, "top": top},
-        warnings=job.notes + _caveats(choices, small, len(job.strata.shares), settings),
+        warnings=job.notes
+        + [_WITHIN_CELLS] * bool(job.margins and job.columns.by)
+        + _caveats(choices, small, len(job.strata.shares), settings),
         version=__version__,
     )
     if page is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
@@ -18,11 +18,12 @@ from distcal.pipeline.audit import Measurement, broken
 from distcal.pipeline.job import Job
 from distcal.pipeline.request import JobRequest
 from distcal.pipeline.summarising import guarantees
-from distcal.pipeline.verdict import order_notes
+from distcal.pipeline.verdict import missed_levels, order_notes
 from distcal.progress import Observer, Progress, ignore
 from distcal.storage.paths import PathName, locate, locate_if_given, storage_errors
 from distcal.tables.output.destination import Destination
 from distcal.tables.output.write import claimed_map
+from distcal.tables.targets.sources import Sources
 from distcal.tables.validation.columns import require_numeric
 from distcal.tables.validation.scan import as_matrix
 
@@ -44,6 +45,7 @@ class Verification:
     out_of_range: int
     spread_kept: float
     warnings: list[str]
+    margins: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def holds(self) -> bool:
@@ -53,8 +55,10 @@ class Verification:
 @storage_errors()
 def verify(
     output: PathName,
-    targets: Any,
+    targets: Any = None,
     *,
+    margin: Any = None,
+    margins: Any = None,
     summary: PathName | None = None,
     progress: Observer = ignore,
     **options: Any,
@@ -64,21 +68,25 @@ def verify(
     With `on_flatten="rake"`, the output's summary says which strata promise no order. `summary` is
     its path, if the run was given one.
     """
-    with written_job(output, targets, options, progress) as (job, q):
+    with written_job(output, Sources(targets, margin, margins), options, progress) as (job, q):
         progress(Progress("measuring"))
         claimed = claimed_map(job.table.name, job.table.schema, len(job.columns.results))
         raked = _raked(job, Destination(locate(output), locate_if_given(summary), False))
         measurement = Measurement(job, q, {0: claimed} if claimed else {}, raked)
         audits = measurement.audits(measurement.by_chunk.total())
+    if job.margins:  # Cells have no totals of their own to be held to.
+        audits["max_share_error"] = 0.0
+    measured = guarantees(job, audits)
     failures = [(k, words) for words, at in broken(audits).items() for k in np.flatnonzero(at)]
     return Verification(
-        broken=[
+        broken=missed_levels(job, audits)
+        + [
             job.targets.about(audits["stratum"][k], words.format(audits[k]))
             for k, words in sorted(failures, key=itemgetter(0))
         ],
         out_of_range=int(audits["out_of_range"].sum()),
         warnings=job.notes + order_notes(audits, job.options),
-        **guarantees(job, audits),
+        **measured,
     )
 
 
@@ -98,10 +106,10 @@ def _raked(job: Job, written: Destination) -> NDArray[np.bool_]:
 
 @contextmanager
 def written_job(
-    output: PathName, targets: Any, options: dict[str, Any], progress: Observer
+    output: PathName, given: Sources, options: dict[str, Any], progress: Observer
 ) -> Iterator[tuple[Job, Partitions[Matrix]]]:
     """An output, as the job that made it and that job's results."""
-    request = JobRequest.with_targets(output, targets, options)
+    request = JobRequest.with_targets(output, given, options)
     source, names = request.source, request.columns.results
     if set(names) & set(request.columns.scores):
         raise InputError(
@@ -109,7 +117,7 @@ def written_job(
             "run's --input-prefix and --output-prefix."
         )
     require_numeric(source.name, source.schema, names)
-    with request.job(progress) as job:
+    with request.job(progress, measuring=True) as job:
         yield job, job.read(names).view(_results, names)
 
 

@@ -18,7 +18,7 @@ def describe_run(summary: Summary) -> str:
     raked = len(wording.raked(record := summary.to_dict()))
     summary = Summary(**wording.unraked(record))
     sweeps = f", {summary.iterations:,} sweeps" if summary.iterations else ""
-    strata = f"{len(summary.strata):,} strata, " if summary.strata else ""
+    strata = f"{len(summary.strata):,} {wording.parts(record)}, " if summary.strata else ""
     where = "on Dask" if summary.engine == "dask" else "in process"
     return "\n".join(
         [
@@ -27,6 +27,7 @@ def describe_run(summary: Summary) -> str:
             "",
             *_totals(summary),
             "",
+            *_margins(summary),
             *_guarantees(summary),
             *[_raked(summary, raked)] * bool(raked),
             *_distance(summary),
@@ -54,6 +55,7 @@ def describe_verification(found: Verification, may_be_raked: bool = False) -> st
     return "\n".join(
         [
             f"{found.rows:,} rows: {verdict}",
+            *_margins(found),
             *_guarantees(found),
             *["raked        only the strata that the run raked are excused their order"] * excused,
             f"range        {found.out_of_range:,} values outside 0 to 1",
@@ -87,12 +89,22 @@ def describe_plan(plan: Plan) -> str:
 
 def _totals(summary: Summary) -> list[str]:
     before, after = summary.totals_before, summary.totals_after
+    if summary.margins:
+        return class_totals({"before": before, "after": after})
     wanted = dict.fromkeys(before, 0.0)  # in the table's weights, whatever the targets' units
     for part in summary.strata or [summary.to_dict()]:
         unit = sum(part["totals_before"].values()) / (sum(part["targets"].values()) or 1.0)
         for c, total in part["targets"].items():
             wanted[c] += total * unit
     return class_totals({"before": before, "after": after, "target": wanted})
+
+
+def _margins(found: Summary | Verification) -> list[str]:
+    return [
+        f"margin       {wording.margin(own)}: off by up to "
+        f"{wording.points(own['share_error_before'])} before, and {own['max_share_error']:.1e} now"
+        for own in found.margins
+    ]
 
 
 def _guarantees(found: Summary | Verification) -> list[str]:
@@ -113,7 +125,7 @@ def _order(found: Summary | Verification) -> str:
         "bands": f"{counted} out of order between bands",
         "slack": f"{counted} fall by more than the slack{reversal}",
         "none": f"not promised: {counted} out of order{reversal}",
-    }[found.order_promise]
+    }[found.order_promise] + " (within cells)" * any(own["by"] for own in found.margins)
 
 
 def _gap(summary: Summary) -> str:
@@ -143,6 +155,9 @@ def describe_evaluation(found: Evaluation) -> str:
         [figure.title, *map(figure.of, found.sets.values())]
         for figure in wording.measured(found.sets)
     ]
+    for own in found.margins:
+        title = f"share error, {wording.margin(own)}"
+        rows.append([title, *map(wording.error, own["max_share_error"].values())])
     heading = f"{found.rows:,} rows{labelled}, {len(found.classes):,} classes"
     return _laid_out(heading, rows, found.warnings)
 

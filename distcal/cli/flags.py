@@ -10,6 +10,7 @@ from distcal.options import (
     DistanceName,
     InputKind,
     Method,
+    MissingStrata,
     OnBadRow,
     OnFlatten,
     Options,
@@ -38,13 +39,28 @@ def names(context: click.Context, flag: click.Parameter, text: str | None) -> li
     return None if text is None else [name.strip() for name in text.split(",")]
 
 
-targets = group(
+margins = group(
     click.option(
-        "--targets", required=True, metavar="FILE", help="class,total, after any --by columns."
+        "--margin", multiple=True, metavar="COLS=FILE", help="Totals by these columns. Repeat it."
     ),
+    click.option("--margins", metavar="FILE", help="Several margins, by variable and level."),
+)
+
+targets = group(
+    click.option("--targets", metavar="FILE", help="class,total, after any --by columns."),
     option("--by", "The columns whose cells are strata.", metavar="COL,COL", callback=names),
     option("--score", "One column of probabilities, with one total or share.", metavar="COL"),
-    option("--rescale-targets", "Use the totals as proportions, whatever their sum.", is_flag=True),
+    margins,
+    option(
+        "--missing-strata",
+        "A stratum or level with no totals: stop, or leave it to the other margins.",
+        type=click.Choice(get_args(MissingStrata)),
+    ),
+    option(
+        "--rescale-targets",
+        "Use the totals as proportions, and fit later margins to the first.",
+        is_flag=True,
+    ),
 )
 
 table = group(

@@ -87,7 +87,7 @@ class JobFile:
         with storage_errors():
             document = _document(path)
         self.tables: dict[str, Settings] = {}
-        for title in [key for key, value in document.items() if isinstance(value, dict)]:
+        for title in [k for k, v in document.items() if isinstance(v, dict) and k != "margin"]:
             if title not in commands:
                 raise InputError(
                     f"{name}: [{title}] is not a command. The tables are {', '.join(commands)}."
@@ -132,6 +132,9 @@ class JobFile:
             raise InputError(f"{self.name}: {parameter.name} must be {wanted}.")
         if _is_path(parameter):
             return self._resolved(value)
+        if (parameter.metavar or "").endswith("=FILE") and "=" in value:
+            columns, _, path = value.partition("=")
+            return f"{columns}={self._resolved(path.strip())}"
         try:
             return parameter.type.convert(value, parameter, None)
         except click.BadParameter as error:

@@ -83,7 +83,7 @@ def _values(command: click.Command, words: list[str]) -> dict[str, list[str]]:
         for value in [] if option.is_flag else found.get(option.name or "", []):
             if not option.multiple:
                 values[option.opts[0]].append(value)
-            elif "=" in (option.metavar or ""):
+            elif (option.metavar or "").endswith("=VALUE"):
                 name, _, setting = value.partition("=")
                 values[f"{option.opts[0]} {name.strip().replace('-', '_')}"].append(setting)
     return values

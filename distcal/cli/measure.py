@@ -58,10 +58,7 @@ def _tried(name: str, kind: Any, metavar: str, default: str) -> flags.Decorator:
     callback=_groups,
     help="Measure calibration within these columns' cells. Repeat it to average over groupings.",
 )
-@click.option("--targets", metavar="FILE", help="Measure the totals against these.")
-@flags.option("--by", "The strata of the targets.", metavar="COL,COL", callback=flags.names)
-@flags.option("--score", "One column of probabilities, as for run.", metavar="COL")
-@flags.option("--rescale-targets", "Use the totals as proportions.", is_flag=True)
+@flags.targets
 @flags.option("--tol", "The error in a sum that a report accepts.", metavar="E")
 @click.option("--bins", default=BINS, show_default=True, metavar="B", help="For ECE and MCE.")
 @_top

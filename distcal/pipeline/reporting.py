@@ -10,7 +10,9 @@ import pyarrow as pa
 from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Integers, Matrix
 from distcal.metrics.groups import Partition
-from distcal.metrics.rows import Observations
+from distcal.metrics.measures import TOP
+from distcal.metrics.ranks import rank_figures
+from distcal.metrics.rows import Observations, PoissonSample
 from distcal.metrics.tally import Tally, Wanted
 from distcal.pipeline.job import Job
 from distcal.pipeline.summary import Summary
@@ -24,6 +26,7 @@ from distcal.tables.validation.labels import read_labels
 from distcal.tables.validation.scan import Raw
 
 _MOST_STEPS = 200
+_PAIRED_ROWS = 50_000
 _RANKED_CELLS = 1_000_000  # a few seconds of sorting
 
 
@@ -58,7 +61,8 @@ class Reporter:
         )
         rows = observations_of(job, q.view(_alone), self._labels)
         tally = rows.sum(Tally.of, job.table.first_rows, wanted).get()
-        comparison = Comparison.of(classes, ["before", "after"], tally, wanted, shares)
+        targets = None if job.margins else shares  # The margins have a section of their own.
+        comparison = Comparison.of(classes, ["before", "after"], tally, wanted, targets)
         return run_page(job.table.name, summary.to_dict(), comparison, self._trace)
 
     def _record(self, progress: Progress) -> None:
@@ -73,6 +77,23 @@ class Reporter:
         if len(trace) > _MOST_STEPS:
             del trace[1:-1:2]
             self._spacing = _sweeps(progress) / len(trace)
+
+
+def pairs_kept_overall(checked: Checked, q: Partitions[Matrix], seed: int) -> float | None:
+    """Of all pairs of rows, whatever their strata, those not reversed. Large tables are sampled."""
+    rate = ranking_rate(checked, _PAIRED_ROWS)
+    chunks = observations_of(checked, q.view(_alone), None)
+    rows = chunks.sum(_sampled, checked.table.first_rows, rate, seed).get().rows()
+    if not len(rows.weight):
+        return None
+    pooled = rows._replace(strata=0 * rows.strata)
+    kept = float(rank_figures(pooled, rows.weight[None], TOP)[1]["pairs_kept"][0])
+    return None if math.isnan(kept) else kept
+
+
+def _sampled(rows: Observations, first_row: int, rate: float, seed: int) -> PoissonSample:
+    chance = np.sign(rows.weight) if rate == math.inf else rows.weight * rate
+    return PoissonSample.draw(rows, first_row, chance, seed)
 
 
 def _sweeps(progress: Progress) -> int:

@@ -22,7 +22,7 @@ from distcal.storage.paths import Location, PathName, locate, locate_if_given
 from distcal.tables.formats.opening import open_table
 from distcal.tables.formats.source import ArrowPiece, Piece, Source, Table
 from distcal.tables.output.reach import SharedFolder, require_same_table, require_shared
-from distcal.tables.targets.given import as_targets
+from distcal.tables.targets.sources import Sources
 from distcal.tables.targets.targets import Targets
 from distcal.tables.validation.columns import Columns, match_columns
 
@@ -151,16 +151,22 @@ class JobRequest(Request):
     targets: Targets
 
     @classmethod
-    def with_targets(cls, table: PathName, targets: Any, keywords: dict[str, Any]) -> "JobRequest":
+    def with_targets(
+        cls, table: PathName, given: Sources, keywords: dict[str, Any]
+    ) -> "JobRequest":
         request = Request.of(table, keywords)
         source, options = request.source, request.options
-        totals = as_targets(targets, options, columns=source.schema.names)
+        totals = given.read(source.name, source.schema.names, options)
         columns = match_columns(source.name, source.schema.names, totals, options)
         return cls(**vars(request), columns=columns, targets=totals)
 
     @contextmanager
     def job(
-        self, observe: Observer, staging: SharedFolder | None = None, saved: Location | None = None
+        self,
+        observe: Observer,
+        staging: SharedFolder | None = None,
+        saved: Location | None = None,
+        measuring: bool = False,
     ) -> Iterator[Job]:
         with self.opened(len(self.columns.classes), observe, staging, saved, False) as (table, _):
-            yield prepare(table, self.columns, self.targets, self.options, observe)
+            yield prepare(table, self.columns, self.targets, self.options, observe, measuring)

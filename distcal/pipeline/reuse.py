@@ -19,15 +19,9 @@ _MOST_BYTES_READ = 128_000_000  # Every run pays for this, in one process.
 
 
 def job_digest(request: JobRequest) -> str:
-    targets = request.targets
     facts = [
         digest(request.path, _MOST_BYTES_READ, this_copy=True),
-        [
-            targets.by,
-            targets.strata,
-            targets.classes,
-            hashlib.sha256(targets.totals.tobytes()).hexdigest(),
-        ],
+        request.targets.facts,
         asdict(request.options),
         __version__,
     ]

@@ -11,12 +11,14 @@ from distcal.kernels.arrays import Matrix
 from distcal.options import Options
 from distcal.pipeline.audit import Measurement
 from distcal.pipeline.job import Job, with_totals
+from distcal.pipeline.reporting import pairs_kept_overall
 from distcal.pipeline.summarising import summarise
 from distcal.pipeline.summary import Summary
 from distcal.progress import Observer, Progress
 from distcal.storage.journals import Store
 from distcal.tables.formats.source import Table
 from distcal.tables.output.write import Writer
+from distcal.tables.targets.cells import find_cells
 from distcal.tables.targets.targets import Targets
 from distcal.tables.validation.check import check
 from distcal.tables.validation.columns import Columns
@@ -36,13 +38,15 @@ def run_stages(
 
     # 1. Read and check the rows.
     observe(Progress("reading and checking"))
+    targets = find_cells(table, targets, options)
     checked = check(table, columns, options, targets)
 
-    # 2. Give each stratum its totals.
-    job = with_totals(checked, columns, targets, options)
+    # 2. Give each stratum its totals. With margins, strata are cells, and raking gives those.
+    job = with_totals(checked, columns, targets, options, observe)
 
     # 3. Solve each stratum.
     q, evidence, maps = strata.solve(job.strata, job.setting, admit(job), observe)
+    q = job.with_free_rows_unmoved(q)
 
     # 4. Measure the guarantees, and 5. write. Neither runs until the pass that they share.
     observe(Progress("measuring and writing" if writer else "measuring"))
@@ -51,4 +55,8 @@ def run_stages(
     writes = writer.parts(job, q, whole_map) if writer else None
     audits = measurement.audits(measurement.by_chunk.total(beside=writes))
 
-    return job, q, summarise(job, evidence, audits, time.perf_counter() - began)
+    pairs_kept = (
+        pairs_kept_overall(job, q, options.seed) if job.margins and job.columns.by else None
+    )
+
+    return job, q, summarise(job, evidence, audits, pairs_kept, time.perf_counter() - began)

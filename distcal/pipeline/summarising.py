@@ -11,12 +11,15 @@ from distcal.kernels.arrays import Matrix, PerStratum, Vector
 from distcal.kernels.sums import spread_ratio
 from distcal.pipeline.job import Job
 from distcal.pipeline.summary import Summary
-from distcal.pipeline.verdict import Verdict, counts, order_notes
+from distcal.pipeline.verdict import Verdict, cell_totals, counts, order_notes
+from distcal.report.wording import percent
 from distcal.solvers.methods import as_path
 from distcal.version import __version__
 
 
-def summarise(job: Job, evidence: PerStratum, audits: PerStratum, seconds: float) -> Summary:
+def summarise(
+    job: Job, evidence: PerStratum, audits: PerStratum, pairs_kept: float | None, seconds: float
+) -> Summary:
     evidence = evidence[audits["stratum"]]
     verdict, counted = Verdict(job, audits, evidence), counts(job, audits)
     warnings = verdict.warnings()
@@ -53,8 +56,13 @@ def summarise(job: Job, evidence: PerStratum, audits: PerStratum, seconds: float
         totals_before=by_class[1],
         totals_after=by_class[2],
         strata=_strata(job, evidence, audits, verdict, targets, totals) if job.targets.by else [],
+        levels=job.margins.levels(classes, *cell_totals(job, audits)) if job.margins else [],
+        pairs_kept_overall=pairs_kept,
         seconds=seconds,
-        warnings=job.notes + order_notes(audits, job.options) + warnings,
+        warnings=job.notes
+        + _between_cells(job, pairs_kept)
+        + order_notes(audits, job.options)
+        + warnings,
         options=asdict(job.options),
         input_fingerprint=f"{job.scan.fingerprint:016x}",
         version=__version__,
@@ -65,8 +73,13 @@ def guarantees(job: Job, audits: PerStratum) -> dict[str, Any]:
     """The fields that a summary and a verification share."""
     counted, promises = audits[counts(job, audits)], set(audits["order_promise"].tolist())
     before, after = counted["scatters"].sum(axis=0)
-    errors = "max_row_error", "max_share_error", "allowed_error"
-    return {name: float(audits[name].max()) for name in errors} | {
+    errors = {
+        n: float(audits[n].max()) for n in ("max_row_error", "max_share_error", "allowed_error")
+    }
+    margins = job.margins.measured(*cell_totals(job, audits)) if job.margins else []
+    errors["max_share_error"] = max(own["max_share_error"] for own in [errors, *margins])
+    return errors | {
+        "margins": margins,
         "rows": job.scan.rows,
         "order_promise": "none" if "none" in promises else promises.pop(),
         "largest_reversal": _largest(audits["largest_reversal"]),
@@ -74,6 +87,15 @@ def guarantees(job: Job, audits: PerStratum) -> dict[str, Any]:
         "order_check": ", ".join(sorted(set(audits["order_check"].tolist()))),
         "spread_kept": float(spread_ratio(after, before, counted["weight"].sum())),
     }
+
+
+def _between_cells(job: Job, pairs_kept: float | None) -> list[str]:
+    if pairs_kept is None or job.options.promise == "none":
+        return []
+    return [
+        f"Order is promised within each cell of {', '.join(job.columns.by)}, and not between "
+        f"cells. Of the pairs of rows in the whole table, about {percent(pairs_kept)} keep theirs."
+    ]
 
 
 def _strata(

@@ -1,7 +1,7 @@
 """The record of a run: its status, and the measurements behind it."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from distcal.options import Promise
@@ -52,6 +52,9 @@ class Summary:
     largest_reversal: float | None = None
     distance: str = "euclidean"
     zeros_raised: int | None = None
+    margins: list[dict[str, Any]] = field(default_factory=list)
+    levels: list[dict[str, Any]] = field(default_factory=list)
+    pairs_kept_overall: float | None = None
     output: str | None = None
     output_parts: list[str] | None = None
     skipped_rows: int = 0
@@ -67,17 +70,16 @@ class Summary:
         return _EXIT_STATUS[self.status]
 
     def to_dict(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(Summary)}
+        return {own.name: getattr(self, own.name) for own in fields(Summary)}
 
     def to_json(self) -> str:
-        # A stratum takes one line, since indenting many is far slower.
-        lines = ",\n    ".join(map(json.JSONEncoder(allow_nan=False).encode, self.strata))
-        text = json.dumps(self.to_dict() | {"strata": []}, indent=2, allow_nan=False) + "\n"
-        return (
-            text.replace('\n  "strata": []', f'\n  "strata": [\n    {lines}\n  ]')
-            if lines
-            else text
-        )
+        # A stratum or a level takes one line, since indenting many is far slower.
+        lists = {name: getattr(self, name) for name in ("strata", "levels") if getattr(self, name)}
+        text = json.dumps(self.to_dict() | dict.fromkeys(lists, ()), indent=2, allow_nan=False)
+        for name, items in lists.items():
+            lines = ",\n    ".join(map(json.JSONEncoder(allow_nan=False).encode, items))
+            text = text.replace(f'\n  "{name}": []', f'\n  "{name}": [\n    {lines}\n  ]')
+        return text + "\n"
 
     @staticmethod
     def read(path: PathName) -> "Summary":

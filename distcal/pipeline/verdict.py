@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from distcal.kernels.arrays import PerStratum
+from distcal.kernels.arrays import Matrix, PerStratum
 from distcal.kernels.sums import spread_ratio
 from distcal.options import Options
 from distcal.pipeline.audit import broken
@@ -41,6 +41,7 @@ class Verdict:
             > evidence["gap_goal"]
         }
         self._short = np.logical_or.reduce(list(self._unmet.values()))
+        self._missed = missed_levels(job, audits)
 
         before, after = audits["scatters"].T
         self.spread_kept = spread_ratio(after, before, weight)
@@ -60,7 +61,7 @@ class Verdict:
         """Every stratum must converge. Only the table's own spread makes it `flattened`."""
         if self._pooled < self._job.options.min_spread:
             return "flattened"
-        return "iteration_limit" if self._short.any() else "converged"
+        return "iteration_limit" if self._short.any() or self._missed else "converged"
 
     def warnings(self) -> list[str]:
         options, audits, notes = self._job.options, self._audits, []
@@ -84,6 +85,8 @@ class Verdict:
             )
         if self._short.any():
             notes.append(f"{self._some(self._short, self._shortfall)}. {self._remedy()}")
+        elif self._missed:
+            notes.append(f"The cells' totals are met, but {some(self._missed)}. Raise --tol.")
         return [*notes, self._flattening()] if self._flat.any() else notes
 
     def _flattening(self) -> str:
@@ -158,6 +161,19 @@ def counts(job: Job, audits: PerStratum) -> NDArray[np.bool_]:
     """Which strata count toward the table's figures. Those whose rows all weigh 0 do not."""
     counted: NDArray[np.bool_] = job.scan.stratum_weights[audits["stratum"]] > 0
     return counted
+
+
+def cell_totals(job: Job, audits: PerStratum) -> Matrix:
+    """Before and after, each as strata × classes."""
+    totals = np.zeros((2, *job.strata.shares.shape))
+    totals[:, audits["stratum"]] = audits["means"].swapaxes(0, 1)
+    return totals * job.scan.stratum_weights[:, None]
+
+
+def missed_levels(job: Job, audits: PerStratum) -> list[str]:
+    if job.margins is None:
+        return []
+    return job.margins.missed(cell_totals(job, audits)[1], float(audits["allowed_error"].max()))
 
 
 def order_notes(audits: PerStratum, options: Options) -> list[str]:

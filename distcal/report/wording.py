@@ -101,6 +101,20 @@ def unraked(summary: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def parts(summary: Mapping[str, Any], plural: bool = True) -> str:
+    """What the parts that each keep an order are called."""
+    names = ("cell", "cells") if summary["margins"] else ("stratum", "strata")
+    return names[plural]
+
+
+def margin(record: Mapping[str, Any]) -> str:
+    return name(", ".join(record["by"]) or "overall")
+
+
+def points(share: float) -> str:
+    return f"{100 * share:.2g} points" if share < 0.1 else f"{100 * share:.0f} points"
+
+
 def zeros(count: int) -> str:
     return f"{count:,} score{'s' * (count > 1)} of 0 rose" if count else "no score of 0 rose"
 

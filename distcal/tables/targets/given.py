@@ -1,6 +1,7 @@
 """Class totals, in each form that a caller may hold them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from numbers import Integral, Real
 from os import PathLike
 from typing import Any
@@ -10,13 +11,9 @@ import pandas as pd
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.tables.formats.header import filled
 from distcal.tables.formats.text_file import Record
-from distcal.tables.formats.workbook import Typed
-from distcal.tables.targets.target_files import from_records, read_targets
+from distcal.tables.targets.target_files import as_records, from_records, read_targets
 from distcal.tables.targets.targets import Targets
-
-_NAME = "`totals`"
 
 
 def as_targets(
@@ -24,16 +21,38 @@ def as_targets(
     options: Options,
     classes: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
+    name: str = "`totals`",
 ) -> Targets:
     """`classes` name the items of a plain sequence. Without them, totals must carry names.
 
     `columns` are the table's, which tell a class from a sum or a remark.
     """
-    return _read(totals, options, classes, columns).chosen_by(options, columns or ())
+    found = _read(name, totals, options, classes, columns).chosen_by(options, columns or ())
+    return found if found.partial is None else _with_note_of_blanks(found, options)
+
+
+def _with_note_of_blanks(targets: Targets, options: Options) -> Targets:
+    """A cell may be empty by mistake, as when a workbook's formula was never computed."""
+    assert targets.partial is not None
+    blank = (targets.partial.low == 0) & (targets.partial.high == np.inf)
+    blank = blank[:, : 1 if options.score is not None else None]
+    if blank.all():
+        raise InputError(f"Every total in {targets.name} is blank. Fill in those that are known.")
+    if not blank.any():
+        return targets
+    s, j = np.argwhere(blank)[0].tolist()
+    first = targets.about(s, f"that of class {targets.classes[j]!r}")
+    more = int(blank.sum() > 1)
+    note = f"In {targets.name}, {blank.sum():,} of {blank.size:,} totals are blank, and so free"
+    return replace(targets, notes=[*targets.notes, f"{note}: {first}{', and more' * more}."])
 
 
 def _read(
-    totals: Any, options: Options, classes: Sequence[str] | None, columns: Sequence[str] | None
+    name: str,
+    totals: Any,
+    options: Options,
+    classes: Sequence[str] | None,
+    columns: Sequence[str] | None,
 ) -> Targets:
     if isinstance(totals, str | PathLike):
         return read_targets(totals, options, columns)
@@ -41,67 +60,57 @@ def _read(
     if hasattr(totals, "to_pandas"):
         totals = totals.to_pandas()
     if hasattr(totals, "columns"):
-        return from_records(_NAME, _records(totals), options, columns)
+        return from_records(name, _records(totals), options, columns)
     if options.score is not None:
-        return from_records(_NAME, _score_records(totals, by), options, columns)
+        return from_records(name, _score_records(name, totals, by), options, columns)
     if hasattr(totals, "items"):
-        return Targets.from_lines(_NAME, by, _lines(totals, len(by) + 2))
+        return Targets.from_lines(name, by, _lines(name, totals, len(by) + 2))
     if classes is None or by:
         raise InputError(
-            f"{_NAME} are matched to a table's columns by name. Give a mapping such as "
+            f"{name} are matched to a table's columns by name. Give a mapping such as "
             "{'yes': 600, 'no': 400}, or name their columns in order with `columns`."
         )
     values = np.asarray(totals, dtype=object)
     if values.shape != (len(classes),):
         raise InputError(
-            f"{_NAME} has shape {values.shape}, but there are {len(classes)} classes. Give one "
+            f"{name} has shape {values.shape}, but there are {len(classes)} classes. Give one "
             "total for each."
         )
-    return Targets.from_lines(_NAME, by, zip(classes, values, strict=True))
+    return Targets.from_lines(name, by, zip(classes, values, strict=True))
 
 
 def _records(frame: pd.DataFrame) -> Iterator[Record]:
-    """A frame, as the lines of a file would be."""
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(named) if named else frame
-    yield Record(1, list(map(str, frame.columns)))
-    for line, row in enumerate(frame.itertuples(index=False, name=None), 2):
-        if filled(cells := list(map(_cell, row))):
-            yield Record(line, cells)
+    return as_records(frame.columns, frame.itertuples(index=False, name=None))
 
 
-def _score_records(totals: Any, by: Sequence[str]) -> Iterator[Record]:
+def _score_records(name: str, totals: Any, by: Sequence[str]) -> Iterator[Record]:
     """A number, or one for each stratum. Floats are shares, if none is above 1."""
     is_mapping = hasattr(totals, "items")
-    lines = list(_lines(totals, len(by) + 1)) if is_mapping and by else [(totals,)]
-    if bool(by) != is_mapping or not all(isinstance(line[-1], Real) for line in lines):
+    lines = list(_lines(name, totals, len(by) + 1)) if is_mapping and by else [(totals,)]
+    known = [line[-1] for line in lines if pd.isna(line[-1]) is not True]
+    if bool(by) != is_mapping or not all(isinstance(figure, Real) for figure in known):
         raise InputError(
-            f"For one score, {_NAME} is a count or a share, or with `by` a mapping from each "
+            f"For one score, {name} is a count or a share, or with `by` a mapping from each "
             "stratum to one, or a table with a column named total or share."
         )
-    figures = np.array([line[-1] for line in lines], dtype=float)
-    are_shares = (figures <= 1).all() and not all(isinstance(line[-1], Integral) for line in lines)
-    yield Record(1, [*by, "share" if are_shares else "total"])
-    for number, line in enumerate(lines, 2):
-        yield Record(number, list(map(_cell, line)))
+    are_shares = max(known, default=0) <= 1 and not all(isinstance(f, Integral) for f in known)
+    return as_records([*by, "share" if are_shares else "total"], lines)
 
 
-def _cell(value: Any) -> str:
-    if pd.isna(value) is True:
-        return ""
-    return Typed(value) if isinstance(value, Real) and not isinstance(value, bool) else str(value)
-
-
-def _lines(mapping: Any, fields: int, above: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+def _lines(
+    name: str, mapping: Any, fields: int, above: tuple[Any, ...] = ()
+) -> Iterator[tuple[Any, ...]]:
     """Flatten mappings of mappings, whose keys may be tuples."""
     for key, value in mapping.items():
         keys = (*above, *(key if isinstance(key, tuple) else [key]))
         if hasattr(value, "items"):
-            yield from _lines(value, fields, keys)
+            yield from _lines(name, value, fields, keys)
         elif len(keys) + 1 == fields:
             yield (*keys, value)
         else:
             raise InputError(
-                f"{_NAME} has a total under {keys}. Give each one under a value for every `by` "
+                f"{name} has a total under {keys}. Give each one under a value for every `by` "
                 "column, and then its class."
             )

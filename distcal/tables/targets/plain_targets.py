@@ -6,6 +6,7 @@ care is read here, with the same result.
 
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -59,7 +60,8 @@ def read_plain(file: TextFile, by: Sequence[str]) -> Targets | None:
     fractions = pc.replace_substring_regex(written, r"^[0-9]+\.?(0$)?|^.*e.*$", "")
     places = pc.utf8_length(fractions).to_numpy()[lines].max(axis=1).tolist()
     decimals = {key: shown for key, shown in zip(strata, places, strict=True) if shown}
-    return Targets(file.name, tuple(by), strata, classes, totals, decimals=decimals)
+    found = Targets(file.name, tuple(by), strata, classes, totals, decimals=decimals)
+    return replace(found, first_lines=lines.min(axis=1).tolist())
 
 
 def _all_match(cells: pa.Array, pattern: str) -> bool:

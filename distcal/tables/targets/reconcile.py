@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from distcal.errors import InputError
-from distcal.kernels.arrays import Vector
+from distcal.kernels.arrays import Integers, Vector
 from distcal.options import Options
 from distcal.tables.formats.source import Piece, Table
 from distcal.tables.formats.text import is_text
 from distcal.tables.targets.stratum_index import MOST_NAMED
-from distcal.tables.targets.targets import Targets, describe, is_single
+from distcal.tables.targets.targets import Key, Targets, describe, is_single
 from distcal.tables.validation.columns import Columns, is_numeric
 from distcal.tables.validation.scan import Scan, as_matrix
 from distcal.tables.validation.skipping import Losses
@@ -38,16 +38,20 @@ class _Interpretation(NamedTuple):
     whole: float
 
 
-def require_same_strata(table: str, targets: Targets, found: Scan, losses: Losses | None) -> None:
+def require_same_strata(
+    table: str, targets: Targets, rows: Integers, unknown: Sequence[Key], unknown_rows: int
+) -> None:
+    """`rows` are each stratum's. The `unknown` are the first few strata that have no totals."""
     complaints = []
-    if found.unknown_strata:
-        names = some([describe(targets.by, key) for key in found.unknown_strata], counted=False)
+    if unknown:
+        names = some([describe(targets.by, key) for key in unknown], counted=False)
         complaints.append(
-            f"{table} has {found.rows - found.stratum_rows.sum():,} rows in strata with no totals "
-            f"in {targets.name}: {names}. Add their totals, or remove those rows."
+            f"{table} has {unknown_rows:,} rows in strata with no totals in {targets.name}: "
+            f"{names}. Add their totals, or remove those rows, or leave them free with "
+            "--missing-strata free."
         )
-    rows = found.stratum_rows + (losses.rows if losses else 0)
-    given = targets.totals[:, : 1 if is_single(targets.classes) else None]
+    least = targets.totals if targets.partial is None else targets.partial.low
+    given = least[:, : 1 if is_single(targets.classes) else None]
     unpeopled = np.flatnonzero((rows == 0) & given.any(axis=1))
     if len(unpeopled):
         names = some([targets.describe(s) for s in unpeopled.tolist()])

@@ -1,11 +1,15 @@
-"""Reading targets from text or a workbook."""
+"""Reading targets from text, a workbook or Parquet."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from itertools import chain, islice
+from numbers import Real
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from distcal.errors import InputError
@@ -13,7 +17,7 @@ from distcal.options import Options
 from distcal.storage.paths import Location, PathName, locate, shown
 from distcal.tables.formats import caps
 from distcal.tables.formats.detect import format_of
-from distcal.tables.formats.header import SEARCHED_ROWS, given_mark, score_header
+from distcal.tables.formats.header import SEARCHED_ROWS, filled, given_mark, score_header
 from distcal.tables.formats.names import folded, is_total, listed
 from distcal.tables.formats.numerals import (
     Mark,
@@ -23,11 +27,13 @@ from distcal.tables.formats.numerals import (
     is_numeral,
     parse_numbers,
 )
+from distcal.tables.formats.opening import open_table
 from distcal.tables.formats.text_file import Record, TextFile
 from distcal.tables.formats.workbook import Typed, Workbook, open_workbook
 from distcal.tables.targets.plain_targets import read_plain
 from distcal.tables.targets.target_rows import (
     Entry,
+    is_blank,
     read_entries,
     require_few_strata,
     targets_header,
@@ -35,7 +41,7 @@ from distcal.tables.targets.target_rows import (
 from distcal.tables.targets.targets import Key, OtherReading, Targets, score_classes
 from distcal.tables.targets.total_rows import Amount, without_sums
 
-_MANY_LINES = 5_000
+_MANY_LINES, _MOST_PARQUET_CELLS = 5_000, 20_000_000
 
 
 def read_targets(
@@ -44,11 +50,13 @@ def read_targets(
     """`columns` are the table's, if they are known."""
     path, name = locate(given), shown(given)
     try:
-        found = format_of(path, name) if not path.is_dir() else "a folder"
+        found = format_of(path, name)
+        if found == "Parquet":
+            return from_records(name, _from_parquet(given, name, options), options, columns)
         if found == "text":
             return _from_text(path, name, options, columns)
         if found != "xlsx":
-            raise InputError(f"The targets file {name} is {found}. Give a CSV or an xlsx file.")
+            raise InputError(f"The targets file {name} is {found}. Give CSV, xlsx or Parquet.")
         with open_workbook(path, name) as book:
             title = _chosen_sheet(name, book, options)
             sheet = f"{name} (sheet {title!r})" if len(book.sheets) > 1 else name
@@ -68,19 +76,21 @@ def from_records(
     entries, notes = read_entries(name, records, options, columns or ())
     _require_one_unit(name, entries)
 
-    single = options.score is not None
-
     def read(mark: Mark) -> Targets:
-        amounts, excess = without_sums(name, _amounts(entries, mark), columns, options)
-        lines = [(*f.entry.stratum, f.entry.label, _total(name, f, mark, single)) for f in amounts]
-        if single:
-            return replace(_of_one_score(name, lines, options), notes=notes)
-        decimals: dict[Key, int] = {}
-        for (_, stratum, _, text), _ in amounts:
-            if places := decimals_shown(text, mark):
-                decimals[stratum] = max(places, decimals.get(stratum, 0))
-        targets = Targets.from_lines(name, options.by or (), lines)
-        return replace(targets, notes=notes + excess, decimals=decimals)
+        found = _amounts(entries, mark)
+        totals = [amount for amount in found if amount.entry.column == "total"]
+        totals, excess = without_sums(name, totals, columns, options)
+        lines = [(*f.entry.stratum, f.entry.label, _figure(name, f, mark, options)) for f in totals]
+        if options.score is not None:
+            targets = _of_one_score(name, lines, entries, options)
+        else:
+            decimals: dict[Key, int] = {}
+            for entry, _ in totals:
+                if places := decimals_shown(entry.text, mark):
+                    decimals[entry.stratum] = max(places, decimals.get(entry.stratum, 0))
+            targets = replace(Targets.from_lines(name, options.by or (), lines), decimals=decimals)
+        _set_ranges(targets, found, lambda amount: _figure(name, amount, mark, options))
+        return replace(targets, notes=notes + excess)
 
     written = [entry for entry in entries if type(entry.text) is not Typed]
     doubtful = [e for e in written if is_doubtful(e.text) and (separator != "," or "," in e.text)]
@@ -107,15 +117,65 @@ def from_records(
     )
 
 
-def _of_one_score(name: str, lines: list[tuple[Any, ...]], options: Options) -> Targets:
-    """Each line is a stratum's values, the unit of its figure, and that figure."""
-    (own, rest), units = score_classes(options), {line[-2] for line in lines}
-    if not units:
+def as_records(names: Iterable[Any], rows: Iterable[Sequence[Any]]) -> Iterator[Record]:
+    """Typed rows, as the lines of a file would be."""
+    yield Record(1, list(map(str, names)))
+    for line, row in enumerate(rows, 2):
+        if filled(cells := list(map(_cell, row))):
+            yield Record(line, cells)
+
+
+def _cell(value: Any) -> str:
+    if pd.isna(value) is True:
+        return ""
+    is_number = isinstance(value, Real | Decimal) and not isinstance(value, bool)
+    return Typed(value) if is_number else str(value)
+
+
+def _from_parquet(given: PathName, name: str, options: Options) -> Iterator[Record]:
+    source = open_table(given, options)
+    pieces = source.split(caps.STRATA, lambda: locate(given))
+    if sum(piece.rows for piece in pieces) * len(source.schema) > _MOST_PARQUET_CELLS:
+        raise InputError(
+            f"{name} is over the limit of {_MOST_PARQUET_CELLS:,} cells for targets. Check that it "
+            "is not the table, or give a column to each class."
+        )
+    columns = ([column.to_pylist() for column in piece.read().columns] for piece in pieces)
+    return as_records(source.schema.names, (r for own in columns for r in zip(*own, strict=True)))
+
+
+def _set_ranges(targets: Targets, amounts: list[Amount], figure: Callable[[Amount], float]) -> None:
+    """Fill in the ranges and the units of targets that have just been read."""
+    if (partial := targets.partial) is None:
+        return
+    strata = {key: s for s, key in enumerate(targets.strata)}
+    classes = {label: j for j, label in enumerate(targets.classes)}
+    for amount in amounts:
+        entry = amount.entry
+        if (s := strata.get(entry.stratum)) is None or (j := classes.get(entry.label)) is None:
+            continue  # a line of sums
+        partial.are_shares[s] |= entry.is_share
+        if entry.column != "total":
+            getattr(partial, entry.column)[s, j] = figure(amount)
+        if partial.low[s, j] > partial.high[s, j]:
+            raise InputError(
+                f"Line {entry.line:,} of {targets.name} has a low that is above its high. Swap or "
+                "correct them."
+            )
+
+
+def _of_one_score(
+    name: str, lines: list[tuple[Any, ...]], entries: Sequence[Entry], options: Options
+) -> Targets:
+    """Each line is a stratum's values, the class and its figure."""
+    if not lines:
         raise InputError(f"{name} has a header but no figure below it. Add one for each stratum.")
+    strata, (own, rest) = {line[:-2] for line in lines}, score_classes(options)
+    units = {e.is_share for e in entries if e.stratum in strata and not is_blank(e.text)}
     if len(units) > 1:
         raise InputError(f"{name} has both counts and percentages. Give every stratum the same.")
-    is_share = units == {"share"}
-    if is_share and (largest := max(line[-1] for line in lines)) > 1:
+    is_share = units == {True}
+    if is_share and (largest := np.fmax.reduce([line[-1] for line in lines])) > 1:
         raise InputError(
             f"{name} has the share {largest:g}, which is above 1. Write it as {largest:g}% if it "
             "is a percentage, or name the column total if it is a count."
@@ -125,6 +185,8 @@ def _of_one_score(name: str, lines: list[tuple[Any, ...]], options: Options) -> 
         [(*key, own, value), (*key, rest, 1 - value if is_share else 1)] for *key, _, value in lines
     )
     targets = Targets.from_lines(name, options.by or (), chain.from_iterable(pairs))
+    if targets.partial is not None:
+        targets.partial.low[:, 1], targets.partial.high[:, 1] = 0.0, np.inf
     return replace(targets, totals=targets.totals * [1, is_share], rest_unknown=not is_share)
 
 
@@ -187,25 +249,28 @@ def _amounts(entries: Sequence[Entry], mark: Mark) -> list[Amount]:
     ]
 
 
-def _total(name: str, amount: Amount, mark: Mark, single: bool) -> float:
+def _figure(name: str, amount: Amount, mark: Mark, options: Options) -> float:
+    """NaN if it is blank."""
     entry, value = amount
-    if 0 <= value < math.inf:
+    if 0 <= value < math.inf or is_blank(entry.text):
         return value
     remedy = "Give a number that is not negative, such as 1250, 0.25 or 25%."
     if math.isnan(value) and is_numeral(entry.text):
         remedy = f"Other totals there have the decimal mark {mark!r}. Write them all alike."
-    what = f"the {entry.label}" if single else f"class {entry.label!r} the total"
+    what = f"class {entry.label!r} the {entry.column}"
+    if options.score is not None:
+        what = f"the {'share' if entry.is_share else 'count'}"
     raise InputError(f"Line {entry.line:,} of {name} gives {what} {entry.text[:60]!r}. {remedy}")
 
 
 def _require_one_unit(name: str, entries: Sequence[Entry]) -> None:
     """Beside 18%, a bare 22 or 0.22 could mean either."""
     percentages = {entry.stratum for entry in entries if "%" in entry.text}
-    for line, stratum, label, text in entries if percentages else ():
+    for line, stratum, label, text, column, _ in entries if percentages else ():
         bare = "%" not in text and is_numeral(text) and text.strip(" 0.,")
         if bare and stratum in percentages and not is_total(label):
             raise InputError(
-                f"Line {line:,} of {name} gives class {label!r} the total {text.strip()}, among "
+                f"Line {line:,} of {name} gives class {label!r} the {column} {text.strip()}, among "
                 "percentages. Give it a % too."
             )
 

@@ -13,11 +13,21 @@ from distcal.tables.formats.header import Recognise, Row, extent, filled
 from distcal.tables.formats.names import as_seen, folded, is_total, listed, without_prefix
 from distcal.tables.formats.text import plain_cell
 from distcal.tables.formats.text_file import Record
-from distcal.tables.targets.targets import Key, scored
+from distcal.tables.targets.targets import Key, score_classes, scored
 
 _FOOTNOTE = re.compile(r"(?i)\s*((sources?|notes?|n\.?b)\b|[*#†`]|.*: )")
 _NO_VALUE = re.compile(r"(?i)\W*(n/?a|nan|null|none|inf|infinity|x)?\W*$|#")
-_UNITS = ("total", "share")  # of the one figure that --score takes
+_UNITS, _LIMITS = ("total", "share"), ("low", "high")
+_UNCERTAINTY = re.compile(
+    r"(^|[\W_])(se|sd|moe|std\w*|err\w*|ci|cv|var(iance)?|uncertainty|lo|hi|low(er)?|high|upper"
+    r"|min|max)([\W\d_]|$)|±|\+/-"
+)
+
+
+_TO_GIVE_A_RANGE = (
+    "To allow for uncertainty, give each class a line with the columns low and high, such as its "
+    "total less and plus its margin of error."
+)
 
 
 class Entry(NamedTuple):
@@ -25,6 +35,10 @@ class Entry(NamedTuple):
     stratum: Key
     label: str
     text: str
+    column: str = "total"
+    """Or `low` or `high`."""
+    is_share: bool = False
+    """Whether its column or its % says so."""
 
 
 class Entries(NamedTuple):
@@ -37,9 +51,10 @@ def targets_header(options: Options) -> Recognise:
 
     def recognise(row: Row) -> bool:
         names = set(map(folded, row))
+        has_figures = not names.isdisjoint(_UNITS + _LIMITS)
         if options.score is not None:
-            return by <= names and not names.isdisjoint(_UNITS)
-        return {"class", "total"} <= names or (
+            return by <= names and has_figures
+        return ("class" in names and has_figures) or (
             bool(by) and by < names and filled(row) > len(by) + 1
         )
 
@@ -115,12 +130,13 @@ class _TargetsSheet:
             yield Record(line, cells)
 
     def long(self, body: Iterable[Record]) -> Iterator[Entry]:
-        label, total = self._place("class"), self._place("total")
-        others = [k for k in range(len(self._names)) if k not in (label, total, *self.by)]
+        label, figures = self._place("class"), self._figures()
+        total = max(figures.values())
+        others = self._unused([label, *figures.values()])
         seen: dict[tuple[Key, str], Record] = {}
         for record in body:
             line, cells = record
-            entry = Entry(line, self._key(cells), self._plain(cells[label]), cells[total])
+            entry, *limits = self._entries(record, self._plain(cells[label]), figures)
             if len(cells) > self._fields and total + 1 in others:  # 1,500 as 1 and a remark
                 raise self._ragged(line, cells)
             if not entry.label and any(map(is_total, cells)):  # as a pivot table has them
@@ -134,23 +150,48 @@ class _TargetsSheet:
                     f"{self._name} gives class {entry.label!r} twice, on lines {first.line:,} and "
                     f"{line:,}. If {listed(differing)} names strata, give it to --by."
                 )
-            yield entry
+            yield from (entry, *limits)
 
     def single(self, body: Iterable[Record]) -> Iterator[Entry]:
-        """One figure for each stratum, labelled `count` or `share`."""
-        units = [unit for unit in _UNITS if unit in self.places]
-        if len(units) != 1 or "class" in self.places:
+        """One figure or range for each stratum, of the class that --score names."""
+        figures, label = self._figures(), score_classes(self._options)[0]
+        if self.places.keys() >= set(_UNITS) or "class" in self.places:
             raise self._unfit()
-        place = self._place(units[0])
+        self._unused(list(figures.values()))
         seen: dict[Key, int] = {}
-        for line, cells in body:
+        for record in body:
+            line, cells = record
             if seen.setdefault(key := self._key(cells), line) != line:
                 raise InputError(
                     f"Lines {seen[key]:,} and {line:,} of {self._name} are for the same stratum. "
                     "Fill in or correct its name. If another column names strata, give it to --by."
                 )
-            is_share = units[0] == "share" or "%" in cells[place]
-            yield Entry(line, key, "share" if is_share else "count", cells[place])
+            yield from self._entries(record, label, figures)
+
+    def _figures(self) -> dict[str, int]:
+        """The places of the total or else the share, and of a range's ends."""
+        there = [n for n in _UNITS + _LIMITS if set(self.places.get(n, ())) - set(self.by)]
+        if not there:
+            raise self._unfit()
+        return {n: self._place(n) for n in there if n != "share" or "total" not in there}
+
+    def _entries(self, record: Record, label: str, figures: dict[str, int]) -> list[Entry]:
+        """A line's total, and then the ends of its range. A range leaves the total blank."""
+        line, cells = record
+        texts = {name: cells[k] for name, k in figures.items()}
+        ends = {name: texts[name] for name in _LIMITS if not is_blank(texts.get(name, ""))}
+        total = "" if ends else texts.get("total", texts.get("share", ""))
+        key = self._key(cells)
+        return [
+            Entry(line, key, label, text, column, "share" in figures or "%" in text)
+            for column, text in ({"total": total} | ends).items()
+        ]
+
+    def _unused(self, used: list[int]) -> list[int]:
+        others = [k for k in range(len(self._names)) if k not in (*used, *self.by)]
+        if doubts := _of_uncertainty([self._names[k] for k in others]):
+            self.notes.append(f"In {self._name}, {listed(doubts)} went unused. {_TO_GIVE_A_RANGE}")
+        return others
 
     def wide(
         self, body: Iterable[Record], sample: Sequence[Row], columns: Sequence[str]
@@ -170,6 +211,7 @@ class _TargetsSheet:
         if unused := [self._names[k] for k in titles if self._names[k]]:
             self.notes.append(
                 f"In {self._name}, {listed(unused)} matched no class and went unused."
+                + f" {_TO_GIVE_A_RANGE}" * bool(_of_uncertainty(unused))
             )
         first: dict[Key, int] = {}
         for line, cells in body:
@@ -181,7 +223,8 @@ class _TargetsSheet:
                     f"for the columns {listed(list(labels.values()))}. {_remedy(self._options)} "
                     "If a column names strata, give it to --by."
                 )
-            yield from (Entry(line, key, label, cells[k]) for k, label in labels.items())
+            for k, label in labels.items():
+                yield Entry(line, key, label, cells[k], is_share="%" in cells[k])
 
     def _is_title(self, k: int, rows: Sequence[Row], known: set[str]) -> bool:
         """Whether a column holds something other than totals. `known` are the table's classes."""
@@ -219,6 +262,14 @@ class _TargetsSheet:
     def _unfit(self) -> InputError:
         found = ",".join(self._names)[:80]
         return InputError(f"{self._name} has the header {found!r}. {_remedy(self._options)}")
+
+
+def is_blank(cell: str) -> bool:
+    return cell.strip() in ("", "NA")  # R writes a blank so.
+
+
+def _of_uncertainty(names: Sequence[str]) -> list[str]:
+    return [name for name in names if _UNCERTAINTY.search(folded(name))]
 
 
 def _remedy(options: Options) -> str:

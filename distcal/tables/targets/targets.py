@@ -1,5 +1,6 @@
 """The known totals, for each class in each stratum."""
 
+import hashlib
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix, Vector
@@ -25,6 +27,15 @@ class OtherReading(NamedTuple):
     complaint: str
 
 
+class Partial(NamedTuple):
+    """What is known where some totals are not. Each array has a row for each stratum."""
+
+    low: Matrix  # 0 where there is no lower limit
+    high: Matrix  # infinite where there is no upper one
+    are_shares: NDArray[np.bool_]
+    """With no sum to show the unit, the source has to."""
+
+
 @dataclass(frozen=True)
 class Targets:
     name: str
@@ -32,7 +43,7 @@ class Targets:
     by: tuple[str, ...]
     strata: list[Key]
     classes: list[str]
-    totals: Matrix  # strata × classes
+    totals: Matrix  # strata × classes, with NaN for a blank or a range
     notes: Sequence[str] = ()
     """What was assumed in reading them."""
     other_reading: OtherReading | None = None
@@ -40,10 +51,14 @@ class Targets:
     """The most that each stratum's totals were written with. Their values lose trailing zeros."""
     rest_unknown: bool = False
     """Whether these are counts for --score. The rest then follows from each stratum's weight."""
+    partial: Partial | None = None
+    """None if every total is given."""
+    first_lines: Sequence[int] = ()
+    """They rise in the order in which the source lists the strata."""
 
     @classmethod
     def from_lines(cls, name: str, by: Sequence[str], lines: Iterable[Sequence[Any]]) -> "Targets":
-        """Each line is a stratum's values, a class and its total."""
+        """Each line is a stratum's values, a class and its total, which may be missing."""
         found: dict[Key, dict[str, float]] = {}
         for *values, label, total in lines:
             key, label = tuple(map(_as_text, values)), str(label).strip()
@@ -55,20 +70,63 @@ class Targets:
         classes = list(dict.fromkeys(label for totals in found.values() for label in totals))
         caps.require_few_classes(name, len(classes))
         if len(classes) < 2:
-            raise InputError(f"{name} must give at least two classes, not {len(classes)}.")
+            raise InputError(
+                f"{name} must give at least two classes, not {len(classes)}. List every class, "
+                "with a blank total where it is not known."
+            )
         for key, totals in found.items():
             if len(totals) < len(classes):
                 label = next(label for label in classes if label not in totals)
                 raise InputError(
                     f"{name} has no total for class {label!r}{_in_stratum(by, key)}. Add that "
-                    "row, with 0 if the class is absent there, and spell each name alike "
-                    f"throughout. The classes are {listed(classes)}."
+                    "row, with 0 if the class is absent there or a blank if its total is not "
+                    f"known, and spell each name alike throughout. The classes are "
+                    f"{listed(classes)}."
                 )
-        if not 0 < sum(sum(totals.values()) for totals in found.values()) < math.inf:
+        whole = sum(sum(totals.values()) for totals in found.values())
+        if whole in (0, math.inf):
             raise InputError(f"The totals in {name} must have a positive, finite sum.")
-        strata = sorted(found)
-        table = np.array([[found[key][label] for label in classes] for key in strata])
-        return cls(name, tuple(by), strata, classes, table)
+        keys = list(found)
+        order = sorted(range(len(keys)), key=keys.__getitem__)
+        table = np.array([[found[keys[s]][label] for label in classes] for s in order])
+        blank, partial = np.isnan(table), None
+        if blank.any():
+            limits = np.where(blank, 0.0, table), np.where(blank, np.inf, table)
+            partial = Partial(*limits, np.zeros(len(table), np.bool_))
+        strata = [keys[s] for s in order]
+        return cls(name, tuple(by), strata, classes, table, partial=partial, first_lines=order)
+
+    @property
+    def facts(self) -> list[Any]:
+        """All that they say, for JSON."""
+        figures = b"".join(array.tobytes() for array in (self.totals, *(self.partial or ())))
+        return [self.by, self.strata, self.classes, hashlib.sha256(figures).hexdigest()]
+
+    def subset(self, strata: Sequence[int], keys: list[Key] | None = None) -> "Targets":
+        """Only these strata, perhaps under other `keys`."""
+        old, other = [self.strata[s] for s in strata], self.other_reading
+        own = np.array(strata, np.int64)
+        partial = self.partial and Partial(*(array[own] for array in self.partial))  # type: ignore[arg-type]
+        return replace(
+            self,
+            strata=keys or old,
+            totals=self.totals[own],
+            other_reading=other and other._replace(other_totals=other.other_totals[own]),
+            decimals={k: self.decimals.get(o, 0) for k, o in zip(keys or old, old, strict=True)},
+            partial=partial if np.isnan(self.totals[own]).any() else None,
+            first_lines=(),
+        )
+
+    def of_classes(self, kept: list[int]) -> "Targets":
+        other, partial = self.other_reading, self.partial
+        return replace(
+            self,
+            classes=[self.classes[j] for j in kept],
+            totals=self.totals[:, kept],
+            other_reading=other and other._replace(other_totals=other.other_totals[:, kept]),
+            partial=partial
+            and partial._replace(low=partial.low[:, kept], high=partial.high[:, kept]),
+        )
 
     def chosen_by(self, options: Options, columns: Sequence[str]) -> "Targets":
         """Less the classes that the table has `columns` for, but --columns leaves out."""
@@ -81,21 +139,14 @@ class Targets:
         if not omitted or len(kept) < 2:
             return self
         note = f"In {self.name}, {listed(sorted(omitted))} went unused, as --columns asks."
-        return replace(
-            self,
-            classes=[self.classes[j] for j in kept],
-            totals=self.totals[:, kept],
-            notes=[*self.notes, note],
-            other_reading=self.other_reading
-            and self.other_reading._replace(other_totals=self.other_reading.other_totals[:, kept]),
-        )
+        return replace(self.of_classes(kept), notes=[*self.notes, note])
 
     def with_rest(self, weights: Vector) -> "Targets":
         """With totals for the rest, given each stratum's weight."""
         if not self.rest_unknown:
             return self
         counts = self.totals[:, 0]
-        if counts.max() <= 1 and (counts % 1).any() and weights.max() > 2:
+        if counts.max(initial=0) <= 1 and (counts % 1).any() and weights.max() > 2:
             raise InputError(
                 f"The totals in {self.name} are counts, but none is above 1. If they are shares, "
                 "name their column share."
@@ -169,6 +220,8 @@ def _in_stratum(by: Sequence[str], key: Key) -> str:
 
 
 def _total(name: str, cell: str, value: Any) -> float:
+    if pd.isna(value) is True:
+        return math.nan
     try:
         total = float(value)
     except (TypeError, ValueError):

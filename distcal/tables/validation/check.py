@@ -90,7 +90,9 @@ def check(
         # The skipped rows are in the output, so they are part of what identifies the input.
         found = replace(scanned(table, raw), fingerprint=found.fingerprint)
     if targets is not None:
-        require_same_strata(table.name, targets, found, skipped.losses if skipped else None)
+        rows = found.stratum_rows + (skipped.losses.rows if skipped else 0)
+        strays = found.rows - int(found.stratum_rows.sum())
+        require_same_strata(table.name, targets, rows, found.unknown_strata, strays)
     if not 0 < found.weight < math.inf:
         raise InputError(
             f"The weights in {columns.weight!r} sum to {found.weight:g}. Their sum must be "

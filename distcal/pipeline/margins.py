@@ -1,0 +1,208 @@
+"""From margins to totals for each crossed cell: check that they agree, and rake to them all."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from distcal.errors import InputError
+from distcal.execution.strata import Strata
+from distcal.kernels.arrays import Integers, Matrix, Vector
+from distcal.kernels.cells import cell_responses
+from distcal.kernels.factors import FLOOR
+from distcal.options import Options
+from distcal.pipeline.fitted_margins import FittedMargin, FittedMargins
+from distcal.problem.chunks import Scores
+from distcal.progress import Observer, Progress
+from distcal.report.wording import points
+from distcal.solvers.agreement import AGREED, Blocks, fitted
+from distcal.solvers.margins import (
+    Margin,
+    Raked,
+    as_one_row_each,
+    factors_from,
+    rake_to_margins,
+)
+from distcal.tables.targets.cells import Cells
+from distcal.tables.targets.limits import ROUNDING, as_limits
+from distcal.tables.targets.reconcile import some
+from distcal.tables.targets.stratum_index import MOST_NAMED
+from distcal.tables.targets.targets import Targets
+from distcal.tables.validation.check import Checked
+from distcal.tables.validation.columns import Columns
+
+_TOL_SHARE = 0.05  # Each cell's own solve may use 0.9 of --tol.
+_MOST_SLOPES = 100_000_000  # cells × classes², which one process holds
+_WORTH_NAMING = 0.3  # of the worst miss
+
+
+class MarginFit:
+    """Making one refuses margins that disagree. `rake` then gives each cell its shares."""
+
+    def __init__(
+        self, checked: Checked, columns: Columns, cells: Cells, options: Options, strata: Strata
+    ) -> None:
+        self._cells, self._options, self._strata = cells, options, strata
+        self._classes, self._weights = columns.classes, checked.scan.stratum_weights
+        if len(cells.strata) * len(self._classes) ** 2 > _MOST_SLOPES:
+            raise InputError(
+                f"{len(cells.strata):,} cells of {len(self._classes):,} classes are past the "
+                f"limit for margins, of {_MOST_SLOPES:,} cells × classes². Merge some of either."
+            )
+        self._own = cache(lambda: self._respond(0.0, np.ones(strata.shares.shape))[0])
+        self._margins: list[Margin] = []
+        self._moved: list[float] = []
+        self._notes: list[str] = []
+        # Counts that cover skipped rows were scaled level by level, which sets margins at odds.
+        lost = checked.skipped.losses.weights if checked.skipped else 0 * self._weights
+        for targets, levels in zip(cells.margins, cells.levels, strict=True):
+            margin, notes = as_limits(targets, levels, checked, columns, options)
+            self._notes += notes + _unlisted(targets, margin, checked.scan.stratum_rows)
+            self._margins.append(self._agreeing(targets, margin, lost))
+
+    def as_given(self) -> FittedMargins:
+        return self._result([np.zeros_like(margin.low) for margin in self._margins])
+
+    def rake(self, observe: Observer) -> tuple[FittedMargins, Matrix]:
+        """The margins with their factors, and each cell's shares."""
+        options, margins, tol = self._options, self._margins, _TOL_SHARE * self._options.tol
+        observe(Progress("raking to the margins"))
+        # Cells alone show whether any table meets the margins, and that takes no pass.
+        rough = rake_to_margins(as_one_row_each(self._own(), FLOOR), margins, tol)
+        self._require_met(
+            rough,
+            "No table meets all the margins at once",
+            "Correct or blank one of those totals, or give it a range with low and high.",
+        )
+        floor = 0.0 if options.method == "rake" else FLOOR
+
+        def respond(factors: Matrix) -> tuple[Matrix, Matrix]:
+            observe(Progress("raking to the margins"))
+            return self._respond(floor, factors)
+
+        raked = rake_to_margins(respond, margins, tol, rough)
+        self._require_met(
+            raked,
+            "Raking cannot meet the margins",
+            "It leaves a probability of 0 at 0, which --method project does not."
+            if floor == 0
+            else "Blank one of those totals, or give it a range with low and high.",
+        )
+        totals = raked.totals
+        if (weightless := (self._weights == 0) & (self._strata.sizes > 0)).any():
+            logs = np.sum([own[m.levels] for own, m in zip(raked.logs, margins, strict=True)], 0)
+            lent = self._respond(floor, factors_from(logs), lent=True)[0]
+            totals = np.where(weightless[:, None], lent, totals)
+        sums = totals.sum(axis=1, keepdims=True)
+        return self._result(raked.logs), totals / np.where(sums > 0, sums, 1.0)
+
+    def _result(self, logs: Sequence[Matrix]) -> FittedMargins:
+        margins = []
+        for k, targets in enumerate(self._cells.margins):
+            levels, *arrays = self._margins[k]
+            listed: list[Any] = [array[: len(targets.strata)] for array in (*arrays, logs[k])]
+            margins.append(FittedMargin(targets, levels, *listed, self._moved[k]))  # type: ignore[call-arg]
+        return FittedMargins(margins, self._notes)
+
+    def _respond(self, floor: float, factors: Matrix, lent: bool = False) -> tuple[Matrix, Matrix]:
+        """One pass. A cell whose rows all weigh 0 counts only if `lent` the weights for solving."""
+        binned, bins = self._strata.binned, self._strata.grouping.bins
+        own = binned.like((np.cumsum(b.sizes), factors[b.strata]) for b in bins)
+        totals, slopes = np.zeros_like(factors), np.zeros((*factors.shape, factors.shape[1]))
+        for b, found in zip(bins, binned.collect(_bin_response, own, floor), strict=True):
+            totals[b.strata] += found[0]
+            slopes[b.strata] += found[1]
+        if not lent:
+            totals[self._weights == 0], slopes[self._weights == 0] = 0.0, 0.0
+        return totals, slopes
+
+    def _agreeing(self, targets: Targets, margin: Margin, lost: Vector) -> Margin:
+        """This margin, fitted to the earlier ones if rounding or --rescale-targets allows that."""
+        reasons = set()
+        for source, earlier in zip(self._cells.margins, self._margins, strict=False):
+            blocks = Blocks.of(earlier, margin, self._weights)
+            apart = blocks.differences
+            skipped = blocks.earlier.as_shares(blocks.earlier.sums(earlier.sums(lost[:, None])))
+            if (apart > ROUNDING + skipped).any():
+                if not self._options.rescale_targets:
+                    raise self._disagreement(source, targets, blocks, apart - skipped)
+                reasons.add("--rescale-targets asks")
+            elif apart.max() > AGREED:
+                reasons.add(
+                    "skipped rows explain" if apart.max() > ROUNDING else "rounding explains"
+                )
+        moved = fitted(margin, self._margins, self._own()) if reasons else margin
+        highs = (np.nan_to_num(own.high, posinf=0) for own in (moved, margin))
+        shifts = margin.as_shares(np.maximum(abs(moved.low - margin.low), abs(np.subtract(*highs))))
+        self._moved.append(float(shifts.max()))
+        if shifts.max() > 1e-9:
+            s, j = divmod(int(shifts.argmax()), len(self._classes))
+            largest = f"class {self._classes[j]!r} moved by {points(shifts.max())}"
+            self._notes.append(
+                f"{targets.name} was fitted to the margins before it, as {min(reasons)}. At most, "
+                f"{targets.about(s, largest)}."
+            )
+        return moved
+
+    def _disagreement(
+        self, first: Targets, second: Targets, blocks: Blocks, apart: Matrix
+    ) -> InputError:
+        block, j = divmod(int(apart.argmax()), len(self._classes))
+        sums = [_span(side.low[block, j], side.high[block, j]) for side in blocks]
+        where = "over the whole table"
+        if np.count_nonzero(blocks.earlier.weights) > 1:
+            sides = zip((first, second), blocks, strict=True)
+            members = [(own, np.flatnonzero(side.levels == block)) for own, side in sides]
+            own, levels = min(members, key=lambda m: (m[1].max() >= len(m[0].strata), len(m[1])))
+            where = "in " + some([own.describe(s) for s in levels[levels < len(own.strata)]])
+        return InputError(
+            f"The margins disagree: {where}, class {self._classes[j]!r} sums to {sums[0]} in "
+            f"{first.name}, but to {sums[1]} in {second.name}. Correct one, or give it ranges with "
+            "low and high, or add --rescale-targets to fit later margins to the first."
+        )
+
+    def _require_met(self, raked: Raked, finding: str, remedy: str) -> None:
+        """A miss that only a tiny --tol would notice is left for the final measurement to judge."""
+        if raked.error <= max(self._options.tol / 2, 10 * AGREED):
+            return
+        misses = [
+            (-abs(errors[s, j]), k, s, j)
+            for k, errors in enumerate(raked.errors)
+            for s, j in np.argwhere(np.abs(errors) >= _WORTH_NAMING * raked.error).tolist()
+        ]
+        worst: dict[tuple[int, int], tuple[float, int]] = {}
+        for miss, k, s, j in sorted(misses):
+            worst.setdefault((k, s), (-miss, j))
+        named = partial(self._miss, raked)
+        cases = [named(k, s, j) for (k, s), (_, j) in list(worst.items())[:MOST_NAMED]]
+        cases += [""] * (len(worst) - len(cases))
+        raise InputError(f"{finding}. These conflict, even at the nearest: {some(cases)}. {remedy}")
+
+    def _miss(self, raked: Raked, k: int, s: int, j: int) -> str:
+        targets, error = self._cells.margins[k], raked.errors[k][s, j]
+        level = f"{targets.describe(s)} in {targets.name}" if targets.by else targets.name
+        side = "short" if error > 0 else "over"
+        return f"{level}, where class {self._classes[j]!r} is {points(abs(error))} {side}"
+
+
+def _bin_response(
+    scores: Scores, own: tuple[Integers, Matrix], floor: float
+) -> tuple[Matrix, Matrix]:
+    return cell_responses(np.ascontiguousarray(scores.p), scores.weight, *own, floor)
+
+
+def _unlisted(targets: Targets, margin: Margin, cell_rows: Integers) -> list[str]:
+    if not (count := len(margin.weights) - len(targets.strata)):
+        return []
+    rows = cell_rows[margin.levels >= len(targets.strata)].sum()
+    return [
+        f"{targets.name} has no totals for {count:,} of the table's values of "
+        f"{','.join(targets.by)}, with {rows:,} rows. They are free, as --missing-strata asks."
+    ]
+
+
+def _span(low: float, high: float) -> str:
+    return (
+        f"{low:,.8g}" if np.isclose(low, high, 1e-9, 0) else f"between {low:,.8g} and {high:,.8g}"
+    )

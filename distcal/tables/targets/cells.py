@@ -1,0 +1,146 @@
+"""The cells in which margins cross: which of them a table has, and each one's levels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distcal.errors import InputError
+from distcal.kernels.arrays import Integers
+from distcal.options import Options
+from distcal.tables.formats import caps
+from distcal.tables.formats.names import as_seen, find_column, folded, listed, without_prefix
+from distcal.tables.formats.source import Piece, Table, read_piece
+from distcal.tables.targets.reconcile import require_same_strata
+from distcal.tables.targets.stratum_index import StratumIndex, as_labels
+from distcal.tables.targets.targets import Key, Targets
+
+
+@dataclass(frozen=True)
+class Cells(Targets):
+    """Strata whose totals follow from margins. There are none until `find_cells` has looked."""
+
+    margins: Sequence[Targets] = ()
+    levels: Sequence[Integers] = ()
+    """Each cell's, in each margin. Levels that a margin does not list are numbered after those."""
+
+    @classmethod
+    def crossing(cls, margins: Sequence[Targets], by: Sequence[str], options: Options) -> "Cells":
+        first = margins[0]
+        alike = [_with_classes_of(first, margin, options.input_prefix) for margin in margins]
+        notes = [note for margin in margins for note in margin.notes]
+        totals = np.empty((0, len(first.classes)))
+        return cls(first.name, tuple(by), [], first.classes, totals, notes, margins=alike)
+
+    @property
+    def facts(self) -> list[Any]:
+        return [margin.facts for margin in self.margins]
+
+
+def find_cells(table: Table, targets: Targets, options: Options) -> Targets:
+    """With the cells that have rows. It reads only the margins' columns, and only for `Cells`."""
+    if not isinstance(targets, Cells) or not table.sizes:
+        return targets
+    indices = [_index(table, margin) for margin in targets.margins]
+    keys, rows = distinct_cells(table, targets.by)
+    labels = pa.table(dict(zip(targets.by, zip(*keys, strict=True), strict=True)))
+    levels = [
+        _levels(table, margin, index, labels, rows, options.missing_strata == "free")
+        for margin, index in zip(targets.margins, indices, strict=True)
+    ]
+    totals = np.full((len(keys), len(targets.classes)), np.nan)
+    return replace(targets, strata=keys, totals=totals, levels=levels)
+
+
+def distinct_cells(table: Table, by: Sequence[str]) -> tuple[list[Key], Integers]:
+    """The combinations of values in these columns, in order, and the rows that each has."""
+    if not by:
+        return [()], np.array([sum(table.sizes)])
+    found = table.pieces.sum(_CellCounts.of, list(by), table.name).get().counts
+    *columns, rows = found.columns
+    merged = _CellCounts.pooled([*map(_spelled_alike, columns), rows], by, table.name).counts
+    *columns, rows = merged.sort_by([(name, "ascending") for name in merged.column_names]).columns
+    return list(zip(*(column.to_pylist() for column in columns), strict=True)), rows.to_numpy()
+
+
+@dataclass(frozen=True)
+class _CellCounts:
+    counts: pa.Table
+    """A column for each of `by`, and then the rows."""
+    by: Sequence[str]
+    table: str
+
+    @classmethod
+    def of(cls, piece: Piece, by: list[str], table: str) -> "_CellCounts":
+        labels, places = zip(*map(as_labels, piece.read(by).select(by).columns), strict=True)
+        *places, rows = cls.pooled([*places, np.ones(piece.rows, np.int64)], by, table).counts
+        texts = [pa.array(own).take(at) for own, at in zip(labels, places, strict=True)]
+        return cls.pooled([*texts, rows], by, table)
+
+    @classmethod
+    def pooled(cls, columns: list[Any], by: Sequence[str], table: str) -> "_CellCounts":
+        names = list(map(str, range(len(by))))
+        grouped = pa.table(columns, [*names, "rows"]).group_by(names, use_threads=False)
+        counts = grouped.aggregate([("rows", "sum")]).select([*names, "rows_sum"])
+        if len(counts) > caps.STRATA:
+            raise InputError(
+                f"In {table}, the columns {listed(by)} cross in more than the limit of "
+                f"{caps.STRATA:,} cells. Merge some levels, or leave a margin out."
+            )
+        return cls(counts, by, table)
+
+    def __add__(self, other: "_CellCounts") -> "_CellCounts":
+        both = pa.concat_tables([self.counts, other.counts])
+        return self.pooled(both.columns, self.by, self.table)
+
+
+def _spelled_alike(column: pa.ChunkedArray) -> pa.Array:
+    """Values that look the same take one spelling, so that they share a cell."""
+    labels, places = as_labels(column)
+    spelling = {as_seen(label): label for label in sorted(labels)}
+    return pa.array([spelling[as_seen(label)] for label in labels]).take(places)
+
+
+def _index(table: Table, margin: Targets) -> StratumIndex:
+    by = [find_column(table.name, table.schema.names, name, "a margin") for name in margin.by]
+    return StratumIndex(margin, table.name, table.schema, by)
+
+
+def _levels(
+    table: Table, margin: Targets, index: StratumIndex, cells: pa.Table, rows: Integers, free: bool
+) -> Integers:
+    if not index.by:
+        return np.zeros(len(rows), np.int64)
+    if (index.numbers(cells) == index.unknown).any():
+        values = table.pieces.view(read_piece, index.by)
+        index = index.respelled(values.collect(index.spellings, table.first_rows)) or index
+    numbers = index.numbers(cells)
+    counts = np.bincount(numbers, rows, index.unknown + 1).astype(np.int64)
+    unlisted = numbers == index.unknown
+    strangers = index.unknown_strata(cells, numbers) if unlisted.any() and not free else []
+    require_same_strata(table.name, margin, counts[:-1], strangers, int(counts[-1]))
+    levels = numbers.astype(np.int64)
+    if unlisted.any():
+        places = np.array([as_labels(cells[name])[1][unlisted] for name in index.by])
+        levels[unlisted] += np.unique(places, axis=1, return_inverse=True)[1].ravel()
+    return levels
+
+
+def _with_classes_of(first: Targets, margin: Targets, prefix: str) -> Targets:
+    """Its classes in the same order and spelling."""
+
+    def plain(label: str) -> str:
+        return folded(without_prefix(label, prefix) or label)
+
+    exact = set(margin.classes) == set(first.classes)
+    places = {c if exact else plain(c): j for j, c in enumerate(margin.classes)}
+    wanted = first.classes if exact else list(map(plain, first.classes))
+    if sorted(places) != sorted(wanted) or len(places) < len(margin.classes):
+        raise InputError(
+            f"{first.name} has the classes {listed(first.classes)}, but {margin.name} has "
+            f"{listed(margin.classes)}. Give every margin the same classes, with a blank total "
+            "where one is not known."
+        )
+    return replace(margin.of_classes([places[label] for label in wanted]), classes=first.classes)
