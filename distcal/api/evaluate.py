@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from distcal.defaults import BINS, TOP
 from distcal.errors import InputError
 from distcal.kernels.arrays import Mergeable
 from distcal.kernels.normalise import log_odds
-from distcal.metrics.measures import BINS, TOP, Measures, require_bins, require_top
+from distcal.metrics.measures import Measures, require_bins, require_top
 from distcal.metrics.rows import Observations
 from distcal.metrics.tally import Tally, Wanted
 from distcal.options import require_number

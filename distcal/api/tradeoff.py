@@ -10,10 +10,11 @@ from typing import Any, Literal
 import numpy as np
 
 from distcal.api.calibrate import calibrate
+from distcal.defaults import TOP, TRADEOFF_GAP, TRADEOFF_TOL
 from distcal.errors import CalibrationWarning, InputError
 from distcal.kernels import disorder
 from distcal.kernels.chains import chain_of
-from distcal.metrics.measures import TOP, require_top
+from distcal.metrics.measures import require_top
 from distcal.metrics.rows import Observations
 from distcal.metrics.tally import Tally, Wanted
 from distcal.options import Options, require_number
@@ -30,8 +31,6 @@ from distcal.tables.targets.sources import Sources
 from distcal.tables.validation.labels import read_labels, require_categories
 from distcal.version import __version__
 
-GAP = 0.01
-TOL = 1e-4  # Meeting the sums more exactly takes most of the sweeps, and no table is kept.
 _BANDS = (100, 20, 5)
 _KL_BANDS = (20, 10, 5)
 _SOLVED_CELLS = 100_000
@@ -137,8 +136,8 @@ def tradeoff(
     page = side_file(report, "--report", ".html", overwrite, read)
     if options.get("distance") or options.get("on_flatten") == "rake":
         raise InputError("tradeoff tries each choice itself. Leave out distance and on_flatten.")
-    request = JobRequest.with_targets(input, given, {"tol": TOL} | options)
-    settings = replace(request.options, gap=request.options.gap or GAP)
+    request = JobRequest.with_targets(input, given, {"tol": TRADEOFF_TOL} | options)
+    settings = replace(request.options, gap=request.options.gap or TRADEOFF_GAP)
     classes, top = request.columns.classes, require_top(top)
     tried = _settings(settings, {"bands": try_bands, "slack": try_slack, "penalty": try_penalty})
     most_rows = max(_SOLVED_CELLS // len(classes), 1000)

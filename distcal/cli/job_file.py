@@ -29,9 +29,9 @@ _TOKEN = re.compile(
 )
 
 # At the top level these are `run`'s alone, so that no other command writes over its results.
-_RUN_ONLY = {"output", "summary", "report", "overwrite", "method"}
+_RUN_ONLY = {"output", "summary", "report", "overwrite", "method", "partition_by", "save_model"}
 _ALSO_VERIFIED = {"output", "summary", "method"}  # `verify` checks what `run` wrote, and promised.
-_WRITTEN = {"output", "summary", "report", "model"}
+_WRITTEN = {"output", "summary", "report", "model", "save_model"}
 
 _STARTED = {"workers", "memory_limit"}
 _JOINED = {"client", "scheduler", "scheduler_file"}
@@ -115,7 +115,8 @@ class JobFile:
         for key in _WRITTEN & parameters(command).keys():
             path = arguments.get(key)
             if isinstance(path, str | os.PathLike) and locate(path) == locate(self.path):
-                raise InputError(f"--{key} {shown(path)} is the job file. Choose another path.")
+                flag = f"--{key.replace('_', '-')}"
+                raise InputError(f"{flag} {shown(path)} is the job file. Choose another path.")
 
     def _checked(self, parameter: click.Parameter, value: Any) -> Any:
         if not parameter.multiple and parameter.nargs == 1:
@@ -142,7 +143,7 @@ class JobFile:
 
     def _resolved(self, path: str) -> str:
         """Resolve a path from the job file's folder. A `Path` would mangle a folder at a URL."""
-        if "://" in path:
+        if "://" in path or path == "-":
             return path
         return os.path.join(os.path.dirname(self.path), os.path.expanduser(path))  # noqa: PTH111, PTH118, PTH120
 

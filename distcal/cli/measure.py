@@ -5,11 +5,11 @@ from typing import Any, get_args
 import click
 
 from distcal.api.evaluate import evaluate
-from distcal.api.tradeoff import GAP, TOL, tradeoff
+from distcal.api.tradeoff import tradeoff
 from distcal.cli import flags
 from distcal.cli.closing import describe_evaluation, describe_tradeoff
 from distcal.cli.watch import watching
-from distcal.metrics.measures import BINS, TOP
+from distcal.defaults import BINS, TOP, TRADEOFF_GAP, TRADEOFF_TOL
 from distcal.options import Ties
 
 _label = click.option("--label", metavar="COL", help="The true class, where it is known.")
@@ -108,8 +108,8 @@ def evaluate_command(**arguments: Any) -> None:
 @_report
 @flags.table
 @flags.option("--ties", "Equal scores, as for run.", type=click.Choice(get_args(Ties)))
-@click.option("--gap", default=GAP, show_default=True, metavar="G", help="For each solve.")
-@click.option("--tol", default=TOL, show_default=True, metavar="E", help="For each solve.")
+@click.option("--gap", default=TRADEOFF_GAP, show_default=True, metavar="G", help="For each solve.")
+@click.option("--tol", default=TRADEOFF_TOL, show_default=True, metavar="E", help="For each solve.")
 @flags.option(
     "--max-iter", "The most sweeps, for each solve. At the default, KL stops sooner.", metavar="K"
 )

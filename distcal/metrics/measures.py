@@ -7,9 +7,6 @@ from typing import Any
 from distcal.errors import InputError
 from distcal.options import require_number
 
-BINS = 15
-TOP = 0.1
-
 
 @dataclass(frozen=True, kw_only=True)
 class Measures:

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from distcal.defaults import BINS, TOP
 from distcal.kernels.arrays import Matrix, Mergeable, Vector, add_each
 from distcal.kernels.sums import half_squares
 from distcal.metrics.changes import Changes
 from distcal.metrics.groups import GroupGaps, Partition
-from distcal.metrics.measures import BINS, TOP, Measures
+from distcal.metrics.measures import Measures
 from distcal.metrics.outcomes import Outcomes, Predictions
 from distcal.metrics.ranks import Figures, rank_figures
 from distcal.metrics.rows import Observations, PoissonSample, margin

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from distcal.defaults import BINS, TOP
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.metrics.groups import Partition
-from distcal.metrics.measures import BINS, TOP, Measures, require_bins, require_top
+from distcal.metrics.measures import Measures, require_bins, require_top
 from distcal.metrics.rows import Observations
 from distcal.metrics.tally import Tally, Wanted
 

@@ -16,7 +16,7 @@ from distcal.pipeline.fitted_margins import FittedMargin, FittedMargins
 from distcal.problem.chunks import Scores
 from distcal.progress import Observer, Progress
 from distcal.report.wording import points
-from distcal.solvers.agreement import AGREED, Blocks, fitted
+from distcal.solvers.agreement import AGREED, SharedBlocks, fitted
 from distcal.solvers.margins import (
     Margin,
     Raked,
@@ -121,7 +121,7 @@ class MarginFit:
         """This margin, fitted to the earlier ones if rounding or --rescale-targets allows that."""
         reasons = set()
         for source, earlier in zip(self._cells.margins, self._margins, strict=False):
-            blocks = Blocks.of(earlier, margin, self._weights)
+            blocks = SharedBlocks.of(earlier, margin, self._weights)
             apart = blocks.differences
             skipped = blocks.earlier.as_shares(blocks.earlier.sums(earlier.sums(lost[:, None])))
             if (apart > ROUNDING + skipped).any():
@@ -146,7 +146,7 @@ class MarginFit:
         return moved
 
     def _disagreement(
-        self, first: Targets, second: Targets, blocks: Blocks, apart: Matrix
+        self, first: Targets, second: Targets, blocks: SharedBlocks, apart: Matrix
     ) -> InputError:
         block, j = divmod(int(apart.argmax()), len(self._classes))
         sums = [_span(side.low[block, j], side.high[block, j]) for side in blocks]

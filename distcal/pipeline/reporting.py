@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from distcal.defaults import TOP
 from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Integers, Matrix
 from distcal.metrics.groups import Partition
-from distcal.metrics.measures import TOP
 from distcal.metrics.ranks import rank_figures
 from distcal.metrics.rows import Observations, PoissonSample
 from distcal.metrics.tally import Tally, Wanted

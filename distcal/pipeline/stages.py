@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distcal.execution import strata
 from distcal.execution.partitions import Partitions
@@ -32,8 +33,13 @@ def run_stages(
     observe: Observer,
     admit: Callable[[Job], Store] = lambda job: Store(),
     writer: Writer | None = None,
+    settle: Callable[[Job, Partitions[Matrix], NDArray[np.bool_]], Partitions[Matrix]]
+    | None = None,
 ) -> tuple[Job, Partitions[Matrix], Summary]:
-    """`admit` may refuse the job before it is solved, and says where solvers save their state."""
+    """`admit` may refuse the job before it is solved, and says where solvers save their state.
+
+    `settle` sees the result, and which strata were raked, and may refine it before it is measured.
+    """
     began = time.perf_counter()
 
     # 1. Read and check the rows.
@@ -46,11 +52,12 @@ def run_stages(
 
     # 3. Solve each stratum.
     q, evidence, maps = strata.solve(job.strata, job.setting, admit(job), observe)
-    q = job.with_free_rows_unmoved(q)
+    raked = np.isnan(evidence["gap_goal"])
+    q = job.with_free_rows_unmoved(settle(job, q, raked) if settle else q)
 
     # 4. Measure the guarantees, and 5. write. Neither runs until the pass that they share.
     observe(Progress("measuring and writing" if writer else "measuring"))
-    measurement = Measurement(job, q, maps, raked=np.isnan(evidence["gap_goal"]))
+    measurement = Measurement(job, q, maps, raked)
     whole_map = maps.get(0) if len(evidence) == 1 else None
     writes = writer.parts(job, q, whole_map) if writer else None
     audits = measurement.audits(measurement.by_chunk.total(beside=writes))

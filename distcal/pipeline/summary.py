@@ -59,6 +59,7 @@ class Summary:
     output_parts: list[str] | None = None
     skipped_rows: int = 0
     job_key: str | None = None
+    saved_map: dict[str, Any] | None = None
     format_version: int = FORMAT_VERSION
 
     @property

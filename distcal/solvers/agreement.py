@@ -17,14 +17,14 @@ from distcal.solvers.margins import Margin, as_one_row_each, rake_to_margins, su
 AGREED, _FITTED = 1e-12, 1e-14  # as shares
 
 
-class Blocks(NamedTuple):
+class SharedBlocks(NamedTuple):
     """Two margins, each summed over the blocks that they share. Their `levels` are their own."""
 
     earlier: Margin
     later: Margin
 
     @classmethod
-    def of(cls, earlier: Margin, later: Margin, cell_weights: Vector) -> "Blocks":
+    def of(cls, earlier: Margin, later: Margin, cell_weights: Vector) -> "SharedBlocks":
         count, linked = len(earlier.weights), cell_weights > 0
         links = earlier.levels[linked], count + later.levels[linked]
         graph = scipy.sparse.coo_array(
@@ -52,7 +52,7 @@ def fitted(later: Margin, earlier: Sequence[Margin], own: Matrix) -> Margin:
     seed, weights = np.clip(seed, later.low, later.high), own.sum(axis=1)
     moved, binding = later, [np.zeros((1, 1), np.bool_)] * len(earlier)
     while True:  # Moving one class can set another at odds.
-        pairs = [Blocks.of(margin, moved, weights) for margin in earlier]
+        pairs = [SharedBlocks.of(margin, moved, weights) for margin in earlier]
         at_odds = [pair.differences > AGREED for pair in pairs]
         if not any((new & ~old).any() for new, old in zip(at_odds, binding, strict=True)):
             return moved

@@ -30,7 +30,7 @@ def read(tmp_path, monkeypatch, lines, many):
         except distcal.InputError as error:
             return str(error), not calls
     shown = {key: found.decimals.get(key, 0) for key in found.strata}
-    return (found.strata, found.classes, found.totals.tolist(), [*found.notes], shown), not calls
+    return (found.strata, found.classes, found.totals.tobytes(), [*found.notes], shown), not calls
 
 
 @pytest.mark.parametrize("seed", range(5))
