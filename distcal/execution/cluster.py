@@ -1,23 +1,22 @@
-"""Starting a Dask cluster on this machine, or joining one."""
+"""Starting a Dask cluster on this machine, or joining one.
+
+Dask is imported where it is used, because it is slow to import and a small job needs no cluster.
+"""
 
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import dask
-from dask.system import CPU_COUNT
-from dask.utils import parse_bytes
-from distributed import Client, LocalCluster
-from distributed.system import MEMORY_LIMIT
-
+from distcal.defaults import TIMEOUT
 from distcal.errors import InputError
-from distcal.execution import joining
-from distcal.execution.dask_runner import DEFAULT_TIMEOUT, DaskRunner
 from distcal.execution.runner import InlineRunner, Runner
-from distcal.execution.workers import Workers
 from distcal.storage.paths import PathName
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _LOOPBACK = "127.0.0.1"
 # Ctrl-C reaches every process of a terminal. The client hears it, and stops its workers in order.
@@ -35,7 +34,7 @@ _UNWATCHED = {
 class Cluster:
     """Where a job runs. With nothing set: in process if it is small, else on every core."""
 
-    client: Client | None = None
+    client: "Client | None" = None
     scheduler: PathName | None = None
     """This is an address, or the path of a scheduler file."""
     scheduler_file: PathName | None = None
@@ -45,7 +44,7 @@ class Cluster:
     workers: int | None = None
     memory_limit: str | int | None = None
     """The limit applies to each worker that distcal starts."""
-    timeout: float = DEFAULT_TIMEOUT
+    timeout: float = TIMEOUT
     """A job waits this many seconds for a scheduler or workers that are absent."""
 
     def __post_init__(self) -> None:
@@ -76,19 +75,26 @@ class Cluster:
     @contextmanager
     def runner(self, large: bool, scratch: Path | None = None) -> Iterator[Runner]:
         """Provide a runner, and stop any cluster started for it. Its workers spill to `scratch`."""
+        from dask.system import CPU_COUNT
+
+        if not (self.is_joined or self.workers or self.memory_limit or large):
+            yield InlineRunner(CPU_COUNT)
+            return
+        from distcal.execution.dask_runner import DaskRunner
+        from distcal.execution.workers import Workers
+
         with ExitStack() as stack:
             if self.is_joined:
                 client = self.client or stack.enter_context(self._joined())
                 stack.enter_context(Workers(client).at_least_one(self.timeout))
                 Workers(client).require_same_versions()
-                yield DaskRunner(client, self.timeout)
-            elif self.workers is not None or self.memory_limit is not None or large:
-                client = _start(self.workers or CPU_COUNT, self._worker_bytes(), scratch, stack)
-                yield DaskRunner(client, self.timeout)
             else:
-                yield InlineRunner(CPU_COUNT)
+                client = _start(self.workers or CPU_COUNT, self._worker_bytes(), scratch, stack)
+            yield DaskRunner(client, self.timeout)
 
-    def _joined(self) -> AbstractContextManager[Client]:
+    def _joined(self) -> AbstractContextManager["Client"]:
+        from distcal.execution import joining
+
         security = joining.security_for(self.tls_ca_file, self.tls_cert, self.tls_key)
         address = str(self.scheduler or self.scheduler_file or "")
         if self.scheduler_file is not None or joining.is_scheduler_file(address):
@@ -98,6 +104,8 @@ class Cluster:
     def _worker_bytes(self) -> int | None:
         if self.memory_limit is None:
             return None
+        from dask.utils import parse_bytes
+
         try:
             limit = parse_bytes(self.memory_limit)
         except ValueError:
@@ -110,7 +118,11 @@ class Cluster:
         return limit
 
 
-def _start(workers: int, memory: int | None, scratch: Path | None, stack: ExitStack) -> Client:
+def _start(workers: int, memory: int | None, scratch: Path | None, stack: ExitStack) -> "Client":
+    import dask
+    from distributed import Client, LocalCluster
+    from distributed.system import MEMORY_LIMIT
+
     environment = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **_ALLOCATOR}
     settings = {"distributed.nanny.pre-spawn-environ": environment, **_UNWATCHED}
     if scratch is not None:

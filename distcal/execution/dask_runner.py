@@ -23,6 +23,7 @@ from distributed import Client, Future, KilledWorker, get_worker
 from distributed.client import ClosedClientError
 from distributed.comm.core import CommClosedError
 
+from distcal.defaults import TIMEOUT
 from distcal.errors import ResourceError
 from distcal.execution.partitions import packet
 from distcal.execution.runner import Input, Recipe, Ref, Resources, Runner, evaluate
@@ -30,7 +31,6 @@ from distcal.progress import Observer, Progress
 
 T = TypeVar("T")
 
-DEFAULT_TIMEOUT = 60.0
 _SECONDS_BETWEEN_CHECKS = 2
 _LOST = "The Dask cluster was lost. Run again; with --checkpoint, the job resumes where it was."
 _OUT_OF_MEMORY = (
@@ -48,7 +48,7 @@ class DaskRunner(Runner):
 
     name = "dask"
 
-    def __init__(self, client: Client, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(self, client: Client, timeout: float = TIMEOUT) -> None:
         self.client = client
         self.resources = self._survey()
         self._timeout = timeout

@@ -62,8 +62,11 @@ def stratum_sums(p: Matrix, q: Matrix, w: Vector, ends: Integers, by_factors: bo
                 for i in range(len(weight)):
                     sums[k, i] += pair[k][j, i]
         figures[1, s] = divergence(*pair, weight) if by_factors else half_squares(*pair, weight)
-        peaks[s, 0] = max(sums[1].max() - 1, 1 - sums[1].min())
-        peaks[s, 1], peaks[s, 2] = sums[0].max(), -sums[0].min()
+        peaks[s, 1] = peaks[s, 2] = -np.inf
+        for i in range(len(weight)):  # A loop, since Numba is slow to compile `.max()`.
+            for k, value in enumerate((abs(sums[1, i] - 1), sums[0, i], -sums[0, i])):
+                if value > peaks[s, k] or value != value:  # A NaN stays.
+                    peaks[s, k] = value
         for j in range(classes):
             for i in range(len(weight)):
                 if pair[0][j, i] == 0 and pair[1][j, i] > _RISEN:

@@ -55,11 +55,14 @@ class Euclidean(Distance):
         )
 
 
-@compiled
+@shared
 def next_shifts(shifts: Vector, above: Matrix, totals: Vector) -> tuple[Vector, bool]:
     """Given the mass and the total of the values that these shifts leave above 0."""
-    stepped = np.where(above[0] > 0, (totals - above[1]) / above[0], shifts)
-    return np.minimum(stepped, shifts), bool((stepped >= shifts).all())
+    lowered, settled = shifts.copy(), True
+    for j in range(len(shifts)):  # A loop, since Numba takes seconds to compile `np.where`.
+        if above[0, j] > 0 and (stepped := (totals[j] - above[1, j]) / above[0, j]) < shifts[j]:
+            lowered[j], settled = stepped, False
+    return lowered, settled
 
 
 @shared

@@ -17,7 +17,7 @@ from distcal.problem.kl import with_zeros
 from distcal.problem.maps import LogitShift, RisingMap
 from distcal.problem.problem import Problem
 from distcal.progress import Observer
-from distcal.solvers import cuts, dykstra, logit_shift, qp, sample
+from distcal.solvers import cuts, dykstra, logit_shift, sample
 from distcal.solvers.certificate import bound_without_order
 from distcal.solvers.epochs import AdmmSolver
 from distcal.solvers.incumbent import Goal, Incumbent
@@ -84,6 +84,12 @@ def _qp_applies(table: Profile) -> bool:
     return table.whole and small and table.gap < _SWEEPING_GAP and table.options.distance != "kl"
 
 
+def _solve_qp(best: Incumbent, table: Profile, observe: Observer) -> None:
+    from distcal.solvers import qp  # Only a job that uses Clarabel and SciPy pays for the import.
+
+    qp.solve(best, observe)
+
+
 def shifts_logits(options: Options, classes: int) -> bool:
     return options.distance == "kl" and classes == 2 and options.solver == "auto"
 
@@ -110,7 +116,7 @@ SOLVERS = (
         lambda best, t, observe: cuts.solve(best, t.rows_per_task, t.options.seed, observe),
         memory=0.5,
     ),
-    Solver("qp", "solve with qp", _qp_applies, lambda best, _, observe: qp.solve(best, observe)),
+    Solver("qp", "solve with qp", _qp_applies, _solve_qp),
     Solver(
         "dykstra",
         "sweep with dykstra",

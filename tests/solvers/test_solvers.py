@@ -123,7 +123,7 @@ def test_auto_takes_the_first_method_that_meets_the_gap(p, options, path):
 
 
 def test_auto_goes_on_with_admm_when_qp_fails(monkeypatch):
-    monkeypatch.setattr(methods.qp, "solve", lambda best, observe: None)
+    monkeypatch.setattr("distcal.solvers.qp.solve", lambda best, observe: None)
     result = distcal.calibrate(samples.softmax(50), SHARES, gap=5e-4)
     assert (result.status, result.path[-2:]) == ("converged", ["qp", "admm"])
 
@@ -160,7 +160,7 @@ def test_a_solver_that_breaks_the_order_is_not_believed(monkeypatch):
         table = best.problem.rows.map(lambda rows: (rows.p * SHARES[:, None]) / (SHARES @ rows.p))
         best.impose_table(table, "qp")
 
-    monkeypatch.setattr(methods.qp, "solve", cheat)
+    monkeypatch.setattr("distcal.solvers.qp.solve", cheat)
     with pytest.warns(distcal.CalibrationWarning, match="out of order"):
         result = distcal.calibrate(samples.softmax(50), SHARES, solver="qp", gap=1.0)
     assert not result.converged
