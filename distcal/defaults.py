@@ -2,6 +2,9 @@
 
 from typing import Literal
 
+STDOUT = "-"
+"""As the path of a summary, this has the command print it."""
+
 TIMEOUT = 60.0
 """A job waits this many seconds for a scheduler or workers that are absent."""
 SECONDS_BETWEEN_SAVES = 30.0

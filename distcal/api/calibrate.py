@@ -2,34 +2,35 @@
 
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from dask.base import is_dask_collection
 from dask.system import CPU_COUNT
-from distributed import Client, default_client
 
 from distcal.errors import CalibrationWarning, InputError
-from distcal.execution.dask_runner import DaskRunner
-from distcal.execution.runner import InlineRunner
+from distcal.execution.runner import InlineRunner, Runner
 from distcal.execution.sizing import limits_for
 from distcal.options import Options
 from distcal.pipeline.containers import (
     NAME,
     WEIGHTS,
     ArrayContainer,
-    ArrowContainer,
-    Container,
-    PandasContainer,
+    container_for,
+    is_polars,
+    unstreamed,
 )
 from distcal.pipeline.stages import run_stages
 from distcal.pipeline.summary import Summary
 from distcal.progress import Observer, ignore
 from distcal.tables.targets.sources import Sources
 from distcal.tables.validation.columns import match_columns, require_results_absent
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -48,16 +49,16 @@ def calibrate(
     weights: Any = None,
     *,
     margins: Any = None,
-    client: Client | None = None,
+    client: "Client | None" = None,
     progress: Observer = ignore,
     **options: Any,
 ) -> Result:
     """Move `P` as little as possible to meet `totals`, keeping the order within every class.
 
     Args:
-        P: An array of rows × classes, or a pandas, Arrow or Dask table in which class x is the
-            column `p_x` or `x`. A 1-D array or a Series is one probability, and so is a
-            table's column `score`. It is never changed.
+        P: An array of rows × classes, or a table in which class x is the column `p_x` or `x`:
+            pandas, Polars, Dask, Arrow, or any that gives an Arrow stream. A 1-D array or a Series
+            is one probability, and so is a table's column `score`. It is never changed.
         totals: Counts, shares or percentages. For an array, a sequence in column order. For a
             table, a mapping or Series by class, a `class,total` table, or the path of one. With
             `by`, such a table has those columns too, and a mapping has one for each stratum.
@@ -81,12 +82,15 @@ def calibrate(
     >>> result.status, result.q.round(6).tolist()
     ('converged', [[0.8, 0.2], [0.5, 0.5], [0.2, 0.8]])
     """
-    is_series = isinstance(P, pd.Series)
+    is_series = isinstance(P, pd.Series) or is_polars(P, "Series")
+    by_position = isinstance(totals, list | tuple | np.ndarray) and np.ndim(totals) > 0
     if is_series:
-        P = P.to_frame("score" if P.name is None else str(P.name))
+        P = P.to_frame("score" if P.name in (None, "") else str(P.name))
         options = {"score": P.columns[0]} | options
-    elif not hasattr(P, "columns") and not is_dask_collection(P) and _is_flat(P):
-        if isinstance(totals, list | tuple | np.ndarray) and np.ndim(totals):
+    elif is_polars(P, "DataFrame") and by_position and options.get("columns") is None:
+        P = P.to_numpy()  # Totals with no names fit only an array.
+    elif _is_flat(P := unstreamed(P)):
+        if by_position:
             raise InputError(
                 f"`P` has shape {np.shape(P)}, which is one probability, so `totals` must be one "
                 "number. For several classes, give `P` a column for each."
@@ -97,7 +101,7 @@ def calibrate(
         raise InputError("Give `weights` or `weight`, not both.")
     if isinstance(weights, str):
         settings, weights = replace(settings, weight=weights), None
-    container = _container(P, settings)
+    container = container_for(P, [settings.score] if settings.score else settings.columns)
     is_array = isinstance(container, ArrayContainer)
     if is_array and (settings.by or margins is not None):
         naming = "`by` names" if settings.by else "`margins` name"
@@ -111,42 +115,32 @@ def calibrate(
     if weights is not None:
         columns = replace(columns, weight=WEIGHTS)
 
-    if client is None and is_dask_collection(P):
-        client = _default_client()
-    runner = InlineRunner(CPU_COUNT) if client is None else DaskRunner(client)
+    runner = runner_for(P, client)
     limits = limits_for(settings, len(columns.classes), 8 * len(columns.inputs), runner.resources)
     table = container.open(runner, columns, weights, limits)
     job, q, summary = run_stages(table, columns, targets, settings, progress)
     if not summary.converged:
         warnings.warn(f"{summary.status}: {summary.warnings[-1]}", CalibrationWarning, stacklevel=2)
     alone, joined = container.results(job.in_place(q, len(columns.classes)), columns)
-    return Result(**summary.to_dict(), q=alone.iloc[:, 0] if is_series else alone, table=joined)
+    alone = alone[columns.results[0]] if is_series else alone
+    return Result(**summary.to_dict(), q=alone, table=joined)
 
 
 def _is_flat(array: Any) -> bool:
+    if hasattr(type(array), "columns") or is_dask_collection(array):
+        return False
     return isinstance(array, Iterable) and not isinstance(next(iter(array), ()), Iterable)
 
 
-def _container(table: Any, options: Options) -> Container:
-    if isinstance(table, pd.DataFrame):
-        return PandasContainer(table)
-    if isinstance(table, pa.Table | pa.RecordBatch):
-        return ArrowContainer(table)
-    if not is_dask_collection(table):
-        return ArrayContainer(table, [options.score] if options.score else options.columns)
-    if not hasattr(table, "columns"):
-        raise InputError(
-            f"`P` is a Dask {type(table).__name__}. Give a Dask DataFrame, such as "
-            "dask.dataframe.from_dask_array(P, columns=...) makes."
-        )
-    from distcal.pipeline.dask_container import DaskContainer
+def runner_for(table: Any, client: "Client | None") -> Runner:
+    """Work on `client`, or for a Dask table on the default client, or else in this process."""
+    if client is None and is_dask_collection(table):
+        from distributed import default_client
 
-    return DaskContainer(table)
+        with suppress(ValueError):
+            client = default_client()
+    if client is None:
+        return InlineRunner(CPU_COUNT)
+    from distcal.execution.dask_runner import DaskRunner  # Only a cluster pays for the import.
 
-
-def _default_client() -> Client | None:
-    try:
-        client: Client = default_client()
-    except ValueError:
-        return None
-    return client
+    return DaskRunner(client)

@@ -1,6 +1,7 @@
 """`run`, from file to file, and `plan`, its dry run."""
 
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -20,8 +21,10 @@ from distcal.storage.checkpoint import open_checkpoint, require_same_job, requir
 from distcal.storage.folders import within
 from distcal.storage.journals import Store
 from distcal.storage.paths import Location, PathName, locate, locate_if_given, shown, storage_errors
+from distcal.storage.patterns import lies_in
 from distcal.storage.single_file import SingleFile, side_file
 from distcal.tables.output.destination import Destination
+from distcal.tables.output.partitioning import Keys, require_order_free
 from distcal.tables.output.write import Writer, require_writable_as
 from distcal.tables.targets.sources import Sources
 
@@ -39,6 +42,7 @@ def run(
     *,
     margin: Any = None,
     margins: Any = None,
+    partition_by: str | Sequence[str] | None = None,
     summary: PathName | None = None,
     report: PathName | None = None,
     label: str | None = None,
@@ -58,12 +62,14 @@ def run(
     `options` are the fields of `Options` and of `Cluster`, and `scratch`. Unless the status is
     `converged`, or `keep_unconverged` is set, only the summary is written. With `reuse`, an output
     that the same job has already made is left as it is, and its summary is returned. `label`
-    names the column of true classes, for the `report`.
+    names the column of true classes, for the `report`. `partition_by` names the columns by which
+    the output is split into Hive's folders.
     """
     began, given = time.perf_counter(), Sources(targets, margin, margins)
     request = JobRequest.with_targets(input, given, options)
-    files = _Files(request, given, output, summary, report, label, overwrite, checkpoint)
-    identity, destination, saved = job_digest(request), files.destination, files.checkpoint
+    destination = Destination.of(output, summary, overwrite, partition_by)
+    files = _Files(request, given, destination, report, label, checkpoint)
+    identity, saved = files.identity(), files.checkpoint
     stored = finished_summary(identity, destination) if reuse else None
     stored = stored if stored and (stored.converged or keep_unconverged) else None
     page, reporter = files.report_to_write(stored), Reporter(progress, label if report else None)
@@ -86,11 +92,14 @@ def run(
 
         def admit(job: Job) -> Store:
             files.admit(job, reporter)
+            writer.admit(job)
             lasting = open_checkpoint(saved, job.identity) if saved else None
             return Store(scratch / "state", lasting, checkpoint_every)
 
-        writer = Writer(staging.folder, destination.kind, columns, request.source.from_text)
+        from_text = request.source.from_text
+        writer = Writer(staging.folder, destination.kind, columns, from_text, files.keys)
         job, q, result = run_stages(table, *asked, reporter, admit, writer)
+        result.warnings[:0] = writer.admit(job)
         result.warnings.extend([_RESUMING] if saved and result.status == "iteration_limit" else [])
         staged = writer.finish(job.table) if result.converged or keep_unconverged else None
         result = replace(result, seconds=time.perf_counter() - began)
@@ -113,6 +122,7 @@ def plan(
     *,
     margin: Any = None,
     margins: Any = None,
+    partition_by: str | Sequence[str] | None = None,
     summary: PathName | None = None,
     report: PathName | None = None,
     label: str | None = None,
@@ -125,8 +135,9 @@ def plan(
     """Make the checks that `run` makes before solving, and say what it would do."""
     given = Sources(targets, margin, margins)
     request, notes = JobRequest.with_targets(input, given, options), []
-    files = _Files(request, given, output, summary, report, label, overwrite, checkpoint)
-    stored = finished_summary(job_digest(request), files.destination) if reuse else None
+    destination = Destination.of(output, summary, overwrite, partition_by)
+    files = _Files(request, given, destination, report, label, checkpoint)
+    stored = finished_summary(files.identity(), destination) if reuse else None
     files.report_to_write(stored if stored and stored.converged else None)
     if stored and stored.converged:
         files.destination = replace(files.destination, overwrite=True)
@@ -137,6 +148,7 @@ def plan(
         request.job(progress, staging, files.checkpoint) as job,
     ):
         found = files.admit(job, Reporter(progress, label if report else None))
+        notes += files.keys.folders(job).notes if files.keys else []
     return replace(found, warnings=notes + found.warnings + files.notes)
 
 
@@ -144,17 +156,22 @@ class _Files:
     """What a run reads and writes, with the checks that `run` and `plan` share."""
 
     def __init__(self, request: JobRequest, given: Sources, *named: Any) -> None:
-        output, summary, self._report, self._label, overwrite, checkpoint = named
-        if output == "":
-            raise InputError("There is nowhere to write the table. Give --output.")
+        destination, self._report, self._label, checkpoint = named
         self._request, self.checkpoint = request, locate_if_given(checkpoint)
-        self.destination = Destination(locate(output), locate_if_given(summary), overwrite)
+        self.destination: Destination = destination
+        if destination.partition_by:
+            require_order_free(request.options)
+        self.keys = Keys.of(destination.partition_by, request.source, request.columns)
         self.inputs = [request.path, *map(locate, given.files)]
         # A note and not an error, since a job file may share its label with `fit`.
         idle = (
             f"--label {self._label} was not used: only a report reads it. Add --report FILE.html."
         )
         self.notes = [idle] if self._label is not None and self._report is None else []
+
+    def identity(self) -> str:
+        """Digest all that shapes the output, so that only the same one is reused."""
+        return "/".join([job_digest(self._request), *(self.keys.names if self.keys else ())])
 
     def report_to_write(self, reused: Summary | None) -> SingleFile | None:
         report, destination = self._report, self.destination
@@ -172,7 +189,7 @@ class _Files:
         self.destination.require_free(self.inputs)
         require_writable_as(self.destination.kind, request.source, request.columns)
         for flag, folder in ("--checkpoint", self.checkpoint), ("--scratch", request.scratch):
-            if folder and (within(folder, request.path) or within(folder, output)):
+            if folder and (lies_in(folder, request.path) or within(folder, output)):
                 raise InputError(
                     f"{flag} {folder} lies in the input or the output. Choose another."
                 )

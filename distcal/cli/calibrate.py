@@ -1,31 +1,29 @@
 """The commands `run` and `verify`."""
 
+import json
 import sys
+from dataclasses import asdict
 from typing import Any
 
 import click
 
-from distcal.api.run import plan, run
-from distcal.api.verify import verify
-from distcal.cli import flags
-from distcal.cli.closing import describe_plan, describe_run, describe_verification
+import distcal
+from distcal.cli import flags, writing
 from distcal.cli.watch import watching
-from distcal.storage.journals import Store
+from distcal.defaults import SECONDS_BETWEEN_SAVES
 from distcal.storage.paths import shown
 
 
 @click.command()
 @click.argument("input")
-@click.option("--output", required=True, metavar="OUT", help="FILE.parquet, FILE.csv or a folder.")
-@click.option("--summary", metavar="FILE", help="Where the JSON summary goes, if not with OUT.")
-@click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+@writing.options
 @flags.reuse
 @click.option("--keep-unconverged", is_flag=True, help="Write OUT whatever the status.")
 @click.option("--dry-run", is_flag=True, help="Check the input, print the plan, and stop.")
 @click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
 @click.option(
     "--checkpoint-every",
-    default=Store.seconds_between_saves,
+    default=SECONDS_BETWEEN_SAVES,
     show_default=True,
     type=click.FloatRange(min=0),
     metavar="SECONDS",
@@ -41,17 +39,20 @@ from distcal.storage.paths import shown
 @flags.cluster
 @flags.partitions
 def run_command(dry_run: bool, **arguments: Any) -> None:
-    """Calibrate INPUT, a Parquet, CSV, xlsx, Stata or SPSS table.
+    """Calibrate INPUT, a Parquet, CSV, xlsx, Stata or SPSS table, or a quoted glob.
 
     Exits 0 if converged, 2 on bad input, 3 at the iteration limit, 4 if flattened, and 5 if the
     cluster or the storage was lost.
     """
+    from distcal.cli.closing import describe_plan
+
     if not dry_run:
         sys.exit(run_and_describe(**arguments))
     del arguments["keep_unconverged"], arguments["checkpoint_every"]
     with watching() as progress:
-        planned = plan(**arguments, progress=progress)
-    click.echo(describe_plan(planned))
+        planned = distcal.plan(**arguments, progress=progress)
+    record = json.dumps(asdict(planned), indent=2) + "\n"
+    writing.conclude(describe_plan(planned), arguments["summary"], lambda: record)
 
 
 @click.command()
@@ -67,19 +68,24 @@ def run_command(dry_run: bool, **arguments: Any) -> None:
 @flags.partitions
 def verify_command(**arguments: Any) -> None:
     """Measure a written table's guarantees afresh. Exits 1 if one is broken."""
+    from distcal.cli.closing import describe_verification
+
     with watching() as progress:
-        found = verify(**arguments, progress=progress)
+        found = distcal.verify(**arguments, progress=progress)
     may_be_raked = arguments["on_flatten"] == "rake" and arguments["method"] != "rake"
     click.echo(describe_verification(found, may_be_raked))
     sys.exit(0 if found.holds else 1)
 
 
 def run_and_describe(**arguments: Any) -> int:
+    from distcal.cli.closing import describe_run
+
     with watching() as progress:
-        summary = run(**arguments, progress=progress)
-    click.echo(describe_run(summary))
+        summary = distcal.run(**arguments, progress=progress)
+    lines = describe_run(summary)
     if report := arguments.get("report"):
-        click.echo(f"report       {shown(report)}")
+        lines += f"\nreport       {shown(report)}"
+    writing.conclude(lines, arguments.get("summary"), summary.to_json)
     return summary.exit_status
 
 

@@ -41,6 +41,11 @@ class Configurable(click.Command):
                 raise
             advice = f"Or set {error.param.name} in {job.name}, under [{self.name}]."
             raise click.MissingParameter(advice, ctx, error.param) from error
+        except click.UsageError as error:
+            if not error.message.startswith("Got unexpected extra argument"):
+                raise
+            advice = "If the shell expanded a glob, put it in quotes: 'in/*.parquet'."
+            raise click.UsageError(f"{error.message}\n{advice}", ctx) from error
         if job is not None:
             job.require_spared(self, ctx.params)
         ctx.params.pop("config", None)

@@ -1,4 +1,7 @@
-"""The `distcal` command."""
+"""The `distcal` command.
+
+Commands import their work inside their bodies, so that `--help` needs little more than Click.
+"""
 
 import copy
 import logging
@@ -56,7 +59,7 @@ def main() -> None:
     for number in _SIGNALS:
         signal.signal(number, _terminate)
     try:
-        commands(prog_name="distcal")
+        commands(prog_name="distcal", windows_expand_args=False)
     except DistcalError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(error.exit_status)

@@ -4,10 +4,8 @@ from typing import Any, get_args
 
 import click
 
-from distcal.api.evaluate import evaluate
-from distcal.api.tradeoff import tradeoff
+import distcal
 from distcal.cli import flags
-from distcal.cli.closing import describe_evaluation, describe_tradeoff
 from distcal.cli.watch import watching
 from distcal.defaults import BINS, TOP, TRADEOFF_GAP, TRADEOFF_TOL
 from distcal.options import Ties
@@ -85,8 +83,10 @@ def evaluate_command(**arguments: Any) -> None:
 
     Those may be in INPUT, as a run's results are, or in each further TABLE of the same rows.
     """
+    from distcal.cli.closing import describe_evaluation
+
     with watching() as progress:
-        found = evaluate(**arguments, progress=progress)
+        found = distcal.evaluate(**arguments, progress=progress)
     click.echo(describe_evaluation(found))
 
 
@@ -117,8 +117,10 @@ def evaluate_command(**arguments: Any) -> None:
 @flags.partitions
 def tradeoff_command(**arguments: Any) -> None:
     """Show what strict order costs on INPUT, what each other choice gives, and which to use."""
+    from distcal.cli.closing import describe_tradeoff
+
     with watching() as progress:
-        found = tradeoff(**arguments, progress=progress)
+        found = distcal.tradeoff(**arguments, progress=progress)
     click.echo(describe_tradeoff(found))
 
 

@@ -9,16 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
-import pandas as pd
 
-from distcal.api.calibrate import calibrate
-from distcal.api.synth import synth
+import distcal
 from distcal.cli import flags
 from distcal.cli.calibrate import run_and_describe
 from distcal.errors import InputError
-from distcal.metrics import measure
-from distcal.metrics.outcomes import NLL_FLOOR
 from distcal.storage.paths import shown
 
 _DEMO_TABLE, _DEMO_TARGETS = "anes96.csv", "anes96.targets.csv"
@@ -38,7 +33,7 @@ _DEMO_REPORT = "distcal-demo.html"
 @flags.cluster
 def synth_command(**arguments: Any) -> None:
     """Write a seeded table and its targets into the new FOLDER, to size a cluster."""
-    table, targets = synth(**arguments)
+    table, targets = distcal.synth(**arguments)
     extra = " --by stratum" * bool(arguments["strata"]) + " --weight weight" * arguments["weights"]
     click.echo(f"Wrote {arguments['rows']:,} rows. To calibrate them:")
     output = f"{shown(arguments['folder']).rstrip('/')}/output"
@@ -88,10 +83,16 @@ def demo(keep: Path | None) -> None:
 
 
 def _against_the_default(folder: Path) -> str:
+    import numpy as np
+    import pandas as pd
+
+    from distcal.metrics import measure
+    from distcal.metrics.outcomes import NLL_FLOOR
+
     table = pd.read_csv(folder / "calibrated.csv")
     p, q = table.filter(regex="^p_"), table.filter(regex="^q_")
     labels = p.columns.get_indexer(pd.Index("p_" + table["label"]))
-    sets = [own.to_numpy() for own in (p, q, calibrate(p, folder / _DEMO_TARGETS).q)]
+    sets = [own.to_numpy() for own in (p, q, distcal.calibrate(p, folder / _DEMO_TARGETS).q)]
     before, after, default = (measure(own, labels).nll for own in sets)
     _, here, there = (np.sum(own[np.arange(len(own)), labels] < NLL_FLOOR) for own in sets)
     return (

@@ -1,5 +1,6 @@
 """Each kind of table in memory: how it becomes pieces, and how results return as the same kind."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from dask.base import is_dask_collection
 
 from distcal.errors import InputError
 from distcal.execution.partitions import Partitions
@@ -32,6 +34,43 @@ class Container(ABC):
     @abstractmethod
     def results(self, q: Partitions[Matrix], columns: Columns) -> tuple[Any, Any]:
         """The results alone, and the input with them. `q` is of every row, skipped or not."""
+
+
+def container_for(table: Any, array_names: Sequence[str] | None = None) -> Container:
+    """Choose the container for any table. What is no table is an array, with these columns."""
+    table = unstreamed(table)
+    if isinstance(table, pd.DataFrame):
+        return PandasContainer(table)
+    if is_polars(table, "DataFrame") or is_polars(table, "LazyFrame"):
+        return PolarsContainer(table)
+    if isinstance(table, pa.Table | pa.RecordBatch):
+        return ArrowContainer(table)
+    if is_dask_collection(table):
+        if not hasattr(table, "columns"):
+            raise InputError(
+                f"The table is a Dask {type(table).__name__}. Give a Dask DataFrame, such as "
+                "dask.dataframe.from_dask_array(P, columns=...) makes."
+            )
+        from distcal.pipeline.dask_container import DaskContainer
+
+        return DaskContainer(table)
+    return ArrayContainer(table, array_names)
+
+
+def unstreamed(table: Any) -> Any:
+    """Read an Arrow stream, which may be read only once, unless its kind has a container."""
+    is_known = isinstance(table, pd.DataFrame | pa.Table | pa.RecordBatch)
+    if is_known or is_polars(table, "DataFrame") or not hasattr(table, "__arrow_c_stream__"):
+        return table
+    rows = pa.chunked_array(table)
+    if not pa.types.is_struct(rows.type):
+        return rows.to_numpy()
+    return pa.table(rows.flatten(), schema=pa.schema(list(rows.type)))
+
+
+def is_polars(value: Any, kind: str) -> bool:
+    """Polars is no dependency. Whoever holds one of its objects has imported it."""
+    return isinstance(value, getattr(sys.modules.get("polars"), kind, ()))
 
 
 class _Resident(Container):
@@ -119,11 +158,38 @@ class ArrowContainer(_Resident):
         self.names = table.column_names
 
     def _arrow(self, names: Sequence[str]) -> pa.Table:
-        return pa.table(self._table.select(list(names)))
+        table = pa.table(self._table.select(list(names)))
+        # Arrow cannot take rows from a column of string views.
+        return table.cast(pa.schema(f.with_type(_without_views(f.type)) for f in table.schema))
 
     def _wrap(self, q: Matrix, names: list[str]) -> tuple[Any, Any]:
         table = with_results(self._table, q, names)
         return table.select(names), table
+
+
+class PolarsContainer(_Resident):
+    """A lazy frame is collected once, since a second time its rows might come in another order."""
+
+    def __init__(self, frame: Any) -> None:
+        self._is_lazy = is_polars(frame, "LazyFrame")
+        self._frame = frame.collect() if self._is_lazy else frame
+        self.names = self._frame.columns
+
+    def _arrow(self, names: Sequence[str]) -> pa.Table:
+        # `select` would take some names for patterns.
+        return pa.table({name: self._frame.get_column(name).to_arrow() for name in names})
+
+    def _wrap(self, q: Matrix, names: list[str]) -> tuple[Any, Any]:
+        values = dict(zip(names, q[: len(names)], strict=True))
+        alone = sys.modules["polars"].DataFrame(values, nan_to_null=True)
+        table = self._frame.hstack(alone)
+        return (alone.lazy(), table.lazy()) if self._is_lazy else (alone, table)
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    return pa.large_string() if kind == pa.string_view() else kind
 
 
 def frame_to_arrow(frame: pd.DataFrame, names: Sequence[str]) -> pa.Table:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from distcal.errors import InputError
-from distcal.storage.folders import locked, require_writable, within
+from distcal.storage.folders import locked, require_writable
 from distcal.storage.paths import Location, PathName, locate, shown, storage_errors, write_bytes
+from distcal.storage.patterns import overlap
 from distcal.storage.urls import Url
 
 
@@ -23,13 +24,13 @@ class SingleFile:
         path = self.path
         with storage_errors():
             require_writable(path)
+            if path.is_dir():
+                raise InputError(f"{path} is a folder. Give {self.flag} the path of a file.")
             for read in map(locate, inputs):
-                if within(path, read):
+                if overlap(path, read):
                     raise InputError(
                         f"Writing {path} would change the input {read}. Choose another path."
                     )
-            if path.is_dir():
-                raise InputError(f"{path} is a folder. Give {self.flag} the path of a file.")
             if path.exists() and not self.overwrite:
                 raise InputError(f"{path} exists. Add --overwrite, or choose another {self.flag}.")
 

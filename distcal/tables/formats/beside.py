@@ -8,7 +8,12 @@ from itertools import accumulate, pairwise
 import pyarrow as pa
 
 from distcal.errors import InputError
+from distcal.execution.partitions import Partitions
+from distcal.tables.formats import hive
 from distcal.tables.formats.source import Piece, Source, Table
+
+_Stretch = tuple[tuple[Piece, ...], int]
+"""These pieces of the other table hold our rows, after skipping this many of their own."""
 
 
 def beside(table: Table, other: Source, pieces: Sequence[Piece], names: dict[str, str]) -> Table:
@@ -23,6 +28,7 @@ def beside(table: Table, other: Source, pieces: Sequence[Piece], names: dict[str
     for start, stop in pairwise(accumulate(table.sizes, initial=0)):
         first, last = bisect_right(starts, start) - 1, bisect_left(starts, stop)
         spans.append((tuple(pieces[first:last]), start - starts[first]))
+    _require_same_order(table, other, table.pieces.like(spans))
     fields = [other.schema.field(own).with_name(name) for name, own in names.items()]
     return replace(
         table,
@@ -31,11 +37,33 @@ def beside(table: Table, other: Source, pieces: Sequence[Piece], names: dict[str
     )
 
 
+def _require_same_order(table: Table, other: Source, spans: Partitions[_Stretch]) -> None:
+    """Rows keep their order within an output's folder, so it is enough that the keys agree."""
+    schemas = table.schema, other.schema
+    keys = sorted(
+        {key for own in schemas for key in hive.output_keys(own).names if key in own.names}
+    )
+    comparable = all(key in own.names for key in keys for own in schemas)
+    if keys and not (comparable and all(table.pieces.collect(_keys_agree, spans, keys))):
+        raise InputError(
+            f"The rows of {other.name} and {table.name} are in different orders, because "
+            "--partition-by moved them into folders. Give that output alone, as it holds both the "
+            "scores and the results."
+        )
+
+
+def _keys_agree(piece: Piece, span: _Stretch, keys: list[str]) -> bool:
+    ours, theirs = piece.read(keys), _Widened(piece, span, {key: key for key in keys}).read(keys)
+    return all(
+        hive.as_text(ours[key]).fill_null("").equals(hive.as_text(theirs[key]).fill_null(""))
+        for key in keys
+    )
+
+
 @dataclass(frozen=True)
 class _Widened:
     piece: Piece
-    span: tuple[tuple[Piece, ...], int]
-    """These pieces of the other table hold our rows, after skipping this many of their own."""
+    span: _Stretch
     names: dict[str, str]
 
     @property

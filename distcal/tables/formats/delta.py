@@ -8,7 +8,7 @@ import re
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
@@ -32,14 +32,23 @@ def is_delta(files: Iterable[Listed]) -> bool:
     return any(file.name.startswith(f"{DELTA_LOG}/") for file in files)
 
 
-def require_no_log(folder: Location, name: str, files: Iterable[Listed]) -> None:
-    """Refuse a folder with a log below it, or above it if it is a partition or Iceberg's `data`."""
-    names = [file.name for file in files]
+def require_no_log(
+    folder: Location, name: str, files: Iterable[Listed], is_whole: bool = True
+) -> None:
+    """Refuse a folder with a log below it, or above it if it is a partition or Iceberg's `data`.
+
+    Unless `files` are the whole folder, a log may also lie unlisted beside any of them.
+    """
+    names, others = [file.name for file in files], []
+    if not is_whole:
+        above = {up for name in names for up in PurePosixPath(name).parents if "=" not in up.name}
+        others = [folder / str(up) if up.name else folder for up in above]
     while ("=" in folder.name or folder.name == "data") and folder.parent != folder:
-        folder = folder.parent
+        others.append(folder := folder.parent)
+    for other in others:
         with suppress(InputError, PermissionError):  # Access may end at the folder that was given.
-            for log in DELTA_LOG, "metadata":
-                names += [f"{log}/{entry.name}" for entry in entries(folder / log)]
+            for log in DELTA_LOG, "metadata", ".hoodie":
+                names += [f"{log}/{entry.name}" for entry in entries(other / log)]
     for kind, pattern in _LOGS.items():
         if any(map(pattern.search, names)):
             remedy = f"Give the folder that has {DELTA_LOG}." if kind == "a Delta" else _EXPORT

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from distcal.errors import InputError
 from distcal.storage.paths import Location
+from distcal.storage.patterns import Pattern
 from distcal.storage.urls import Url
 
 DELTA_LOG = "_delta_log"
@@ -18,7 +19,7 @@ _END_BYTES = 1 << 16
 class Listed(NamedTuple):
     path: Location
     name: str
-    """This is the path below the table's folder. It is empty if the table is this one file."""
+    """This is the path below the table's folder or glob. It is empty for a lone file."""
     size: int
     version: str | None
     """This changes whenever the file is written. It is None if the store keeps no such record."""
@@ -26,9 +27,11 @@ class Listed(NamedTuple):
 
 def list_files(root: Location) -> list[Listed]:
     """List a table's files in the order of their paths, reading numbers in them as numbers."""
-    if isinstance(root, Url):
+    if pattern := Pattern.of(root):
+        files = _matched(pattern)
+    elif isinstance(root, Url):
         found = (Listed(root / file[0] if file[0] else root, *file) for file in root.files())
-        files = [file for file in found if not any(map(_is_hidden, file.name.split("/")))]
+        files = [file for file in found if _is_visible(file.name)]
     elif root.is_dir():
         files = [_on_disk(path, path.relative_to(root).as_posix()) for path in _walk(root, set())]
     else:
@@ -61,6 +64,18 @@ def digest(root: Location, most_bytes: int, this_copy: bool = False) -> str:
     return hashed.hexdigest()[:32]
 
 
+def _matched(pattern: Pattern) -> list[Listed]:
+    if isinstance(base := pattern.base, Url):
+        return [f for f in list_files(base) if pattern.covers(f.name)] if base.is_dir() else []
+    files: dict[str, Listed] = {}  # `**` matches a file, and also the folders above it.
+    for match in map(Path, map(str, pattern.matches())):
+        if _is_visible(match.relative_to(base).as_posix()):
+            for path in _walk(match, set()) if match.is_dir() else [_not_dangling(match)]:
+                name = path.relative_to(base).as_posix()
+                files[name] = _on_disk(path, name)
+    return list(files.values())
+
+
 def _on_disk(path: Path, name: str) -> Listed:
     status = path.stat()  # A copy may keep the time of modification, but not that of change.
     version = f"{status.st_mtime_ns} {status.st_ctime_ns}"
@@ -75,9 +90,17 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     for entry in folder.iterdir():
         if _is_hidden(entry.name):
             continue
-        if not entry.exists():
-            raise InputError(f"{entry} is a link that leads nowhere. Mend it or remove it.")
-        yield from _walk(entry, seen) if entry.is_dir() else [entry]
+        yield from _walk(entry, seen) if entry.is_dir() else [_not_dangling(entry)]
+
+
+def _not_dangling(entry: Path) -> Path:
+    if not entry.exists():
+        raise InputError(f"{entry} is a link that leads nowhere. Mend it or remove it.")
+    return entry
+
+
+def _is_visible(name: str) -> bool:
+    return name == "." or not any(map(_is_hidden, name.split("/")))
 
 
 def _is_hidden(name: str) -> bool:

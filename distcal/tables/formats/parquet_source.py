@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,13 +12,11 @@ from distcal.errors import InputError
 from distcal.execution.sizing import even_spans
 from distcal.storage.paths import Location, for_each
 from distcal.storage.urls import Url
-from distcal.tables.formats import delta
+from distcal.tables.formats import delta, hive
 from distcal.tables.formats.listing import Listed, list_files
 from distcal.tables.formats.parquet_file import SUMMARY_NAME, is_output_part, opened_parquet
 from distcal.tables.formats.tags import SPARK_SCHEMA, without
 from distcal.tables.formats.text import is_text
-
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 class _Span(NamedTuple):
@@ -68,17 +65,17 @@ class ParquetSource:
             declared, partitions = delta.live_files(path, self.name, listed)
             listed = list(partitions)
         else:
-            partitions = {file: _hive_partition(file) for file in listed}
+            partitions = {file: {} for file in listed}
             if listed[0].name:
                 delta.require_no_log(path, self.name, listed)
-            if isinstance(path, Url):
-                _require_complete(listed)
         self._groups: list[_Span] = []
         self.stored_bytes = sum(file.size for file in listed)
         schemas, widest = {}, 0
         for file, schema, groups, width in for_each(_describe, partitions.items(), at=path):
             schemas[file], widest = schema, max(widest, width)
             self._groups += groups
+        if isinstance(path, Url) and declared is None:
+            _require_complete(listed, schemas)
         self.schema = _common_schema(schemas) if declared is None else declared
         # A column that is stored as a dictionary is far larger once decoded.
         self.row_bytes = max(widest, sum(24 if is_text(kind) else 8 for kind in self.schema.types))
@@ -100,19 +97,14 @@ class ParquetSource:
         return [ParquetPiece(tuple(spans), self.schema) for spans in pieces]
 
 
-def _hive_partition(listed: Listed) -> dict[str, Any]:
-    pairs = (name.split("=", 1) for name in listed.name.split("/")[:-1] if "=" in name)
-    return {unquote(key): None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
-
-
 def _describe(item: tuple[Listed, dict[str, Any]]) -> tuple[Location, pa.Schema, list[_Span], int]:
     """Return a file's path, its schema, its row groups, and the most bytes that a row takes."""
-    listed, partition = item
+    listed, logged = item
     with opened_parquet(listed.path) as reader:
         footer = reader.metadata
         schema, index = _with_range_index(reader.schema_arrow, footer.num_rows)
-    for key in partition:
-        schema = schema if key in schema.names else schema.append(pa.field(key, "string"))
+    schema, named = hive.with_columns(schema, hive.keys_in(listed.name))
+    partition = named | logged
     spans, widest = [], 0
     for g, group in enumerate(map(footer.row_group, range(footer.num_row_groups))):
         spans.append(_Span(listed.path, partition | index, g, 0, group.num_rows))
@@ -137,9 +129,15 @@ def _with_range_index(schema: pa.Schema, rows: int) -> tuple[pa.Schema, dict[str
     return schema, {}
 
 
-def _require_complete(files: list[Listed]) -> None:
+def _require_complete(files: list[Listed], schemas: dict[Location, pa.Schema]) -> None:
     """Refuse an output with no summary. At a URL its parts arrive first, and its summary last."""
-    for folder, file in {file.path.parent: file for file in files if file.name}.items():
+    outputs = {}
+    for file in (file for file in files if file.name):
+        folder = file.path.parent
+        for _ in hive.output_keys(schemas[file.path]):
+            folder = folder.parent
+        outputs[folder] = file
+    for folder, file in outputs.items():
         if is_output_part(file.path) and not (folder / SUMMARY_NAME).exists():
             raise InputError(
                 f"{folder} is an incomplete output: it has no {SUMMARY_NAME}, so rows may be "
@@ -176,6 +174,8 @@ def _read_span(reader: pq.ParquetFile, span: _Span, schema: pa.Schema) -> pa.Tab
         value = span.unstored.get(name)  # A Delta table may have gained the column since.
         if isinstance(value, range):
             column = pa.array(value[span.start :][: span.length])
+        elif isinstance(value, pa.Scalar):
+            column = pa.repeat(value, span.length)
         else:
             column = pa.repeat(pa.scalar(value, schema.field(name).type), span.length)
         table = table.append_column(name, column)

@@ -12,6 +12,8 @@ Tag = Literal[
     "missing",  # of a column: the [lowest, highest] of each range of codes for "no value"
     "value_labels",  # of a column: [code, label] pairs
     "notes",  # of a table: what was assumed in reading it
+    "kept_in",  # of a key of Hive's folders: "folders", or "both" if the files hold it too
+    "keys",  # of a table that distcal split into such folders: their columns
 ]
 SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _SPARK_TYPES = {pa.float64(): "double", pa.string(): "string"}  # of results, and of partitions
@@ -35,7 +37,7 @@ def without(item: Tagged, keys: Collection[bytes]) -> Tagged:
 
 def for_output(schema: pa.Schema) -> pa.Schema:
     """Remove from a schema the tags that are true only of the input file."""
-    input_only = {_key("decimal"), _key("notes")}
+    input_only = set(map(_key, ["decimal", "notes", "kept_in", "keys"]))
     fields = [without(field, input_only) for field in schema]
     return _for_spark(without(pa.schema(fields, schema.metadata), input_only))
 

@@ -9,12 +9,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
+from distcal.defaults import STDOUT
 from distcal.errors import InputError, ResourceError
 from distcal.storage.folders import locked, require_writable, temporary_folder, within
-from distcal.storage.paths import Location, entries, for_each, inherit_access, move, write_bytes
+from distcal.storage.paths import (
+    Location,
+    PathName,
+    discard,
+    entries,
+    for_each,
+    inherit_access,
+    locate,
+    locate_if_given,
+    move,
+    write_bytes,
+)
+from distcal.storage.patterns import overlap
 from distcal.tables.formats.listing import list_files
 from distcal.tables.formats.parquet_file import SUMMARY_NAME, is_output_part
 from distcal.tables.output.reach import SharedFolder
@@ -32,6 +45,22 @@ class Destination:
     output: Location
     summary: Location | None
     overwrite: bool
+    partition_by: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        output: PathName,
+        summary: PathName | None = None,
+        overwrite: bool = False,
+        partition_by: str | Sequence[str] | None = None,
+    ) -> "Destination":
+        """Take a command's arguments. A summary that is printed also goes to its usual place."""
+        if output == "":
+            raise InputError("There is nowhere to write the table. Give --output.")
+        keys = [partition_by] if isinstance(partition_by, str) else map(str, partition_by or ())
+        outer = None if summary == STDOUT else locate_if_given(summary)
+        return cls(locate(output), outer, overwrite, tuple(keys))
 
     @property
     def kind(self) -> Kind:
@@ -44,6 +73,11 @@ class Destination:
             raise InputError(
                 f"{self.output} is named as a kind of file that distcal does not write. Give "
                 "--output a name that ends in .csv or .parquet, or a plain name for a folder."
+            )
+        if self.partition_by and self.kind != "folder":
+            raise InputError(
+                f"--partition-by writes a folder of Parquet, but {self.output} is named as one "
+                f"file. Leave {self.output.suffix} out of --output."
             )
         _require_apart(self.output, inputs)
         with locked(self.output):
@@ -153,7 +187,7 @@ class Destination:
             return marked and output.is_file() and not self._outer_summary.exists()
         if isinstance(output, Path) or not output.is_dir() or (output / SUMMARY_NAME).exists():
             return False
-        parts = [entry for entry in entries(output) if not _is_named(entry, _LITTER)]
+        parts = [entry for entry in _contents(output).values() if not _is_named(entry, _LITTER)]
         return all(for_each(is_output_part, parts, at=output))
 
     def _require_summary_free(self, inputs: Sequence[Location]) -> None:
@@ -205,7 +239,7 @@ class Destination:
 def _require_apart(written: Location, inputs: Sequence[Location]) -> None:
     require_writable(written)
     for read in inputs:
-        if within(read, written) or within(written, read):
+        if overlap(written, read):
             raise InputError(
                 f"Writing {written} would change the input {read}. Choose another path."
             )
@@ -222,10 +256,10 @@ def _on_success(path: Path, summary: str) -> Iterator[None]:
 
 def _swap_folder(staged: Path, output: Path) -> None:
     replaced = staged.with_name("replaced")
-    first_part = min(output.glob("part-*.parquet"), default=None)
-    for new in staged.iterdir():
-        old = output / new.name
-        inherit_access(new, old if old.exists() else first_part or old)
+    first_part = min(output.rglob("part-*.parquet"), default=None)
+    for new in list(staged.rglob("*")):
+        old, like = output / new.relative_to(staged), output if new.is_dir() else first_part
+        inherit_access(new, old if old.exists() else like or old)
     try:
         if output.exists():
             inherit_access(staged, output.rename(replaced))
@@ -239,8 +273,11 @@ def _refill_folder(staged: Location, output: Location, summary: str) -> None:
     parts = list_files(staged)
     for mark in "_SUCCESS", SUMMARY_NAME:
         (output / mark).unlink(missing_ok=True)
-    for_each(lambda old: old.unlink(), entries(output), at=output)
-    output.mkdir(parents=True, exist_ok=True)
+    for_each(lambda old: old.unlink(), _contents(output).values(), at=output)
+    for emptied in entries(output):
+        discard(emptied)
+    for folder in {(output / part.name).parent for part in parts}:
+        folder.mkdir(parents=True, exist_ok=True)
     for_each(lambda part: move(part.path, output / part.name), parts, at=output)
     if [(f.name, f.size) for f in list_files(output)] != [(f.name, f.size) for f in parts]:
         raise ResourceError(f"Another job is writing {output} too. Run one at a time.")
@@ -251,20 +288,36 @@ def _is_named(path: Location, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(path.name, pattern) for pattern in patterns)
 
 
+def _contents(folder: Location) -> dict[str, Location]:
+    """Find every file below a folder, hidden or not, by its path there. Links are not followed."""
+    if isinstance(folder, Path):
+        paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+        return {path.relative_to(folder).as_posix(): path for path in paths}
+    return {name: folder / name for name, *_ in folder.files()} if folder.is_dir() else {}
+
+
 def _foreign_names(folder: Location) -> list[str]:
     """Name the entries that the summary does not list. If it has no list, a part's tag decides."""
-    summary, found = _read(folder / SUMMARY_NAME), entries(folder)
+    summary, top = _read(folder / SUMMARY_NAME), entries(folder)
     if summary is None:
-        return sorted(entry.name for entry in found)
+        return sorted(entry.name for entry in top)
     listed = set(summary.get("output_parts") or ())
+    folders = {str(up) for name in listed for up in PurePosixPath(name).parents}
+    found = {entry.name: entry for entry in top if entry.name not in folders}
+    found |= {
+        name: entry
+        for name, entry in _contents(folder).items()
+        if name.partition("/")[0] in folders
+    }
 
-    def is_ours(entry: Location) -> bool:
-        if entry.name in listed or _is_named(entry, (SUMMARY_NAME, *_LITTER)):
-            return entry.is_file()
+    def is_ours(name: str) -> bool:
+        entry = found[name]
+        if name in listed or name == SUMMARY_NAME or _is_named(entry, _LITTER):
+            return ("/" in name and not isinstance(entry, Path)) or entry.is_file()
         return not listed and is_output_part(entry)
 
     ours = for_each(is_ours, found, at=folder)
-    return sorted(entry.name for entry, known in zip(found, ours, strict=True) if not known)
+    return sorted(name for name, known in zip(found, ours, strict=True) if not known)
 
 
 def _records_no_output(path: Location) -> bool:

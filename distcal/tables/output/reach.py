@@ -8,6 +8,7 @@ from distcal.errors import InputError
 from distcal.execution.runner import Runner
 from distcal.storage.folders import temporary_folder
 from distcal.storage.paths import Location, write_bytes
+from distcal.storage.patterns import Pattern
 from distcal.tables.formats.listing import digest
 
 _MOST_BYTES_COMPARED = 1 << 22
@@ -56,7 +57,7 @@ def _require(
 
 
 def _digest_if_present(table: Location) -> str | None:
-    return digest(table, _MOST_BYTES_COMPARED) if table.exists() else None
+    return digest(table, _MOST_BYTES_COMPARED) if table.exists() or Pattern.of(table) else None
 
 
 def _answer(probe: Location) -> str | None:

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import IO
 
 import numpy as np
@@ -19,6 +20,7 @@ from distcal.tables.formats import text
 from distcal.tables.formats.source import Piece, Source, Table, read_piece
 from distcal.tables.formats.tags import for_output, tag
 from distcal.tables.output.destination import Kind
+from distcal.tables.output.partitioning import Folders, Keys
 from distcal.tables.validation.check import Checked
 from distcal.tables.validation.columns import Columns, require_results_absent
 
@@ -36,15 +38,30 @@ class _Encoding:
     decimal: str
     metadata: dict[bytes, str]
     few_rows: bool  # distinct ones, so that the scores and results repeat
+    keys: Keys | None
 
 
 class Writer:
     """Writes an output into a staging folder."""
 
-    def __init__(self, folder: Location, kind: Kind, columns: Columns, from_text: bool) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        kind: Kind,
+        columns: Columns,
+        from_text: bool,
+        keys: Keys | None = None,
+    ) -> None:
         self._folder, self._kind, self._columns, self._from_text = folder, kind, columns, from_text
         self._parts: list[Location] = []
-        self._few_rows = False
+        self._few_rows, self._keys = False, keys
+        self._folders = Folders([], [])
+
+    def admit(self, checked: Checked) -> list[str]:
+        """Refuse keys that cannot be written, before any costly work. Return notes on them."""
+        if self._keys and not self._folders.names:
+            self._folders = self._keys.folders(checked)
+        return self._folders.notes
 
     def parts(
         self, checked: Checked, q: Partitions[Matrix], made_by: RisingMap | None = None
@@ -75,7 +92,8 @@ class Writer:
         made_by: RisingMap | None,
     ) -> Partitions[None]:
         columns = self._columns
-        (self._folder / "parts").mkdir()
+        self.admit(checked)
+        _make_folders(self._folder / "parts", self._folders.names)
         suffix, digits = "csv" if self._kind == "csv" else "parquet", max(5, len(str(len(q))))
         self._parts = [
             self._folder / "parts" / f"part-{k:0{digits}}.{suffix}" for k in range(len(q))
@@ -91,7 +109,8 @@ class Writer:
         numbers = columns.numbers if self._from_text else []
         types = _numeric_types(table, columns, style.decimal) if self._from_text else {}
         self._few_rows = checked.scan.distinct.estimate <= MOST_DICTIONARY_ROWS
-        encoding = _Encoding(numbers, types, style.decimal, _metadata(made_by), self._few_rows)
+        metadata = _metadata(made_by)
+        encoding = _Encoding(numbers, types, style.decimal, metadata, self._few_rows, self._keys)
         rows = rows.view(with_results, q, columns.results)
         return rows.view(_write_parquet, encoding, q.like(self._parts))
 
@@ -138,6 +157,18 @@ def _metadata(made_by: RisingMap | None) -> dict[bytes, str]:
     }
 
 
+def _make_folders(root: Location, names: Sequence[str]) -> None:
+    root.mkdir()
+    for name in sorted({str(up) for n in names for up in PurePosixPath(n, "part").parents} - {"."}):
+        try:
+            (root / name).mkdir()
+        except FileExistsError:
+            raise InputError(
+                f"This disk takes the folder {name} for another that differs only in letter case "
+                "or accents. Spell those values alike, or write to another disk."
+            ) from None
+
+
 def _completed(piece: Piece, inputs: pa.Table, schema: pa.Schema) -> pa.Table:
     """All of a piece, reading only the columns that are not already at hand."""
     columns = dict(zip(inputs.column_names, inputs.columns, strict=True))
@@ -171,14 +202,21 @@ def _as_read(table: pa.Table, names: Sequence[str]) -> pa.Table:
 
 
 def _write_parquet(table: pa.Table, encoding: _Encoding, path: Location) -> None:
-    table = text.with_types(_as_read(table, encoding.numbers), encoding.types, encoding.decimal)
-    table = pa.table(table.columns, schema=for_output(table.schema))
-    table = table.replace_schema_metadata({**(table.schema.metadata or {}), **encoding.metadata})
-    with (
-        written_whole(path, drafts=path.parent.parent) as file,
-        _parquet_writer(file, table.schema, encoding.few_rows) as writer,
-    ):
-        writer.write_table(table)
+    typed = text.with_types(_as_read(table, encoding.numbers), encoding.types, encoding.decimal)
+    typed = typed.replace_schema_metadata({**(table.schema.metadata or {}), **encoding.metadata})
+
+    def write(rows: pa.Table, target: Location) -> None:
+        with (
+            written_whole(target, drafts=path.parent.parent) as file,
+            _parquet_writer(file, rows.schema, encoding.few_rows) as writer,
+        ):
+            writer.write_table(rows)
+
+    if encoding.keys is None:
+        write(pa.table(typed.columns, schema=for_output(typed.schema)), path)
+    else:
+        for folder, rows in encoding.keys.split(typed, table):
+            write(rows, path.parent / folder / path.name)
 
 
 def _write_csv(

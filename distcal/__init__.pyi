@@ -1,0 +1,32 @@
+# The public names. Type checkers read this table, and so does `__init__.py`.
+
+from . import calibrators as calibrators
+from . import metrics as metrics
+from .api.apply import Applied as Applied
+from .api.apply import apply as apply
+from .api.calibrate import Result as Result
+from .api.calibrate import calibrate as calibrate
+from .api.estimate_targets import Estimate as Estimate
+from .api.estimate_targets import estimate_targets as estimate_targets
+from .api.evaluate import Evaluation as Evaluation
+from .api.evaluate import evaluate as evaluate
+from .api.fit import fit as fit
+from .api.run import plan as plan
+from .api.run import run as run
+from .api.synth import synth as synth
+from .api.tradeoff import Tradeoff as Tradeoff
+from .api.tradeoff import tradeoff as tradeoff
+from .api.verify import Verification as Verification
+from .api.verify import verify as verify
+from .cli.configurable import read_job as read_job
+from .errors import CalibrationWarning as CalibrationWarning
+from .errors import CertificateError as CertificateError
+from .errors import DistcalError as DistcalError
+from .errors import InputError as InputError
+from .errors import ResourceError as ResourceError
+from .options import Options as Options
+from .pipeline.planning import Plan as Plan
+from .pipeline.summary import Summary as Summary
+from .progress import Progress as Progress
+from .storage.model_file import Model as Model
+from .version import __version__ as __version__
