@@ -25,7 +25,7 @@ from distcal.storage.patterns import lies_in
 from distcal.storage.single_file import SingleFile, side_file
 from distcal.tables.output.destination import Destination
 from distcal.tables.output.partitioning import Keys, require_order_free
-from distcal.tables.output.write import Writer, require_writable_as
+from distcal.tables.output.write import Writer, require_writable_as, whole_table
 from distcal.tables.targets.sources import Sources
 
 _RESUMING = (
@@ -92,14 +92,14 @@ def run(
 
         def admit(job: Job) -> Store:
             files.admit(job, reporter)
-            writer.admit(job)
+            writer.admit(whole_table(job))
             lasting = open_checkpoint(saved, job.identity) if saved else None
             return Store(scratch / "state", lasting, checkpoint_every)
 
         from_text = request.source.from_text
         writer = Writer(staging.folder, destination.kind, columns, from_text, files.keys)
         job, q, result = run_stages(table, *asked, reporter, admit, writer)
-        result.warnings[:0] = writer.admit(job)
+        result.warnings[:0] = writer.notes
         result.warnings.extend([_RESUMING] if saved and result.status == "iteration_limit" else [])
         staged = writer.finish(job.table) if result.converged or keep_unconverged else None
         result = replace(result, seconds=time.perf_counter() - began)
@@ -148,7 +148,7 @@ def plan(
         request.job(progress, staging, files.checkpoint) as job,
     ):
         found = files.admit(job, Reporter(progress, label if report else None))
-        notes += files.keys.folders(job).notes if files.keys else []
+        notes += files.keys.folders(whole_table(job)).notes if files.keys else []
     return replace(found, warnings=notes + found.warnings + files.notes)
 
 

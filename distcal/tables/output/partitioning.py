@@ -13,10 +13,9 @@ from distcal.kernels.arrays import Mergeable
 from distcal.options import Options
 from distcal.tables.formats import hive
 from distcal.tables.formats.names import find_column
-from distcal.tables.formats.source import Piece, Source
+from distcal.tables.formats.source import Piece, Source, Table
 from distcal.tables.formats.tags import for_output, tag
 from distcal.tables.formats.text import is_printable, is_text
-from distcal.tables.validation.check import Checked
 from distcal.tables.validation.columns import Columns
 
 MOST_FOLDERS, MOST_FILES = 10_000, 100_000
@@ -77,9 +76,8 @@ class Keys:
     def names(self) -> list[str]:
         return [field.name for field in self.fields]
 
-    def folders(self, checked: Checked) -> Folders:
-        """Read the keys of every row, skipped or not, and refuse what cannot be written."""
-        table = checked.table if checked.skipped is None else checked.skipped.whole
+    def folders(self, table: Table) -> Folders:
+        """Read the keys of every row, and refuse what cannot be written."""
         found = table.pieces.sum(self._survey).get()
         flag = f"--partition-by {','.join(self.names)}"
         if len(found.cells) > MOST_FOLDERS:

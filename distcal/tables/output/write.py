@@ -57,21 +57,59 @@ class Writer:
         self._few_rows, self._keys = False, keys
         self._folders = Folders([], [])
 
-    def admit(self, checked: Checked) -> list[str]:
-        """Refuse keys that cannot be written, before any costly work. Return notes on them."""
+    def admit(self, table: Table) -> None:
+        """Refuse keys that cannot be written, before any costly work."""
         if self._keys and not self._folders.names:
-            self._folders = self._keys.folders(checked)
+            self._folders = self._keys.folders(table)
+
+    @property
+    def notes(self) -> list[str]:
+        """These say where readers will not see a key as it was. They are known once admitted."""
         return self._folders.notes
 
     def parts(
         self, checked: Checked, q: Partitions[Matrix], made_by: RisingMap | None = None
     ) -> Partitions[None]:
         """The writes, as a view, so that they can share a pass with other work."""
-        skipped = checked.skipped
+        skipped, distinct = checked.skipped, checked.scan.distinct.estimate
         if skipped is None:
-            return self._writes(checked, checked.table, checked.inputs, q, made_by)
+            return self.every_row(checked.table, checked.inputs, q, distinct, made_by)
         q = checked.in_place(q, len(self._columns.classes))
-        return skipped.by_chunk(self._writes(checked, skipped.whole, skipped.inputs, q, made_by))
+        return skipped.by_chunk(self.every_row(skipped.whole, skipped.inputs, q, distinct, made_by))
+
+    def every_row(
+        self,
+        table: Table,
+        inputs: Partitions[pa.Table],
+        q: Partitions[Matrix],
+        distinct_rows: int,
+        made_by: RisingMap | None = None,
+    ) -> Partitions[None]:
+        """The same for a table with a result in every row. `inputs` are columns already read."""
+        columns = self._columns
+        self.admit(table)
+        _make_folders(self._folder / "parts", self._folders.names)
+        suffix, digits = "csv" if self._kind == "csv" else "parquet", max(5, len(str(len(q))))
+        self._parts = [
+            self._folder / "parts" / f"part-{k:0{digits}}.{suffix}" for k in range(len(q))
+        ]
+        rows = table.pieces.view(_completed, inputs, table.schema)
+        has_commas = (
+            tag(table.schema.field(columns.scores[0] if columns.scores else 0), "decimal") == ","
+        )
+        style = text.Style(";", ",") if has_commas else text.Style()
+        if self._kind == "csv":
+            rows = rows.view(with_results, q, list(map(text.safe_cell, columns.results)))
+            return rows.view(
+                _write_csv, columns.numbers, style, table.first_rows, q.like(self._parts)
+            )
+        numbers = columns.numbers if self._from_text else []
+        types = _numeric_types(table, columns, style.decimal) if self._from_text else {}
+        self._few_rows = distinct_rows <= MOST_DICTIONARY_ROWS
+        metadata = _metadata(made_by)
+        encoding = _Encoding(numbers, types, style.decimal, metadata, self._few_rows, self._keys)
+        rows = rows.view(with_results, q, columns.results)
+        return rows.view(_write_parquet, encoding, q.like(self._parts))
 
     def finish(self, table: Table) -> Location:
         """Once the parts are written: the staged output."""
@@ -83,36 +121,10 @@ class Writer:
         table.pieces.runner.call(_join, self._parts, joined, self._few_rows).get()
         return joined
 
-    def _writes(
-        self,
-        checked: Checked,
-        table: Table,
-        inputs: Partitions[pa.Table],
-        q: Partitions[Matrix],
-        made_by: RisingMap | None,
-    ) -> Partitions[None]:
-        columns = self._columns
-        self.admit(checked)
-        _make_folders(self._folder / "parts", self._folders.names)
-        suffix, digits = "csv" if self._kind == "csv" else "parquet", max(5, len(str(len(q))))
-        self._parts = [
-            self._folder / "parts" / f"part-{k:0{digits}}.{suffix}" for k in range(len(q))
-        ]
-        rows = table.pieces.view(_completed, inputs, table.schema)
-        has_commas = tag(table.schema.field(columns.scores[0]), "decimal") == ","
-        style = text.Style(";", ",") if has_commas else text.Style()
-        if self._kind == "csv":
-            rows = rows.view(with_results, q, list(map(text.safe_cell, columns.results)))
-            return rows.view(
-                _write_csv, columns.numbers, style, table.first_rows, q.like(self._parts)
-            )
-        numbers = columns.numbers if self._from_text else []
-        types = _numeric_types(table, columns, style.decimal) if self._from_text else {}
-        self._few_rows = checked.scan.distinct.estimate <= MOST_DICTIONARY_ROWS
-        metadata = _metadata(made_by)
-        encoding = _Encoding(numbers, types, style.decimal, metadata, self._few_rows, self._keys)
-        rows = rows.view(with_results, q, columns.results)
-        return rows.view(_write_parquet, encoding, q.like(self._parts))
+
+def whole_table(checked: Checked) -> Table:
+    """The rows that are written, among them any that were skipped."""
+    return checked.table if checked.skipped is None else checked.skipped.whole
 
 
 def require_writable_as(kind: Kind, source: Source, columns: Columns) -> None:
