@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from datetime import datetime
 
 from distcal.progress import Observer, Progress
-from distcal.report.wording import duration
 
 _SECONDS_BETWEEN_LINES = 10, 3  # for sweeps, and for strata
 
@@ -58,5 +57,7 @@ def _describe(progress: Progress) -> str:
     if progress.rows_done is not None:
         shown.append("{:,} of {:,} rows".format(*progress.rows_done))
     if progress.seconds_left is not None:
+        from distcal.report.wording import duration  # It imports Numba, which --help must not.
+
         shown.append(f"about {duration(progress.seconds_left)} left")
     return ", ".join([progress.stage, *shown])
