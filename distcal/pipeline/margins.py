@@ -34,7 +34,10 @@ from distcal.tables.validation.columns import Columns
 
 _TOL_SHARE = 0.05  # Each cell's own solve may use 0.9 of --tol.
 _MOST_SLOPES = 100_000_000  # cells × classes², which one process holds
-_WORTH_NAMING = 0.3  # of the worst miss
+_MOST_ROUNDING = 0.005  # of the weight, so that few digits cannot excuse a real difference
+_WORTH_NAMING = 0.5  # of the worst miss
+_LOOSEN = "Correct or blank one of those totals, or give it a range with low and high."
+_ZEROS = "Raking leaves a probability of 0 at 0, and --method project has no such limit."
 
 
 class MarginFit:
@@ -54,12 +57,13 @@ class MarginFit:
         self._margins: list[Margin] = []
         self._moved: list[float] = []
         self._notes: list[str] = []
-        # Counts that cover skipped rows were scaled level by level, which sets margins at odds.
-        lost = checked.skipped.losses.weights if checked.skipped else 0 * self._weights
+        self._digits: list[Vector] = []
+        self._skipped = checked.skipped.losses.weights if checked.skipped else 0 * self._weights
         for targets, levels in zip(cells.margins, cells.levels, strict=True):
-            margin, notes = as_limits(targets, levels, checked, columns, options)
+            margin, digits, notes = as_limits(targets, levels, checked, columns, options)
+            self._digits.append(digits)
             self._notes += notes + _unlisted(targets, margin, checked.scan.stratum_rows)
-            self._margins.append(self._agreeing(targets, margin, lost))
+            self._margins.append(self._agreeing(targets, margin))
 
     def as_given(self) -> FittedMargins:
         return self._result([np.zeros_like(margin.low) for margin in self._margins])
@@ -69,26 +73,17 @@ class MarginFit:
         options, margins, tol = self._options, self._margins, _TOL_SHARE * self._options.tol
         observe(Progress("raking to the margins"))
         # Cells alone show whether any table meets the margins, and that takes no pass.
-        rough = rake_to_margins(as_one_row_each(self._own(), FLOOR), margins, tol)
-        self._require_met(
-            rough,
-            "No table meets all the margins at once",
-            "Correct or blank one of those totals, or give it a range with low and high.",
-        )
+        raked = rake_to_margins(as_one_row_each(self._own(), FLOOR), margins, tol)
+        self._require_met(raked, "No table meets all the margins at once", _LOOSEN)
         floor = 0.0 if options.method == "rake" else FLOOR
 
-        def respond(factors: Matrix) -> tuple[Matrix, Matrix]:
+        def by_pass(factors: Matrix) -> tuple[Matrix, Matrix]:
             observe(Progress("raking to the margins"))
             return self._respond(floor, factors)
 
-        raked = rake_to_margins(respond, margins, tol, rough)
-        self._require_met(
-            raked,
-            "Raking cannot meet the margins",
-            "It leaves a probability of 0 at 0, which --method project does not."
-            if floor == 0
-            else "Blank one of those totals, or give it a range with low and high.",
-        )
+        for respond in as_one_row_each(self._own(), floor), by_pass:
+            raked = rake_to_margins(respond, margins, tol, raked)
+            self._require_met(raked, "Raking cannot meet the margins", _LOOSEN if floor else _ZEROS)
         totals = raked.totals
         if (weightless := (self._weights == 0) & (self._strata.sizes > 0)).any():
             logs = np.sum([own[m.levels] for own, m in zip(raked.logs, margins, strict=True)], 0)
@@ -117,21 +112,24 @@ class MarginFit:
             totals[self._weights == 0], slopes[self._weights == 0] = 0.0, 0.0
         return totals, slopes
 
-    def _agreeing(self, targets: Targets, margin: Margin, lost: Vector) -> Margin:
+    def _agreeing(self, targets: Targets, margin: Margin) -> Margin:
         """This margin, fitted to the earlier ones if rounding or --rescale-targets allows that."""
         reasons = set()
-        for source, earlier in zip(self._cells.margins, self._margins, strict=False):
+        for k, earlier in enumerate(self._margins):
             blocks = SharedBlocks.of(earlier, margin, self._weights)
-            apart = blocks.differences
-            skipped = blocks.earlier.as_shares(blocks.earlier.sums(earlier.sums(lost[:, None])))
-            if (apart > ROUNDING + skipped).any():
+            apart, (first, second) = blocks.differences, blocks
+            digits = first.sums(self._digits[k][:, None]) + second.sums(self._digits[-1][:, None])
+            rounding = first.as_shares(digits).clip(ROUNDING, _MOST_ROUNDING)
+            # Counts that cover skipped rows were scaled level by level, which sets margins at odds.
+            skipped = first.as_shares(first.sums(earlier.sums(self._skipped[:, None])))
+            if (excess := apart - rounding - skipped).max() > 0:
                 if not self._options.rescale_targets:
-                    raise self._disagreement(source, targets, blocks, apart - skipped)
+                    raise self._disagreement(self._cells.margins[k], targets, blocks, excess)
                 reasons.add("--rescale-targets asks")
+            elif (apart > rounding).any():
+                reasons.add("it counts skipped rows too")
             elif apart.max() > AGREED:
-                reasons.add(
-                    "skipped rows explain" if apart.max() > ROUNDING else "rounding explains"
-                )
+                reasons.add("rounding explains")
         moved = fitted(margin, self._margins, self._own()) if reasons else margin
         highs = (np.nan_to_num(own.high, posinf=0) for own in (moved, margin))
         shifts = margin.as_shares(np.maximum(abs(moved.low - margin.low), abs(np.subtract(*highs))))
@@ -177,7 +175,7 @@ class MarginFit:
         named = partial(self._miss, raked)
         cases = [named(k, s, j) for (k, s), (_, j) in list(worst.items())[:MOST_NAMED]]
         cases += [""] * (len(worst) - len(cases))
-        raise InputError(f"{finding}. These conflict, even at the nearest: {some(cases)}. {remedy}")
+        raise InputError(f"{finding}. At the nearest, these are still missed: {some(cases)}. {remedy}")
 
     def _miss(self, raked: Raked, k: int, s: int, j: int) -> str:
         targets, error = self._cells.margins[k], raked.errors[k][s, j]

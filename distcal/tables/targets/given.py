@@ -41,10 +41,12 @@ def _with_note_of_blanks(targets: Targets, options: Options) -> Targets:
     if not blank.any():
         return targets
     s, j = np.argwhere(blank)[0].tolist()
-    first = targets.about(s, f"that of class {targets.classes[j]!r}")
-    more = int(blank.sum() > 1)
-    note = f"In {targets.name}, {blank.sum():,} of {blank.size:,} totals are blank, and so free"
-    return replace(targets, notes=[*targets.notes, f"{note}: {first}{', and more' * more}."])
+    where = f" for {targets.describe(s)}" if targets.by else ""
+    note = (
+        f"{targets.name} leaves {blank.sum():,} of {blank.size:,} totals blank, and so free, "
+        f"starting with class {targets.classes[j]!r}{where}."
+    )
+    return replace(targets, notes=[*targets.notes, note])
 
 
 def _read(

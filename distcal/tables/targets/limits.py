@@ -11,7 +11,7 @@ from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.options import Options
 from distcal.solvers.margins import Margin
 from distcal.tables.targets.reconcile import reconcile, some
-from distcal.tables.targets.targets import Targets
+from distcal.tables.targets.targets import Targets, is_single
 from distcal.tables.validation.check import Checked
 from distcal.tables.validation.columns import Columns
 
@@ -20,8 +20,11 @@ ROUNDING = 1e-4  # of the weight
 
 def as_limits(
     targets: Targets, levels: Integers, checked: Checked, columns: Columns, options: Options
-) -> tuple[Margin, list[str]]:
-    """With its classes in the table's order, and notes. `levels` are those of the scan's cells."""
+) -> tuple[Margin, Vector, list[str]]:
+    """The margin, the weight that each level's last digit stands for, and notes.
+
+    `levels` are those of the scan's cells. Classes come out in the table's order.
+    """
     listed, found = len(targets.strata), checked.scan
     count = max(listed, int(levels.max()) + 1)
 
@@ -32,7 +35,7 @@ def as_limits(
     losses = checked.skipped.losses if checked.skipped else None
     gross = weights + (by_level(losses.weights) if losses else 0)
     low = np.zeros((count, len(targets.classes)))
-    high = np.full_like(low, np.inf)
+    high, units = np.full_like(low, np.inf), np.zeros(count)
 
     # Where every total is given, their sum shows their unit, as it does without margins.
     is_complete = ~np.isnan(targets.totals).any(axis=1)
@@ -45,17 +48,20 @@ def as_limits(
             losses = replace(losses, **{n: by_level(getattr(losses, n))[own] for n in counts})  # type: ignore[arg-type]
         notes = reconcile(checked.table, columns, complete, scan, options, losses)
         sums = complete.totals.sum(axis=1)
-        low[own] = high[own] = complete.totals * _ratio(weights[own], sums)
+        units[own] = weights[own] / np.where(sums > 0, sums, 1.0)
+        low[own] = high[own] = complete.totals * units[own, None]
     if len(own := np.flatnonzero(~is_complete)):
         partial = targets.subset(own.tolist())
         if partial.other_reading and (not complete.strata or _reads_alike(complete)):
             raise InputError(partial.other_reading.complaint)
+        assert partial.partial is not None
+        units[own] = np.where(partial.partial.are_shares, weights[own], 1.0)
         least, most = _as_shares(partial, gross[own], rows[own] > 0)
         low[own], free = least * weights[own, None], np.isinf(most)
         high[own] = np.where(free, np.inf, np.where(free, 0.0, most) * weights[own, None])
     low[weights == 0], high[weights == 0] = 0.0, np.inf
     order = [targets.classes.index(label) for label in columns.classes]
-    return Margin(levels, weights, low[:, order], high[:, order]), notes
+    return Margin(levels, weights, low[:, order], high[:, order]), units * _last_digit(targets), notes
 
 
 def _as_shares(
@@ -104,5 +110,11 @@ def _reads_alike(targets: Targets) -> bool:
     return other is not None and np.array_equal(other.other_totals, targets.totals)
 
 
-def _ratio(part: Vector, whole: Vector) -> Matrix:
-    return (part / np.where(whole > 0, whole, 1.0))[:, None]
+def _last_digit(targets: Targets) -> float:
+    """The finest that any total shows, or 0 if they were not rounded."""
+    given = targets.totals[:, : 1 if is_single(targets.classes) else None]
+    given = given[~np.isnan(given)]
+    for places in range(max(targets.decimals.values(), default=0), 7):
+        if np.allclose(given, given.round(places), 1e-12, 0):
+            return 10.0**-places
+    return 0.0
