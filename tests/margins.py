@@ -1,7 +1,6 @@
 """Seeded voter files, and margins that a hidden true table meets."""
 
 import numpy as np
-import pandas as pd
 
 from tests import samples
 
@@ -51,7 +50,9 @@ def least_divergence(table, margins, weight=None):
     constraints = [cp.sum(q, axis=1) == 1]
     for name, lines in margins.items():
         for line in lines.to_dict("records"):
-            total = (w * (table[name] == line[name]).to_numpy()) @ q[:, CLASSES.index(line["class"])]
+            total = (w * (table[name] == line[name]).to_numpy()) @ q[
+                :, CLASSES.index(line["class"])
+            ]
             low, high = (line.get(end, np.nan) for end in ("low", "high"))
             constraints += [total >= low] * (low == low) + [total <= high] * (high == high)
             constraints += [total == line["total"]] * (line["total"] == line["total"])
@@ -68,5 +69,7 @@ def loosened(lines, rng):
     return lines.assign(
         total=total.where(kind == 0),
         low=(total * (1 - below)).where(kind >= 2),
-        high=(total * (1 + above)).where((kind == 2) | (rng.random(len(lines)) < 0.7) & (kind == 3)),
+        high=(total * (1 + above)).where(
+            (kind == 2) | (rng.random(len(lines)) < 0.7) & (kind == 3)
+        ),
     )

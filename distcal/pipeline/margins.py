@@ -175,7 +175,9 @@ class MarginFit:
         named = partial(self._miss, raked)
         cases = [named(k, s, j) for (k, s), (_, j) in list(worst.items())[:MOST_NAMED]]
         cases += [""] * (len(worst) - len(cases))
-        raise InputError(f"{finding}. At the nearest, these are still missed: {some(cases)}. {remedy}")
+        raise InputError(
+            f"{finding}. At the nearest, these are still missed: {some(cases)}. {remedy}"
+        )
 
     def _miss(self, raked: Raked, k: int, s: int, j: int) -> str:
         targets, error = self._cells.margins[k], raked.errors[k][s, j]

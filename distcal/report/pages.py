@@ -7,6 +7,7 @@ from typing import Any
 from distcal.progress import Progress
 from distcal.report import charts, verdicts, wording
 from distcal.report.comparison import MOST_STRATA, Comparison
+from distcal.report.margins import largest_moves
 from distcal.report.verdicts import Fields
 
 
@@ -24,6 +25,7 @@ def run_page(table: str, summary: Fields, comparison: Comparison, trace: Sequenc
         verdict=verdicts.run_verdict(summary, comparison),
         guarantees=verdicts.run_guarantees(summary),
         convergence=charts.convergence([*trace, result], goals) if has_curve else [],
+        moves=largest_moves(summary),
         solved=wording.unraked(summary),
         raked=wording.raked(summary),
         strata=heapq.nsmallest(MOST_STRATA, summary["strata"], key=_health),

@@ -10,6 +10,7 @@ from distcal.report.wording import (
     error,
     further,
     name,
+    parts,
     percent,
     raked,
     score,
@@ -40,10 +41,13 @@ class Guarantee(NamedTuple):
 def run_guarantees(summary: Fields) -> list[Guarantee]:
     allowed, rows, shares = (summary[f"{k}_error"] for k in ("allowed", "max_row", "max_share"))
     within, where = f"within {error(allowed)}", " in every stratum" * bool(summary["strata"])
+    totals = f"is its target{where}"
+    if summary["margins"]:
+        totals = "meets its target or range in every level of every margin"
     return [
         Guarantee(
             "Totals",
-            f"Each class's share is its target{where}, {within}.",
+            f"Each class's share {totals}, {within}.",
             f"Off by at most {error(shares)}.",
             shares <= allowed,
         ),
@@ -54,6 +58,7 @@ def run_guarantees(summary: Fields) -> list[Guarantee]:
             rows <= allowed,
         ),
         *_orders(summary),
+        *_between_cells(summary),
         _least_change(summary, max(rows, shares) <= allowed),
     ]
 
@@ -169,12 +174,16 @@ def _facts(measures: Measures, reference: Measures, allowed: float) -> list[str]
 
 
 def _order_in_brief(summary: Fields) -> str:
-    options, where = summary["options"], " of its stratum" * bool(summary["strata"])
+    options, where = (
+        summary["options"],
+        f" of its {parts(summary, False)}" * bool(summary["strata"]),
+    )
+    within = f" within each {parts(summary, False)}" * bool(summary["strata"])
     match summary["order_promise"]:
         case "strict":
             return f"and no row overtook another{where}"
         case "bands":
-            return f"and the order between {options['bands']:,} bands of scores is kept"
+            return f"and the order between {options['bands']:,} bands of scores is kept{within}"
         case "slack":
             return f"and the order is kept to a slack of {options['slack']:g} a step"
     how = "by raking" if summary["solver"] == "rake" else "with a penalty on reversals"
@@ -192,9 +201,17 @@ def _orders(summary: Fields) -> list[Guarantee]:
     ]
 
 
+def _between_cells(summary: Fields) -> list[Guarantee]:
+    if (kept := summary["pairs_kept_overall"]) is None:
+        return []
+    promised = "No order. The margins move cells against each other."
+    measured = f"About {percent(kept)} of all pairs of rows keep their order."
+    return [Guarantee("Between cells", promised, measured, None)]
+
+
 def _order(summary: Fields) -> Guarantee:
     options, promise, count = (summary[k] for k in ("options", "order_promise", "order_violations"))
-    where = "Within a class and stratum" if summary["strata"] else "Within a class"
+    where = f"Within a class and {parts(summary, False)}" if summary["strata"] else "Within a class"
     found = f"{count:,} value{'s' * (count != 1)}"
     largest = summary["largest_reversal"]
     reversal = "" if largest is None else f" The largest reversal is {error(largest)}."
@@ -219,6 +236,7 @@ def _least_change(summary: Fields, feasible: bool) -> Guarantee:
         promised = "Nothing. Raking multiplies each class by a factor."
         return Guarantee(subject, promised, "No bound is computed.", None)
     promised = f"The cost is within a gap of {goal:g} of the least that keeps the promises above."
+    promised += " Each cell has raking's totals." * bool(summary["margins"])
     promised += f" The distance is {DISTANCES[summary['distance']]}."
     if not feasible:
         return Guarantee(subject, promised, "Not certified, since the sums are not met.", False)

@@ -61,7 +61,11 @@ def as_limits(
         high[own] = np.where(free, np.inf, np.where(free, 0.0, most) * weights[own, None])
     low[weights == 0], high[weights == 0] = 0.0, np.inf
     order = [targets.classes.index(label) for label in columns.classes]
-    return Margin(levels, weights, low[:, order], high[:, order]), units * _last_digit(targets), notes
+    return (
+        Margin(levels, weights, low[:, order], high[:, order]),
+        units * _last_digit(targets),
+        notes,
+    )
 
 
 def _as_shares(

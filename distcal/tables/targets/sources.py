@@ -138,7 +138,9 @@ def _by_columns(margins: Mapping[Any, Any]) -> list[Given]:
     if any(key in ((), "") for key in margins):
         raise InputError("A margin needs a column. Give overall totals as the targets.")
     return [
-        Given(tuple(map(str, key)) if type(key) is tuple else (str(key),), own, f"`margins[{key!r}]`")
+        Given(
+            tuple(map(str, key)) if type(key) is tuple else (str(key),), own, f"`margins[{key!r}]`"
+        )
         for key, own in margins.items()
     ]
 

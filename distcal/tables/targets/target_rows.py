@@ -11,6 +11,7 @@ from distcal.options import Options
 from distcal.tables.formats import caps, header
 from distcal.tables.formats.header import Recognise, Row, extent, filled
 from distcal.tables.formats.names import as_seen, folded, is_total, listed, without_prefix
+from distcal.tables.formats.numerals import is_numeral
 from distcal.tables.formats.text import plain_cell
 from distcal.tables.formats.text_file import Record
 from distcal.tables.targets.targets import Key, score_classes, scored
@@ -198,7 +199,7 @@ class _TargetsSheet:
     ) -> Iterator[Entry]:
         caps.require_few_classes(self._name, len(self._names) - len(self.by))
         rest = [k for k in range(len(self._names)) if k not in self.by]
-        rows = [row for row in sample if filled(row) > 1]
+        rows = [row for row in sample if filled(row) > 1 or any(map(is_numeral, row))]
         known = scored([self._names[k] for k in rest], columns, self._options)
         titles = [k for k in rest if self._is_title(k, rows, known)]
         labels = {k: self._names[k] for k in rest if k not in titles}
