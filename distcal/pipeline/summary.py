@@ -74,15 +74,19 @@ class Summary:
         return {own.name: getattr(self, own.name) for own in fields(Summary)}
 
     def to_json(self) -> str:
-        # A stratum or a level takes one line, since indenting many is far slower.
-        lists = {name: getattr(self, name) for name in ("strata", "levels") if getattr(self, name)}
-        text = json.dumps(self.to_dict() | dict.fromkeys(lists, ()), indent=2, allow_nan=False)
-        for name, items in lists.items():
-            lines = ",\n    ".join(map(json.JSONEncoder(allow_nan=False).encode, items))
-            text = text.replace(f'\n  "{name}": []', f'\n  "{name}": [\n    {lines}\n  ]')
-        return text + "\n"
+        return as_json(self.to_dict())
 
     @staticmethod
     def read(path: PathName) -> "Summary":
         """Open a summary that this or any earlier release wrote."""
         return read_record(path, "summary", FORMAT_VERSION, Summary)
+
+
+def as_json(record: dict[str, Any]) -> str:
+    """A stratum or a level takes one line, since indenting many is far slower."""
+    lists = {name: record[name] for name in ("strata", "levels") if record.get(name)}
+    text = json.dumps(record | dict.fromkeys(lists, ()), indent=2, allow_nan=False)
+    for name, items in lists.items():
+        lines = ",\n    ".join(map(json.JSONEncoder(allow_nan=False).encode, items))
+        text = text.replace(f'\n  "{name}": []', f'\n  "{name}": [\n    {lines}\n  ]')
+    return text + "\n"
