@@ -89,14 +89,9 @@ def describe_plan(plan: Plan) -> str:
 
 def _totals(summary: Summary) -> list[str]:
     before, after = summary.totals_before, summary.totals_after
-    if summary.margins:
+    if summary.margins or summary.target_totals is None:
         return class_totals({"before": before, "after": after})
-    wanted = dict.fromkeys(before, 0.0)  # in the table's weights, whatever the targets' units
-    for part in summary.strata or [summary.to_dict()]:
-        unit = sum(part["totals_before"].values()) / (sum(part["targets"].values()) or 1.0)
-        for c, total in part["targets"].items():
-            wanted[c] += total * unit
-    return class_totals({"before": before, "after": after, "target": wanted})
+    return class_totals({"before": before, "after": after, "target": summary.target_totals})
 
 
 def _margins(found: Summary | Verification) -> list[str]:

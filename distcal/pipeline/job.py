@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -40,6 +41,11 @@ class Job(Checked):
     @property
     def setting(self) -> Setting:
         return Setting(self.options, self.table.limits)
+
+    @property
+    def sources(self) -> Sequence[Targets]:
+        """The totals as they were given."""
+        return self.targets.margins if isinstance(self.targets, Cells) else [self.targets]
 
     @property
     def identity(self) -> dict[str, Any]:

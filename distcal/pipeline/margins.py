@@ -11,6 +11,7 @@ from distcal.execution.strata import Strata
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.cells import cell_responses
 from distcal.kernels.factors import FLOOR
+from distcal.notes import Note, coded
 from distcal.options import Options
 from distcal.pipeline.fitted_margins import FittedMargin, FittedMargins
 from distcal.problem.chunks import Scores
@@ -62,7 +63,9 @@ class MarginFit:
         for targets, levels in zip(cells.margins, cells.levels, strict=True):
             margin, digits, notes = as_limits(targets, levels, checked, columns, options)
             self._digits.append(digits)
-            self._notes += notes + _unlisted(targets, margin, checked.scan.stratum_rows)
+            self._notes += notes + coded(
+                "strata_free", _unlisted(targets, margin, checked.scan.stratum_rows)
+            )
             self._margins.append(self._agreeing(targets, margin))
 
     def as_given(self) -> FittedMargins:
@@ -137,9 +140,9 @@ class MarginFit:
         if shifts.max() > 1e-9:
             s, j = divmod(int(shifts.argmax()), len(self._classes))
             largest = f"class {self._classes[j]!r} moved by {points(shifts.max())}"
+            words = f"{targets.name} was fitted to the margins before it, as {min(reasons)}."
             self._notes.append(
-                f"{targets.name} was fitted to the margins before it, as {min(reasons)}. At most, "
-                f"{targets.about(s, largest)}."
+                Note("margin_fitted", f"{words} At most, {targets.about(s, largest)}.")
             )
         return moved
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from distcal.kernels.arrays import Matrix, PerStratum, Vector
 from distcal.kernels.sums import spread_ratio
+from distcal.notes import Note, coded
 from distcal.pipeline.job import Job
-from distcal.pipeline.summary import Summary
+from distcal.pipeline.summary import Summary, now
 from distcal.pipeline.verdict import Verdict, cell_totals, counts, order_notes
 from distcal.report.wording import percent
 from distcal.solvers.methods import as_path
@@ -24,11 +25,13 @@ def summarise(
     verdict, counted = Verdict(job, audits, evidence), counts(job, audits)
     warnings = verdict.warnings()
     if len(resumed := evidence["resumed_at"][evidence["resumed_at"] >= 0]):
-        warnings.insert(0, f"Resumed from a checkpoint that had {resumed.sum():,} sweeps done.")
+        words = f"Resumed from a checkpoint that had {resumed.sum():,} sweeps done."
+        warnings.insert(0, Note("resumed", words))
     path, distinct = as_path(np.bitwise_or.reduce(evidence["path"])), evidence["distinct_rows"]
     unit, classes = job.scan.rows / job.scan.weight, job.columns.classes
     totals = audits["means"] * job.scan.stratum_weights[audits["stratum"], None, None]
     targets = job.targets.in_order_of(classes)
+    wanted = (job.strata.shares * job.scan.stratum_weights[:, None]).sum(axis=0)
     by_class = [
         dict(zip(classes, t.sum(0).tolist(), strict=True))
         for t in (targets, *totals.swapaxes(0, 1))
@@ -58,9 +61,12 @@ def summarise(
         strata=_strata(job, evidence, audits, verdict, targets, totals) if job.targets.by else [],
         levels=job.margins.levels(classes, *cell_totals(job, audits)) if job.margins else [],
         pairs_kept_overall=pairs_kept,
+        target_totals=dict(zip(classes, wanted.tolist(), strict=True)),
+        targets_source=[own.name for own in job.sources],
+        finished_at=now(),
         seconds=seconds,
         warnings=job.notes
-        + _between_cells(job, pairs_kept)
+        + coded("order_between_cells", _between_cells(job, pairs_kept))
         + order_notes(audits, job.options)
         + warnings,
         options=asdict(job.options),

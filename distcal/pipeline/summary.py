@@ -2,8 +2,10 @@
 
 import json
 from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
 from typing import Any, Literal
 
+from distcal.notes import Code, Note, code_of
 from distcal.options import Promise
 from distcal.storage.paths import PathName
 from distcal.storage.single_file import read_record
@@ -60,7 +62,19 @@ class Summary:
     skipped_rows: int = 0
     job_key: str | None = None
     saved_map: dict[str, Any] | None = None
+    target_totals: dict[str, float] | None = None
+    targets_source: list[str] | None = None
+    finished_at: str | None = None
+    reused: bool = False
+    warning_codes: list[Code] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        """Each warning carries its code, so that the lists stay in step as more are added."""
+        is_stored = not any(isinstance(warning, Note) for warning in self.warnings)
+        if is_stored and len(self.warning_codes) == len(self.warnings):
+            object.__setattr__(self, "warnings", list(map(Note, self.warning_codes, self.warnings)))
+        object.__setattr__(self, "warning_codes", list(map(code_of, self.warnings)))
 
     @property
     def converged(self) -> bool:
@@ -71,7 +85,10 @@ class Summary:
         return _EXIT_STATUS[self.status]
 
     def to_dict(self) -> dict[str, Any]:
-        return {own.name: getattr(self, own.name) for own in fields(Summary)}
+        return {own.name: getattr(self, own.name) for own in fields(Summary)} | {
+            "warnings": list(map(str, self.warnings)),
+            "warning_codes": list(map(code_of, self.warnings)),
+        }
 
     def to_json(self) -> str:
         return as_json(self.to_dict())
@@ -80,6 +97,10 @@ class Summary:
     def read(path: PathName) -> "Summary":
         """Open a summary that this or any earlier release wrote."""
         return read_record(path, "summary", FORMAT_VERSION, Summary)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def as_json(record: dict[str, Any]) -> str:

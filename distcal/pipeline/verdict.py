@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Matrix, PerStratum
 from distcal.kernels.sums import spread_ratio
+from distcal.notes import Code, Note, coded
 from distcal.options import Options
 from distcal.pipeline.audit import broken
 from distcal.pipeline.job import Job
@@ -64,7 +65,7 @@ class Verdict:
         return "iteration_limit" if self._short.any() or self._missed else "converged"
 
     def warnings(self) -> list[str]:
-        options, audits, notes = self._job.options, self._audits, []
+        options, audits, notes = self._job.options, self._audits, dict[Code, str]()
         if zeros := int(audits["zeros_raised"].sum()):
             why = (
                 "The totals or the order forced that"
@@ -73,21 +74,25 @@ class Verdict:
             )
             moved = "or 1 moved, by" if options.score else "rose, to"
             rise = f"{moved} at most {audits['largest_rise'].max():.2g}"
-            notes.append(f"{zeros:,} score{'s' * (zeros > 1)} of 0 {rise}. {why}.")
+            notes["zeros_raised"] = f"{zeros:,} score{'s' * (zeros > 1)} of 0 {rise}. {why}."
         if options.method != "rake" and self.raked.any():
             where = self._some(self.raked, lambda k: "the spread would have been lost")
-            notes.append(f"Raked with no order kept, as --on-flatten asks: {where}.")
+            notes["strata_raked"] = f"Raked with no order kept, as --on-flatten asks: {where}."
         if options.promise == "strict" and options.min_spread <= self._pooled < _LOW_SPREAD:
             losses = self._some(self._judged < _LOW_SPREAD, self._loss)
-            notes.append(
+            notes["low_spread"] = (
                 f"Strict order flattens the scores here: {losses}. {self._relief()} "
                 "`distcal tradeoff` shows what each choice keeps."
             )
         if self._short.any():
-            notes.append(f"{self._some(self._short, self._shortfall)}. {self._remedy()}")
+            notes["not_converged"] = f"{self._some(self._short, self._shortfall)}. {self._remedy()}"
         elif self._missed:
-            notes.append(f"The cells' totals are met, but {some(self._missed)}. Raise --tol.")
-        return [*notes, self._flattening()] if self._flat.any() else notes
+            notes["not_converged"] = (
+                f"The cells' totals are met, but {some(self._missed)}. Raise --tol."
+            )
+        if self._flat.any():
+            notes["flattened"] = self._flattening()
+        return [Note(code, words) for code, words in notes.items()]
 
     def _flattening(self) -> str:
         options, losses = self._job.options, self._some(self._flat, self._loss)
@@ -178,4 +183,5 @@ def missed_levels(job: Job, audits: PerStratum) -> list[str]:
 
 def order_notes(audits: PerStratum, options: Options) -> list[str]:
     reversal = float(np.nan_to_num(audits["largest_reversal"]).max())
-    return order_for(options).caveats(int(audits["rows"].max()), reversal)
+    caveats = order_for(options).caveats(int(audits["rows"].max()), reversal)
+    return coded("order_not_promised", caveats)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from distcal.errors import InputError
+from distcal.notes import Note
 from distcal.options import Options
 from distcal.tables.formats.text_file import Record
 from distcal.tables.targets.target_files import as_records, from_records, read_targets
@@ -46,7 +47,7 @@ def _with_note_of_blanks(targets: Targets, options: Options) -> Targets:
         f"{targets.name} leaves {blank.sum():,} of {blank.size:,} totals blank, and so free, "
         f"starting with class {targets.classes[j]!r}{where}."
     )
-    return replace(targets, notes=[*targets.notes, note])
+    return replace(targets, notes=[*targets.notes, Note("totals_blank", note)])
 
 
 def _read(

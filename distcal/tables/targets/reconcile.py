@@ -12,6 +12,7 @@ import numpy as np
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, Vector
+from distcal.notes import coded
 from distcal.options import Options
 from distcal.tables.formats.source import Piece, Table
 from distcal.tables.formats.text import is_text
@@ -113,7 +114,8 @@ def reconcile(
         for why, cases in reasons.items()
         if cases
     ]
-    return (_treatment(targets, readings, found, losses) if losses else []) + notes
+    treated = _treatment(targets, readings, found, losses) if losses else []
+    return coded("targets_with_skipped_rows", treated) + coded("targets_rescaled", notes)
 
 
 def some(items: Sequence[str], counted: bool = True) -> str:

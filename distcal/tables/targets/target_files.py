@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from distcal.errors import InputError
+from distcal.notes import coded
 from distcal.options import Options
 from distcal.storage.paths import Location, PathName, locate, shown
 from distcal.tables.formats import caps
@@ -90,7 +91,7 @@ def from_records(
                     decimals[entry.stratum] = max(places, decimals.get(entry.stratum, 0))
             targets = replace(Targets.from_lines(name, options.by or (), lines), decimals=decimals)
         _set_ranges(targets, found, lambda amount: _figure(name, amount, mark, options))
-        return replace(targets, notes=notes + excess)
+        return replace(targets, notes=notes + coded("targets_rescaled", excess))
 
     written = [entry for entry in entries if type(entry.text) is not Typed]
     doubtful = [e for e in written if is_doubtful(e.text) and (separator != "," or "," in e.text)]
@@ -214,7 +215,7 @@ def _from_text(
             require_few_strata(name, file.records(text), options)
     with file.text() as text:
         targets = from_records(name, file.records(text), options, columns, file.separator)
-    return replace(targets, notes=[*file.notes, *targets.notes])
+    return replace(targets, notes=[*coded("file_layout", file.notes), *targets.notes])
 
 
 def _chosen_sheet(name: str, book: Workbook, options: Options) -> str:

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from distcal.errors import InputError
+from distcal.notes import Note, coded
 from distcal.options import Options
 from distcal.tables.formats import caps, header
 from distcal.tables.formats.header import Recognise, Row, extent, filled
@@ -82,7 +83,7 @@ def read_entries(
         labels.add(entry.label)
         caps.require_few_strata(name, len(strata))
         caps.require_few_classes(name, len(labels))
-    return Entries(entries, header.title_note(name, rows[:at]) + layout.notes)
+    return Entries(entries, coded("file_layout", header.title_note(name, rows[:at])) + layout.notes)
 
 
 def require_few_strata(name: str, records: Iterable[Record], options: Options) -> None:
@@ -191,7 +192,8 @@ class _TargetsSheet:
     def _unused(self, used: list[int]) -> list[int]:
         others = [k for k in range(len(self._names)) if k not in (*used, *self.by)]
         if doubts := _of_uncertainty([self._names[k] for k in others]):
-            self.notes.append(f"In {self._name}, {listed(doubts)} went unused. {_TO_GIVE_A_RANGE}")
+            words = f"In {self._name}, {listed(doubts)} went unused. {_TO_GIVE_A_RANGE}"
+            self.notes.append(Note("uncertainty_unused", words))
         return others
 
     def wide(
@@ -210,10 +212,9 @@ class _TargetsSheet:
         if all(bare[k] for k in classes):  # headed as the table's own columns are
             labels = {k: bare[k] or label for k, label in labels.items()}
         if unused := [self._names[k] for k in titles if self._names[k]]:
-            self.notes.append(
-                f"In {self._name}, {listed(unused)} matched no class and went unused."
-                + f" {_TO_GIVE_A_RANGE}" * bool(_of_uncertainty(unused))
-            )
+            words = f"In {self._name}, {listed(unused)} matched no class and went unused."
+            doubt = Note("uncertainty_unused", f"{words} {_TO_GIVE_A_RANGE}")
+            self.notes.append(doubt if _of_uncertainty(unused) else Note("targets_unused", words))
         first: dict[Key, int] = {}
         for line, cells in body:
             if first and any(is_total(cells[k]) for k in titles):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix, Vector
+from distcal.notes import Note
 from distcal.options import Options
 from distcal.tables.formats import caps
 from distcal.tables.formats.names import folded, listed, without_prefix
@@ -139,7 +140,7 @@ class Targets:
         if not omitted or len(kept) < 2:
             return self
         note = f"In {self.name}, {listed(sorted(omitted))} went unused, as --columns asks."
-        return replace(self.of_classes(kept), notes=[*self.notes, note])
+        return replace(self.of_classes(kept), notes=[*self.notes, Note("targets_unused", note)])
 
     def with_rest(self, weights: Vector) -> "Targets":
         """With totals for the rest, given each stratum's weight."""

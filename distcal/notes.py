@@ -1,0 +1,55 @@
+"""What a job tells its user without stopping. The words may change, but a note's code does not."""
+
+from collections.abc import Iterable
+from typing import Literal, Self
+
+Code = Literal[
+    "file_layout",
+    "rows_skipped",
+    "rows_repaired",
+    "one_hot",
+    "targets_unused",
+    "uncertainty_unused",
+    "targets_rescaled",
+    "targets_with_skipped_rows",
+    "totals_blank",
+    "strata_free",
+    "margin_fitted",
+    "order_between_cells",
+    "order_not_promised",
+    "zeros_raised",
+    "strata_raked",
+    "low_spread",
+    "flattened",
+    "not_converged",
+    "resumed",
+    "resumable",
+    "reused",
+    "earlier_output_kept",
+    "partition_keys",
+    "label_unused",
+    "model",
+    "other",
+]
+"""docs/reference.md explains each. `other` is for summaries from before there were codes."""
+
+
+class Note(str):
+    code: Code
+
+    def __new__(cls, code: Code, words: str) -> Self:
+        note = super().__new__(cls, words)
+        note.code = code
+        return note
+
+    def __getnewargs__(self) -> tuple[Code, str]:  # type: ignore[override]
+        return self.code, str(self)
+
+
+def coded(code: Code, notes: Iterable[str]) -> list[str]:
+    """Those that have a code keep it."""
+    return [note if isinstance(note, Note) else Note(code, note) for note in notes]
+
+
+def code_of(note: str) -> Code:
+    return note.code if isinstance(note, Note) else "other"
