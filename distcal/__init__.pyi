@@ -11,6 +11,8 @@ from .api.estimate_targets import estimate_targets as estimate_targets
 from .api.evaluate import Evaluation as Evaluation
 from .api.evaluate import evaluate as evaluate
 from .api.fit import fit as fit
+from .api.predict import Prediction as Prediction
+from .api.predict import predict as predict
 from .api.run import plan as plan
 from .api.run import run as run
 from .api.synth import synth as synth
@@ -28,5 +30,6 @@ from .options import Options as Options
 from .pipeline.planning import Plan as Plan
 from .pipeline.summary import Summary as Summary
 from .progress import Progress as Progress
+from .storage.map_file import TotalsModel as TotalsModel
 from .storage.model_file import Model as Model
 from .version import __version__ as __version__

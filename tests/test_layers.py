@@ -1,6 +1,8 @@
 """Each layer imports only those before it, and the mathematics imports no machinery."""
 
 import ast
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -22,6 +24,9 @@ LAYERS = [
 ]
 MACHINERY = {"click", "dask", "distributed", "os", "pandas", "pathlib", "pyarrow", "rich", "upath"}
 
+NAMED_FROM_BELOW = "distcal.api.totals_calibrator.TotalsCalibrator"
+"""Users find it in `distcal.calibrators`, which imports it only when it is asked for."""
+
 
 def imports(layer):
     for path in (Path(distcal.__file__).parent / layer).rglob("*.py"):
@@ -34,7 +39,8 @@ def imports(layer):
 
 @pytest.mark.parametrize("layer", LAYERS[:-1])
 def test_no_layer_imports_a_later_one(layer):
-    used = {name.split(".")[1] for name in imports(layer) if name.startswith("distcal.")}
+    names = set(imports(layer)) - ({NAMED_FROM_BELOW} if layer == "calibrators" else set())
+    used = {name.split(".")[1] for name in names if name.startswith("distcal.")}
     assert used
     assert not used & set(LAYERS[LAYERS.index(layer) + 1 :])
 
@@ -42,6 +48,13 @@ def test_no_layer_imports_a_later_one(layer):
 @pytest.mark.parametrize("layer", MATHEMATICS)
 def test_mathematics_knows_nothing_of_dask_files_or_the_command_line(layer):
     assert not {name.split(".")[0] for name in imports(layer)} & MACHINERY
+
+
+def test_the_calibrators_load_no_later_layer():
+    code = "import sys, distcal.calibrators; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    layers = {name.split(".")[1] for name in loaded if name.startswith("distcal.")}
+    assert layers & set(LAYERS) == layers & set(MATHEMATICS) != set()
 
 
 def test_no_two_classes_share_a_name():

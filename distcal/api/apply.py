@@ -5,31 +5,26 @@ One pass checks the scores, and one more maps, sums and writes each piece in a s
 
 import json
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-
-from distcal.kernels.arrays import Matrix
-from distcal.kernels.sums import weighted_sums
-from distcal.pipeline.population import ModelRequest
-from distcal.problem.chunks import Scores
+from distcal.pipeline.new_rows import MapRequest
+from distcal.pipeline.population import ModelRequest, Outcome
 from distcal.progress import Observer, Progress, ignore
+from distcal.storage.map_file import TotalsModel
 from distcal.storage.model_file import Model
-from distcal.storage.paths import PathName, locate, locate_if_given, shown, storage_errors
+from distcal.storage.paths import PathName, locate, shown, storage_errors
 from distcal.tables.output.destination import Destination
+from distcal.tables.output.partitioning import Keys
 from distcal.tables.output.write import Writer, require_writable_as
-from distcal.tables.validation.model_inputs import read_features, read_scores
 from distcal.version import __version__
-
-if TYPE_CHECKING:
-    from distcal.calibrators import Calibrator
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Applied:
+class Applied(Outcome):
     """The record of `apply`, which is also written beside its output."""
 
     method: str
@@ -37,10 +32,7 @@ class Applied:
     engine: str
     rows: int
     skipped_rows: int
-    totals_before: dict[str, float]
-    totals_after: dict[str, float]
     seconds: float
-    warnings: list[str]
     input_fingerprint: str
     version: str
     output: str
@@ -54,9 +46,10 @@ class Applied:
 @storage_errors()
 def apply(
     input: PathName,
-    model: Model | PathName,
+    model: Model | TotalsModel | PathName,
     output: PathName,
     *,
+    partition_by: str | Sequence[str] | None = None,
     summary: PathName | None = None,
     overwrite: bool = False,
     progress: Observer = ignore,
@@ -64,34 +57,38 @@ def apply(
 ) -> Applied:
     """Write a table again with the model's probabilities added, as `distcal apply` does.
 
-    Classes are matched by name. `options` are as for `run`.
+    `model` is a fitted calibrator or a run's saved map. Classes are matched by name. `options` are
+    as for `run`, and a saved map supplies the run's own for reading a table.
     """
     began = time.perf_counter()
-    request = ModelRequest.with_model(input, model, options)
+    inputs = [locate(p) for p in (input, model) if not isinstance(p, Model | TotalsModel)]
+    model = model if isinstance(model, Model | TotalsModel) else Model.read(model)
+    request: MapRequest | ModelRequest
+    if isinstance(model, TotalsModel):
+        request = MapRequest.with_model(input, model, options)
+    else:
+        request = ModelRequest.with_model(input, model, options)
     source, columns = request.source, request.columns
-    destination = Destination(locate(output), locate_if_given(summary), overwrite)
-    destination.require_free([locate(p) for p in (input, model) if not isinstance(p, Model)])
+    destination = Destination.of(output, summary, overwrite, partition_by)
+    destination.require_free(inputs)
     require_writable_as(destination.kind, source, columns)
+    keys = Keys.of(destination.partition_by, source, columns)
 
-    with destination.staging() as staging, request.population(progress, staging) as population:
-        checked, names = population.checked, request.model.features
-        features = read_features(checked, names) if names else None
+    with destination.staging() as staging, request.mapped(progress, staging) as rows:
+        checked = rows.checked
         progress(Progress("mapping and writing"))
-        q = read_scores(checked, request.options).view(_mapped, features, population.calibrator)
-        writer = Writer(staging.folder, destination.kind, columns, source.from_text)
-        totals = checked.scores.view(_totals, q)
-        before, after = totals.total(beside=writer.parts(checked, q)).tolist()
+        writer = Writer(staging.folder, destination.kind, columns, source.from_text, keys)
+        measured = rows.measured(beside=writer.parts(checked, rows.q))
+        measured.warnings.extend(writer.notes)
         staged = writer.finish(checked.table)
         result = Applied(
-            method=request.model.method,
-            model_checksum=request.model.checksum,
-            engine=q.runner.name,
+            method=model.method,
+            model_checksum=model.checksum,
+            engine=rows.q.runner.name,
             rows=checked.scan.rows,
             skipped_rows=checked.skipped_rows,
-            totals_before=dict(zip(columns.classes, before, strict=True)),
-            totals_after=dict(zip(columns.classes, after, strict=True)),
+            **vars(measured),
             seconds=time.perf_counter() - began,
-            warnings=population.notes,
             input_fingerprint=f"{checked.scan.fingerprint:016x}",
             version=__version__,
             output=shown(output),
@@ -99,12 +96,3 @@ def apply(
         )
         destination.publish(staged, result.to_json())
         return result
-
-
-def _mapped(scores: Matrix, features: Matrix | None, calibrator: "Calibrator") -> Matrix:
-    more = {} if features is None else {"features": features.T}
-    return calibrator.predict_proba(scores.T, **more).T
-
-
-def _totals(scores: Scores, q: Matrix) -> Matrix:
-    return np.array([weighted_sums(values, scores.weight) for values in (scores.p, q)])

@@ -23,9 +23,11 @@ from distcal.pipeline.containers import (
     is_polars,
     unstreamed,
 )
+from distcal.pipeline.mapping import Mapper, require_mappable
 from distcal.pipeline.stages import run_stages
 from distcal.pipeline.summary import Summary
 from distcal.progress import Observer, ignore
+from distcal.storage.map_file import TotalsModel
 from distcal.tables.targets.sources import Sources
 from distcal.tables.validation.columns import match_columns, require_results_absent
 
@@ -41,6 +43,8 @@ class Result(Summary):
     """The probabilities alone: an array shaped like `P`, or a table of the `q_` columns."""
     table: Any = field(repr=False)
     """Every input column and the `q_` columns. None for an array."""
+    model: TotalsModel | None = field(default=None, repr=False)
+    """The map for `predict`, if `keep_model` asked for it."""
 
 
 def calibrate(
@@ -49,6 +53,7 @@ def calibrate(
     weights: Any = None,
     *,
     margins: Any = None,
+    keep_model: bool = False,
     client: "Client | None" = None,
     progress: Observer = ignore,
     **options: Any,
@@ -67,6 +72,7 @@ def calibrate(
         weights: A value for each row, or the name of a column.
         margins: More totals, to be met together with any `totals`. A mapping from a column, or a
             tuple of columns, to what `totals` takes; or a `variable,level,class,total` table.
+        keep_model: Also find the map that gives these results, as `run --save-model` does.
         client: The Dask cluster to work on. Without one, a Dask table uses the default client if
             there is one, and anything else is solved in this process.
         progress: Called with each `Progress` event.
@@ -97,6 +103,8 @@ def calibrate(
             )
         options = {"score": "score"} | options
     settings = Options.from_keywords(options)
+    if keep_model:
+        require_mappable(settings)
     if weights is not None and settings.weight is not None:
         raise InputError("Give `weights` or `weight`, not both.")
     if isinstance(weights, str):
@@ -118,12 +126,16 @@ def calibrate(
     runner = runner_for(P, client)
     limits = limits_for(settings, len(columns.classes), 8 * len(columns.inputs), runner.resources)
     table = container.open(runner, columns, weights, limits)
-    job, q, summary = run_stages(table, columns, targets, settings, progress)
+    mapper = Mapper(progress) if keep_model else None
+    job, q, summary = run_stages(table, columns, targets, settings, progress, settle=mapper)
     if not summary.converged:
         warnings.warn(f"{summary.status}: {summary.warnings[-1]}", CalibrationWarning, stacklevel=2)
+    summary = mapper.recorded_in(summary) if mapper else summary
     alone, joined = container.results(job.in_place(q, len(columns.classes)), columns)
     alone = alone[columns.results[0]] if is_series else alone
-    return Result(**summary.to_dict(), q=alone, table=joined)
+    return Result(
+        **summary.to_dict(), q=alone, table=joined, model=mapper.model if mapper else None
+    )
 
 
 def _is_flat(array: Any) -> bool:

@@ -6,13 +6,14 @@ from typing import Any, get_args
 import pyarrow as pa
 
 from distcal.api.fit import fit
+from distcal.defaults import PriorMethod
 from distcal.errors import InputError
 from distcal.kernels.arrays import Vector
 from distcal.kernels.sums import weighted_sums
 from distcal.pipeline.population import ModelRequest
 from distcal.problem.chunks import Scores
 from distcal.progress import Observer, ignore
-from distcal.storage.model_file import Model, PriorMethod
+from distcal.storage.model_file import Model
 from distcal.storage.paths import PathName, storage_errors
 from distcal.storage.single_file import side_file
 from distcal.tables.formats.text import csv_header, csv_lines, safe_cell

@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from distributed.system import MEMORY_LIMIT
 from numpy.typing import NDArray
 
+from distcal.defaults import CalibratorName, GroupMethod
 from distcal.errors import CalibrationWarning, InputError
 from distcal.execution.partitions import Partitions
 from distcal.execution.sizing import in_units
@@ -17,7 +18,7 @@ from distcal.options import Options
 from distcal.pipeline.request import Request
 from distcal.problem.chunks import Scores
 from distcal.progress import Observer, Progress, ignore
-from distcal.storage.model_file import Model, PriorMethod
+from distcal.storage.model_file import Model
 from distcal.storage.paths import PathName, locate, storage_errors
 from distcal.storage.single_file import SingleFile
 from distcal.tables.formats.names import find_column, listed
@@ -33,24 +34,6 @@ from distcal.tables.validation.labels import (
 
 if TYPE_CHECKING:
     from distcal.calibrators import Calibrator
-
-GroupMethod = Literal["gc-ts", "gc-ets"]
-CalibratorName = Literal[
-    "temperature",
-    "ets",
-    GroupMethod,
-    "vector",
-    "matrix",
-    "dirichlet",
-    "beta",
-    "irm",
-    "isotonic",
-    "na-isotonic",
-    "histogram",
-    "bbq",
-    "gpc",
-    PriorMethod,
-]
 
 # What the hungriest method holds at its peak, with the gathered rows themselves.
 _BYTES_PER_SCORE, _BYTES_PER_FEATURE, _BYTES_PER_ROW = 140, 40, 150

@@ -106,7 +106,11 @@ def _raked(job: Job, written: Destination) -> NDArray[np.bool_]:
 
 @contextmanager
 def written_job(
-    output: PathName, given: Sources, options: dict[str, Any], progress: Observer
+    output: PathName,
+    given: Sources,
+    options: dict[str, Any],
+    progress: Observer,
+    measuring: bool = True,
 ) -> Iterator[tuple[Job, Partitions[Matrix]]]:
     """An output, as the job that made it and that job's results."""
     request = JobRequest.with_targets(output, given, options)
@@ -117,7 +121,7 @@ def written_job(
             "run's --input-prefix and --output-prefix."
         )
     require_numeric(source.name, source.schema, names)
-    with request.job(progress, measuring=True) as job:
+    with request.job(progress, measuring=measuring) as job:
         yield job, job.read(names).view(_results, names)
 
 

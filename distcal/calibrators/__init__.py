@@ -8,6 +8,8 @@ docs/calibrators.md defines each method.
 [[0.75, 0.25]]
 """
 
+from typing import TYPE_CHECKING, Any
+
 from distcal.calibrators.base import Calibrator
 from distcal.calibrators.beta import BetaCalibration
 from distcal.calibrators.binning import BayesianBinning, HistogramBinning
@@ -22,6 +24,9 @@ from distcal.calibrators.linear import DirichletCalibration, MatrixScaling, Vect
 from distcal.calibrators.optimise import FitError
 from distcal.calibrators.prior import BBSECorrection, EMCorrection
 from distcal.calibrators.temperature import EnsembleTemperature, TemperatureScaling
+
+if TYPE_CHECKING:
+    from distcal.api.totals_calibrator import TotalsCalibrator
 
 METHODS: dict[str, type[Calibrator]] = {
     "temperature": TemperatureScaling,
@@ -62,5 +67,15 @@ __all__ = [
     "OneVsRestIsotonic",
     "SharedIsotonic",
     "TemperatureScaling",
+    "TotalsCalibrator",
     "VectorScaling",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`TotalsCalibrator` runs a whole job, so it belongs to `api`, and is only named here."""
+    if name != "TotalsCalibrator":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from distcal.api.totals_calibrator import TotalsCalibrator
+
+    return TotalsCalibrator

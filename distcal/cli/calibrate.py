@@ -29,6 +29,9 @@ from distcal.storage.paths import shown
     metavar="SECONDS",
     help="Between saves of a table that is solved as one task.",
 )
+@click.option(
+    "--save-model", metavar="FILE", help="Store the map, for `distcal apply` on new rows."
+)
 @click.option("--report", metavar="FILE.html", help="Write a page that shows the result.")
 @click.option("--label", metavar="COL", help="The true class, for the report.")
 @flags.targets
@@ -83,6 +86,9 @@ def run_and_describe(**arguments: Any) -> int:
     with watching() as progress:
         summary = distcal.run(**arguments, progress=progress)
     lines = describe_run(summary)
+    if (model := arguments.get("save_model")) and (found := summary.saved_map):
+        errors = f"{found['largest_error']:.2g} at most, {found['rms_error']:.2g} root mean square"
+        lines += f"\nmodel        {shown(model)}, which misses these results by {errors}"
     if report := arguments.get("report"):
         lines += f"\nreport       {shown(report)}"
     writing.conclude(lines, arguments.get("summary"), summary.to_json)

@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
+from click.core import ParameterSource
 
-from distcal.cli import flags
+from distcal.cli import flags, writing
 from distcal.cli.watch import watching
 from distcal.defaults import CalibratorName, PriorMethod
+from distcal.options import MissingStrata
 from distcal.storage.paths import shown
+
+if TYPE_CHECKING:
+    from distcal.api.apply import Applied
 
 _table_and_cluster = flags.group(flags.table, flags.cluster, flags.partitions)
 
@@ -76,29 +81,44 @@ def fit_command(**arguments: Any) -> None:
 
 @click.command()
 @click.argument("input")
-@click.option("--model", required=True, metavar="FILE", help="What `distcal fit` wrote.")
-@click.option("--output", required=True, metavar="OUT", help="FILE.parquet, FILE.csv or a folder.")
-@click.option("--summary", metavar="FILE", help="Where the JSON summary goes, if not with OUT.")
-@click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+@click.option(
+    "--model", required=True, metavar="FILE", help="What `fit` or `run --save-model` wrote."
+)
+@writing.options
+@flags.option(
+    "--missing-strata",
+    "A stratum or level that a saved map has not seen: stop, or give it no factor.",
+    type=click.Choice(get_args(MissingStrata)),
+)
 @_table_and_cluster
-def apply_command(**arguments: Any) -> None:
-    """Add a fitted model's probabilities to INPUT, a table of any size.
+@click.pass_context
+def apply_command(context: click.Context, /, **arguments: Any) -> None:
+    """Add a model's probabilities to INPUT, a table of any size.
 
-    To meet totals next, give `distcal run` OUT, with --input-prefix q_ and another --output-prefix.
+    A map that `run --save-model` wrote reads INPUT as its run did, unless a flag says otherwise.
+
+    To meet totals after a fitted calibrator, give `distcal run` OUT, with --input-prefix q_ and
+    another --output-prefix.
     """
     from distcal.api.apply import apply
     from distcal.cli import closing
 
+    given = {
+        name: value
+        for name, value in arguments.items()
+        if context.get_parameter_source(name) is not ParameterSource.DEFAULT
+    }
     with watching() as progress:
-        done = apply(**arguments, progress=progress)
+        done = apply(**given, progress=progress)
     where = "on Dask" if done.engine == "dask" else "in process"
     lines = [
         f"applied: {done.rows:,} rows, {done.method} {where}, {done.seconds:.1f} s",
         *_totals(done.totals_before, done.totals_after, "after"),
+        *_placement(done),
         *closing.notes(done.warnings),
         f"output       {done.output}",
     ]
-    click.echo("\n".join(lines))
+    writing.conclude("\n".join(lines), arguments["summary"], done.to_json)
 
 
 @click.command()
@@ -127,6 +147,27 @@ def estimate_targets_command(**arguments: Any) -> None:
         f"targets      {shown(arguments['output'])}",
     ]
     click.echo("\n".join(lines))
+
+
+def _placement(done: "Applied") -> list[str]:
+    """How a saved map's results stand to its targets and its order."""
+    from distcal.report.wording import name, points
+
+    if done.margins is None:
+        return []
+    lines: list[str] = []
+    for margin in done.margins:
+        subject = ",".join(margin["by"]) or "overall"
+        level = "".join(f" in {name(value)}" for value in margin["worst_level"].values())
+        mean = f", {points(margin['mean_share_error'])} on average" * (margin["levels"] > 1)
+        worst = f"{points(margin['max_share_error'])} ({name(margin['worst_class'])}{level})"
+        met = margin["max_share_error"] < 1e-8
+        finding = "shares are met" if met else f"shares are off by up to {worst}{mean}"
+        lines.append(f"{'' if lines else 'targets':13}{subject}: {finding}")
+    late = f"{done.out_of_order_rows:,} rows could not take their place"
+    by = f", and overtake by at most {done.largest_overtaking:.2g}" * bool(done.out_of_order_rows)
+    unseen = f"unseen       {done.unseen_rows:,} rows in {done.unseen_cells:,} cells"
+    return [*lines, f"order        {late}{by}", *[unseen] * bool(done.unseen_rows)]
 
 
 def _totals(before: dict[str, float], after: dict[str, float], heading: str) -> list[str]:

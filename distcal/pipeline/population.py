@@ -4,23 +4,59 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
+import numpy as np
+
+from distcal.defaults import PriorMethod
 from distcal.errors import InputError
+from distcal.execution.partitions import Partitions
+from distcal.kernels.arrays import Matrix
+from distcal.kernels.sums import weighted_sums
 from distcal.pipeline.request import Request
 from distcal.problem.chunks import Scores
 from distcal.progress import Observer, Progress
-from distcal.storage.model_file import Model, PriorMethod
+from distcal.storage.map_file import TotalsModel
+from distcal.storage.model_file import Model
 from distcal.storage.paths import PathName
 from distcal.tables.formats.names import listed
 from distcal.tables.output.reach import SharedFolder
 from distcal.tables.validation.check import Checked, check
 from distcal.tables.validation.columns import Columns
 from distcal.tables.validation.labels import scored_columns
-from distcal.tables.validation.model_inputs import calibrator_kind
+from distcal.tables.validation.model_inputs import calibrator_kind, read_features, read_scores
 
 if TYPE_CHECKING:
     from distcal.calibrators import Calibrator
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What a model did to a table. Only a saved map has the fields after `warnings`."""
+
+    totals_before: dict[str, float]
+    totals_after: dict[str, float]
+    warnings: list[str]
+    max_share_error: float | None = None
+    margins: list[dict[str, Any]] | None = None
+    """How far the table's shares are from each margin's targets, or from the strata's."""
+    out_of_order_rows: int | None = None
+    largest_overtaking: float | None = None
+    unseen_cells: int | None = None
+    unseen_rows: int | None = None
+
+
+class CalibratedRows(NamedTuple):
+    checked: Checked
+    q: Partitions[Matrix]
+    classes: list[str]
+    notes: list[str]
+
+    def measured(self, beside: Partitions[None]) -> Outcome:
+        """In one pass, which also does the work `beside`."""
+        totals = self.checked.scores.view(_totals, self.q).total(beside).tolist()
+        before, after = (dict(zip(self.classes, own, strict=True)) for own in totals)
+        return Outcome(totals_before=before, totals_after=after, warnings=self.notes)
 
 
 @dataclass(frozen=True)
@@ -38,14 +74,16 @@ class ModelRequest(Request):
 
     @classmethod
     def with_model(
-        cls, table: PathName, model: Model | PathName, keywords: dict[str, Any]
+        cls, table: PathName, model: Model | TotalsModel | PathName, keywords: dict[str, Any]
     ) -> "ModelRequest":
         request = Request.of(table, keywords)
         if request.options.by or request.options.score:
             raise InputError(
                 "A calibrator has no strata and no single score. Leave `by` and `score` out."
             )
-        model = model if isinstance(model, Model) else Model.read(model)
+        model = model if isinstance(model, Model | TotalsModel) else Model.read(model)
+        if isinstance(model, TotalsModel):
+            raise InputError("The model is a run's saved map. Give one that `distcal fit` wrote.")
         fitted_kind = model.calibrator.input_kind
         if model.method in ("vector", "matrix") and fitted_kind != calibrator_kind(request.options):
             raise InputError(
@@ -69,6 +107,14 @@ class ModelRequest(Request):
                 notes += _adapt(calibrator, checked)
             yield Population(checked, calibrator, notes)
 
+    @contextmanager
+    def mapped(self, observe: Observer, staging: SharedFolder) -> Iterator[CalibratedRows]:
+        with self.population(observe, staging) as population:
+            checked, names = population.checked, self.model.features
+            features = read_features(checked, names) if names else None
+            q = read_scores(checked, self.options).view(_mapped, features, population.calibrator)
+            yield CalibratedRows(checked, q, self.columns.classes, population.notes)
+
 
 def _matched(request: Request, model: Model) -> Columns:
     name, names = request.source.name, request.source.schema.names
@@ -85,9 +131,22 @@ def _matched(request: Request, model: Model) -> Columns:
             f"{name} scores the class {extra[0]!r}, but the model has only {listed(wanted)}. Fit "
             "it again, or leave the column out with --columns."
         )
+    return in_order_of(wanted, found)
+
+
+def in_order_of(wanted: list[str], found: Columns) -> Columns:
     order = [found.classes.index(label) for label in wanted]
     scores, results = [found.scores[j] for j in order], [found.results[j] for j in order]
     return replace(found, classes=wanted, scores=scores, results=results)
+
+
+def _mapped(scores: Matrix, features: Matrix | None, calibrator: "Calibrator") -> Matrix:
+    more = {} if features is None else {"features": features.T}
+    return calibrator.predict_proba(scores.T, **more).T
+
+
+def _totals(scores: Scores, q: Matrix) -> Matrix:
+    return np.array([weighted_sums(values, scores.weight) for values in (scores.p, q)])
 
 
 def _adapt(correction: Any, checked: Checked) -> list[str]:

@@ -1,30 +1,24 @@
-"""A fitted calibrator, and the JSON file that holds one. Reading a file runs none of its content.
+"""A fitted calibrator, and what its file holds.
 
 The calibrators are imported where they are used, because scikit-learn is slow to import.
 """
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from distcal.errors import InputError
-from distcal.storage.paths import PathName, locate, shown, storage_errors
-from distcal.storage.single_file import SingleFile
-from distcal.version import __version__
+from distcal.storage import map_file, model_document
+from distcal.storage.map_file import TotalsModel
+from distcal.storage.paths import PathName, shown
 
 if TYPE_CHECKING:
     from distcal.calibrators import Calibrator
 
-FORMAT = "distcal model"
 FORMAT_VERSION = 2
 """Only a fit on log-odds needs this format. Others are written as 1, which every release opens."""
-_REMEDY = "Restore it, or write it again with `distcal fit`."
-
-PriorMethod = Literal["em", "bbse"]
 
 
 @dataclass(frozen=True)
@@ -62,29 +56,22 @@ class Model:
 
     @property
     def checksum(self) -> str:
-        return _checksum(self._content())
+        return model_document.checksum(self._content())
 
     def write(self, path: PathName, *, overwrite: bool = False) -> None:
-        content = self._content()
-        document = content | {"version": __version__, "checksum": _checksum(content)}
-        SingleFile(locate(path), "--model", overwrite).write(f"{_laid_out(document)}\n".encode())
+        model_document.write(self._content(), path, "--model", overwrite)
 
     @staticmethod
-    def read(path: PathName) -> "Model":
-        """Open a model that this or any earlier release wrote."""
-        name, content = shown(path), _document(path)
-        version = content.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise InputError(f"{name} has format {version}, from a later release. Upgrade distcal.")
-        content.pop("version", None)
-        if content.pop("checksum", None) != _checksum(content):
-            raise InputError(f"{name} was edited or damaged: its checksum is wrong. {_REMEDY}")
+    def read(path: PathName) -> "Model | TotalsModel":
+        """Open a model that this or any earlier release wrote, with `fit` or `--save-model`."""
+        content = model_document.read(path, map_file.FORMAT_VERSION)
         try:
-            return _restored(content)
+            is_map = content["method"] == TotalsModel.method
+            return TotalsModel.restored(content) if is_map else _restored(content)
         except (ValueError, TypeError, LookupError) as error:
             raise InputError(
-                f"{name} is not a model that this release can use ({error!r}). Upgrade distcal, "
-                "or write it again with `distcal fit`."
+                f"{shown(path)} is not a model that this release can use ({error!r}). Upgrade "
+                f"distcal, or write it again with {model_document.WRITERS}."
             ) from error
 
     def _content(self) -> dict[str, Any]:
@@ -92,7 +79,6 @@ class Model:
 
         parameters = self.calibrator.get_params()
         return {
-            "format": FORMAT,
             "format_version": FORMAT_VERSION if self.calibrator.on_log_odds_ else 1,
             "method": self.method,
             "classes": self.classes,
@@ -103,24 +89,6 @@ class Model:
         }
 
 
-def _document(path: PathName) -> dict[str, Any]:
-    name, location = shown(path), locate(path)
-    with storage_errors():
-        if not location.is_file():
-            raise InputError(f"There is no model file at {name}. `distcal fit` writes one.")
-        try:
-            document = json.loads(location.read_bytes())
-        except PermissionError as error:
-            raise InputError(f"{name} cannot be read: {error.strerror}.") from error
-        except (ValueError, RecursionError) as error:
-            raise InputError(
-                f"{name} is not a model, or is damaged ({error}). {_REMEDY}"
-            ) from error
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InputError(f"{name} is not a model. Give the file that `distcal fit` wrote.")
-    return document
-
-
 def _restored(content: dict[str, Any]) -> Model:
     from distcal.calibrators import METHODS
     from distcal.calibrators.base import restore
@@ -129,20 +97,3 @@ def _restored(content: dict[str, Any]) -> Model:
     calibrator.on_log_odds_ = content["format_version"] > 1
     restore(calibrator, content["classes"], content["fitted"], content["notes"])
     return Model(calibrator, tuple(content["features"]))
-
-
-def _checksum(content: dict[str, Any]) -> str:
-    """Hash the values and not the text, so that line endings and indentation may change."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def _laid_out(value: Any, indent: str = "") -> str:
-    """Write JSON with each innermost list on one line, so that a matrix looks like one."""
-    inner = indent + "  "
-    if isinstance(value, dict):
-        lines = [f"{json.dumps(key)}: {_laid_out(item, inner)}" for key, item in value.items()]
-        return f"{{\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}}}"
-    if isinstance(value, list) and value and isinstance(value[0], list):
-        lines = [_laid_out(item, inner) for item in value]
-        return f"[\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}]"
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)

@@ -30,7 +30,8 @@ def test_the_same_job_writes_nothing_and_starts_no_cluster(table, monkeypatch, o
     again = run(output, "same.parquet", overwrite=True, workers=2, checkpoint="saved")
     assert everything() == before
     assert again.warnings[0].startswith(f"Reused {output}")
-    assert replace(again, warnings=again.warnings[1:]) == first
+    assert again.reused
+    assert replace(again, warnings=again.warnings[1:], reused=False) == first
 
 
 def other_ids(table):

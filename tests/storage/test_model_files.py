@@ -12,7 +12,7 @@ from scipy.special import softmax
 from distcal import InputError
 from distcal.api import apply as applying
 from distcal.calibrators import METHODS, TemperatureScaling
-from distcal.storage import model_file
+from distcal.storage import model_document, model_file
 from distcal.storage.model_file import Model
 from tests.labelled import GROUPED, fitted, overconfident, predicted
 from tests.tools import TESTS
@@ -56,7 +56,7 @@ def test_a_file_keeps_every_bit(method, version, tmp_path):
 def resigned(text, **changes):
     content = json.loads(text) | changes
     del content["version"], content["checksum"]
-    return json.dumps(content | {"checksum": model_file._checksum(content)})
+    return json.dumps(content | {"checksum": model_document.checksum(content)})
 
 
 @pytest.mark.parametrize(

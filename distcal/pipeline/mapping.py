@@ -1,0 +1,247 @@
+"""The stage that `--save-model` adds: from a job's results to the map that gives them again."""
+
+from collections import Counter
+from dataclasses import astuple, replace
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distcal.errors import InputError
+from distcal.execution.grouping import Bin
+from distcal.execution.partitions import Partitions
+from distcal.execution.runner import InlineRunner, Recipe
+from distcal.kernels.arrays import Integers, Matrix
+from distcal.kernels.bands import Banding
+from distcal.kernels.knots import COARSE_STEP, Flags
+from distcal.notes import coded
+from distcal.options import Options
+from distcal.pipeline.fitted_margins import FittedMargin
+from distcal.pipeline.job import Job
+from distcal.pipeline.summary import Summary
+from distcal.problem import DISTANCES
+from distcal.problem.chunks import Scores
+from distcal.problem.solved_map import Form, Rules, SolvedMap
+from distcal.progress import Observer, Progress
+from distcal.projections.banding import find_bands
+from distcal.solvers.recovery import CLOSE, EXACT, Misfit, Recovery, Results, Stated
+from distcal.solvers.small_strata import stratum_bands
+from distcal.storage.map_file import SETTINGS, StoredTotals, TotalsModel
+from distcal.tables.targets.targets import Targets
+
+_MOST_KNOTS, _LEAST_KNOTS = 200_000, 256  # for the table, and for any class of any stratum
+_GROUP_STRATA, _GROUP_PAIRS = (
+    2_000,
+    250_000,
+)  # Each stratum needs a number for each pair of classes.
+
+
+def require_mappable(options: Options) -> None:
+    """Refuse the orders under which a row's result depends on more than its scores."""
+    if options.method == "rake":
+        return
+    if options.slack or options.penalty is not None:
+        cause = "--slack" if options.slack else "--penalty"
+        remedy = "Relax the order with --bands instead"
+    elif options.ties == "stable":
+        cause, remedy = "--ties stable", "Use --ties free"
+    elif options.bands and options.ties == "equal":
+        cause, remedy = "--bands and --ties equal", "Use --ties free"
+    else:
+        return
+    raise InputError(
+        f"--save-model does not work with {cause}: a row's result then depends on other rows, and "
+        f"no map of its scores gives it. {remedy}, or leave --save-model out."
+    )
+
+
+def key_unit(options: Options, source: str) -> float | None:
+    """What the input's own numbers sum to, if their order is the one kept."""
+    as_given = options.score is None and options.input_kind in ("probabilities", "percent")
+    if not as_given or source != "input":
+        return None
+    return 100.0 if options.input_kind == "percent" else 1.0
+
+
+class _Found(NamedTuple):
+    strata: list[int]
+    map: SolvedMap
+    misfit: Misfit
+    refined: int
+    thinned: bool
+
+    @classmethod
+    def of(cls, strata: list[int], found: Recovery) -> "_Found":
+        return cls(strata, found.map, found.misfit, int(found.refined.sum()), found.thinned)
+
+
+class _Batch(NamedTuple):
+    found: list[_Found]
+    q: Matrix | None
+    """The results, if any were refined."""
+
+
+class Mapper:
+    """Call it on a job's results. It returns those to write, and then has their `model`.
+
+    Results that are already written cannot be refined.
+    """
+
+    model: TotalsModel
+
+    def __init__(self, observe: Observer, refine: bool = True) -> None:
+        self._observe, self._refine = observe, refine
+
+    def __call__(self, job: Job, q: Partitions[Matrix], raked: Flags) -> Partitions[Matrix]:
+        self._observe(Progress("finding the map"))
+        options, strata, grouping = job.options, job.strata, job.strata.grouping
+        by_factors, bands = DISTANCES[options.distance].by_factors, options.bands
+        rules = Rules(by_factors, bool(bands), options.ties == "equal", options.tol)
+        stated, unit = _stated(job, raked), key_unit(options, job.order_source) or 1.0
+        recover = partial(Recovery, rules=rules, refine=self._refine)
+        scores, call = strata.binned, q.runner.call
+        results = grouping.gather(job.with_free_rows_unmoved(q))
+        tables, batches, found = list(results.parts), {}, []
+        for i in grouping.batches():
+            own = grouping.bins[i], _of(stated, grouping.bins[i].strata), unit, bands, recover
+            batches[i] = call(_in_batch, scores.parts[i], results.parts[i], *own)
+            tables[i] = Recipe(_refined_or, batches[i], results.parts[i])
+        for s, slices in grouping.sliced().items():
+            banding = find_bands(scores.subset(slices), bands) if bands else None
+            rows = scores.subset(slices).view(_in_slice, results.subset(slices), unit, banding)
+            found.append(_Found.of([s], recovered := recover(rows, _of(stated, [s]))))
+            for i, part in zip(slices, recovered.table.parts, strict=True):  # type: ignore[attr-defined]
+                tables[i] = part
+        for groups in q.like(batches.values()).collect(attrgetter("found")):
+            found += groups
+        found.sort(key=attrgetter("strata"))
+        self.model = _model(job, found, raked)
+        return grouping.scatter(q.like(tables)) if any(f.refined for f in found) else q
+
+    def recorded_in(self, summary: Summary) -> Summary:
+        """The summary with the map's figures. The model learns how its run ended."""
+        own = coded("model", self.model.notes)
+        status = [f"The run that made this model ended as {summary.status}."]
+        self.model = replace(self.model, notes=self.model.notes + status * (not summary.converged))
+        return replace(summary, saved_map=self.model.fidelity, warnings=own + summary.warnings)
+
+
+def raked_strata(job: Job, summary: Summary) -> Flags:
+    """Those that a finished run raked."""
+    strata = summary.strata or [{"stratum": {}, "solver": summary.solver}]
+    raked = {tuple(s["stratum"].values()) for s in strata if s["solver"] == "rake"}
+    return np.array([job.options.method == "rake" or key in raked for key in job.targets.strata])
+
+
+def _stated(job: Job, raked: Flags) -> Stated:
+    strata = job.strata
+    most = _MOST_KNOTS * strata.sizes // (strata.sizes.sum() * strata.shares.shape[1])
+    means = strata.weights / np.maximum(strata.sizes, 1)
+    unmoved, logs = np.zeros_like(raked), None
+    if job.margins is not None:
+        unmoved, logs = job.margins.free_cells, np.zeros(strata.shares.shape)
+        for margin in job.margins.margins:
+            listed = margin.levels < len(margin.logs)
+            logs[listed] += margin.logs[margin.levels[listed]]
+    return Stated(strata.shares, means, raked, unmoved, np.maximum(most, _LEAST_KNOTS), logs)
+
+
+def _of(stated: Stated, strata: Any) -> Stated:
+    return Stated(*(None if array is None else array[strata] for array in stated))  # type: ignore[arg-type]
+
+
+def _in_slice(scores: Scores, q: Matrix, unit: float, banding: Banding | None) -> Results:
+    bands = None if banding is None else banding.of(scores.keys).astype(np.float64)
+    return _solved(scores, q, unit, bands, np.zeros(len(scores.weight), np.int64))
+
+
+def _solved(
+    scores: Scores, q: Matrix, unit: float, bands: Matrix | None, strata: Integers
+) -> Results:
+    keys = scores.keys if unit == 1 else scores.keys / unit
+    return Results(scores.p, keys, keys if bands is None else bands, scores.weight, q, strata)
+
+
+def _in_batch(
+    scores: Scores,
+    q: Matrix,
+    batch: Bin,
+    stated: Stated,
+    unit: float,
+    count: int | None,
+    recover: "partial[Recovery]",
+) -> _Batch:
+    starts, found, refined = np.append(0, np.cumsum(batch.sizes)), [], q.copy()
+    bands = stratum_bands(scores.keys, scores.weight, starts[1:], count) if count else None
+    rows = _solved(scores, q, unit, bands, np.arange(len(batch.sizes)).repeat(batch.sizes))
+    size = int(np.clip(_GROUP_PAIRS // len(q) ** 2, 1, _GROUP_STRATA))
+    for first in range(0, len(batch.strata), size):
+        group = slice(first, min(first + size, len(batch.strata)))
+        own = rows.select(at := slice(starts[group.start], starts[group.stop]))
+        here: Partitions[Results] = Partitions(
+            InlineRunner(), [own._replace(strata=own.strata - first)]
+        )
+        recovered = recover(here, _of(stated, group))
+        found.append(_Found.of(batch.strata[group], recovered))
+        refined[:, at] = recovered.table.sum(np.asarray).get()
+    return _Batch(found, refined if any(f.refined for f in found) else None)
+
+
+def _refined_or(batch: _Batch, q: Matrix) -> Matrix:
+    return q if batch.q is None else batch.q
+
+
+def _model(job: Job, found: list[_Found], raked: Flags) -> TotalsModel:
+    targets, shares = job.targets, job.strata.shares
+    solved = SolvedMap.blank(found[0].map.rules, *shares.shape)
+    solved = solved.filled([(f.strata, f.map) for f in found])
+    strata = np.concatenate([f.strata for f in found])
+    misfit = Misfit(*np.hstack([astuple(f.misfit) for f in found]))
+    names = ["", "unmoved", "raking", "raking", "affine", "bands" if job.options.bands else "knots"]
+    fidelity = {
+        "strata": dict(Counter(names[form] for form in solved.forms[strata].tolist())),
+        "largest_error": float(misfit.largest.max()),
+        "rms_error": float(np.sqrt(misfit.squares.sum() / misfit.cells.sum())),
+        "order_tolerance": COARSE_STEP * any(f.thinned for f in found),
+        "refined_strata": sum(f.refined for f in found),
+    }
+    highs = np.where(solved.forms[:, None] == Form.UNSEEN, np.inf, shares)
+    margins = map(_stored, job.margins.margins) if job.margins else ()
+    exact = raked[strata] | (solved.forms[strata] == Form.AFFINE) | solved.rules.banded
+    return TotalsModel(
+        map=solved,
+        classes=job.columns.classes,
+        cells=StoredTotals(
+            targets.name, job.columns.by, targets.strata, shares * (highs < np.inf), highs
+        ),
+        margins=[margin for margin in margins if margin.levels],
+        settings={name: getattr(job.options, name) for name in SETTINGS},
+        order_source=job.order_source,
+        fidelity=fidelity,
+        notes=_shortfall(targets, strata, misfit, exact),
+    )
+
+
+def _stored(margin: FittedMargin) -> StoredTotals:
+    """A level that has totals and no weight was never fitted, so it counts as unseen."""
+    free = ((margin.low == 0) & (margin.high == np.inf)).all(axis=1)
+    kept, targets = np.flatnonzero((margin.weights > 0) | free), margin.targets
+    weights = np.where(free, 1.0, margin.weights)[kept, None]
+    shares = margin.low[kept] / weights, margin.high[kept] / weights
+    levels = [targets.strata[s] for s in kept.tolist()]
+    return StoredTotals(targets.name, targets.by, levels, *shares, margin.logs[kept])
+
+
+def _shortfall(targets: Targets, strata: Integers, misfit: Misfit, exact: Flags) -> list[str]:
+    excess = np.where(exact, misfit.largest / EXACT, misfit.rms / CLOSE)
+    if (excess <= 1).all():
+        return []
+    k, others = int(excess.argmax()), np.count_nonzero(~(excess <= 1)) - 1
+    finding = (
+        f"it is up to {misfit.largest[k]:.2g} from the run's results, not within {EXACT:g}"
+        if exact[k]
+        else f"its root mean square error is {misfit.rms[k]:.2g}, not within {CLOSE:g}"
+    )
+    more = f" It falls short in {others:,} other strata too." * bool(others)
+    return [f"The saved map falls short: {targets.about(int(strata[k]), finding)}.{more}"]
