@@ -181,7 +181,11 @@ def evaluate(
     if page is not None:
         named = totals and totals.by and not fitted
         strata = [totals.describe(s) for s in range(wanted.strata)] if totals and named else []
-        page.write(evaluation_page(shown(input), asdict(found), comparison, strata).encode())
+        page.write(
+            evaluation_page(
+                shown(input), asdict(found), comparison, strata, job.sources if totals else []
+            ).encode()
+        )
     if record is not None:
         record.write(found.to_json().encode())
     return found

@@ -173,7 +173,7 @@ def tradeoff(
         version=__version__,
     )
     if page is not None:
-        page.write(tradeoff_page(shown(input), asdict(found)).encode())
+        page.write(tradeoff_page(shown(input), asdict(found), job.sources).encode())
     if record is not None:
         record.write(found.to_csv().encode())
     return found

@@ -75,6 +75,21 @@ def rank_figures(rows: Observations, weightings: Matrix, top: float) -> list[Fig
     return found
 
 
+def pooled_pairs_kept(rows: Observations) -> float | None:
+    """Measure the last set's pairs kept over all the rows, as if they were one stratum."""
+    if not rows.weight.any():
+        return None
+    pooled, weight = 0 * rows.strata, rows.weight[None] / rows.weight.sum()
+    ordered, _, reversed_ = np.sum(
+        [
+            _pairs(_Ranking.of(keys, pooled), _Ranking.of(values, pooled), weight)[:, 0]
+            for keys, values in zip(rows.keys, rows.sets[-1], strict=True)
+        ],
+        axis=0,
+    )
+    return float(1 - reversed_ / ordered) if ordered else None
+
+
 def _ratio(part: Vector, whole: Vector) -> Vector:
     """Divide a part by its whole, without letting rounding take the ratio over 1."""
     ratio = np.full(part.shape, np.nan)

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -43,9 +42,10 @@ class Job(Checked):
         return Setting(self.options, self.table.limits)
 
     @property
-    def sources(self) -> Sequence[Targets]:
-        """The totals as they were given."""
-        return self.targets.margins if isinstance(self.targets, Cells) else [self.targets]
+    def sources(self) -> list[str]:
+        """Where the totals came from."""
+        given = self.targets.margins if isinstance(self.targets, Cells) else [self.targets]
+        return [targets.name for targets in given]
 
     @property
     def identity(self) -> dict[str, Any]:

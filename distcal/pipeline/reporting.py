@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from distcal.defaults import TOP
 from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Integers, Matrix
 from distcal.metrics.groups import Partition
-from distcal.metrics.ranks import rank_figures
+from distcal.metrics.ranks import pooled_pairs_kept
 from distcal.metrics.rows import Observations, PoissonSample
 from distcal.metrics.tally import Tally, Wanted
 from distcal.pipeline.job import Job
@@ -83,12 +82,9 @@ def pairs_kept_overall(checked: Checked, q: Partitions[Matrix], seed: int) -> fl
     """Of all pairs of rows, whatever their strata, those not reversed. Large tables are sampled."""
     rate = ranking_rate(checked, _PAIRED_ROWS)
     chunks = observations_of(checked, q.view(_alone), None)
-    rows = chunks.sum(_sampled, checked.table.first_rows, rate, seed).get().rows()
-    if not len(rows.weight):
-        return None
-    pooled = rows._replace(strata=0 * rows.strata)
-    kept = float(rank_figures(pooled, rows.weight[None], TOP)[1]["pairs_kept"][0])
-    return None if math.isnan(kept) else kept
+    return pooled_pairs_kept(
+        chunks.sum(_sampled, checked.table.first_rows, rate, seed).get().rows()
+    )
 
 
 def _sampled(rows: Observations, first_row: int, rate: float, seed: int) -> PoissonSample:

@@ -62,7 +62,7 @@ def summarise(
         levels=job.margins.levels(classes, *cell_totals(job, audits)) if job.margins else [],
         pairs_kept_overall=pairs_kept,
         target_totals=dict(zip(classes, wanted.tolist(), strict=True)),
-        targets_source=[own.name for own in job.sources],
+        targets_source=job.sources,
         finished_at=now(),
         seconds=seconds,
         warnings=job.notes

@@ -10,6 +10,7 @@ import numpy as np
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.metrics import Measures
 from distcal.metrics.outcomes import NLL_FLOOR
+from distcal.metrics.ranks import pooled_pairs_kept
 from distcal.metrics.tally import Tally, Wanted
 
 MOST_CLASSES = 12
@@ -53,6 +54,12 @@ class Comparison:
     def sample_rows(self) -> int | None:
         sample = self.tally.sample
         return None if sample is None or self.wanted.rate == math.inf else len(sample)
+
+    @cached_property
+    def pairs_kept_overall(self) -> float | None:
+        """By the last set, whatever the rows' strata. None if there is only one stratum."""
+        sample = self.tally.sample
+        return pooled_pairs_kept(sample.rows()) if sample and self.wanted.strata > 1 else None
 
     @cached_property
     def moved(self) -> Vector:

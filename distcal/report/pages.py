@@ -2,13 +2,17 @@
 
 import heapq
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Any
 
+from distcal.notes import Note
 from distcal.progress import Progress
 from distcal.report import charts, verdicts, wording
 from distcal.report.comparison import MOST_STRATA, Comparison
-from distcal.report.margins import largest_moves
+from distcal.report.moves import largest_moves, moves_by_margin
 from distcal.report.verdicts import Fields
+
+_LOW_SPREAD = 0.7
 
 
 def run_page(table: str, summary: Fields, comparison: Comparison, trace: Sequence[Progress]) -> str:
@@ -20,19 +24,22 @@ def run_page(table: str, summary: Fields, comparison: Comparison, trace: Sequenc
         "run",
         table=table,
         record=summary,
-        notes=summary["warnings"] + comparison.caveats(),
+        notes=[*map(Note, summary["warning_codes"], summary["warnings"]), *comparison.caveats()],
         c=comparison,
         verdict=verdicts.run_verdict(summary, comparison),
         guarantees=verdicts.run_guarantees(summary),
         convergence=charts.convergence([*trace, result], goals) if has_curve else [],
-        moves=largest_moves(summary),
+        moves=moves_by_margin(summary),
         solved=wording.unraked(summary),
         raked=wording.raked(summary),
-        strata=heapq.nsmallest(MOST_STRATA, summary["strata"], key=_health),
+        strata=largest_moves(summary["strata"]),
+        troubled=heapq.nsmallest(MOST_STRATA, filter(_is_troubled, summary["strata"]), key=_health),
     )
 
 
-def evaluation_page(table: str, found: Fields, comparison: Comparison, strata: list[str]) -> str:
+def evaluation_page(
+    table: str, found: Fields, comparison: Comparison, strata: list[str], sources: list[str]
+) -> str:
     # As in a run, a result may be as far from exact as the scores' own storage leaves them.
     allowed = found["options"]["tol"] + 2 * next(iter(comparison.sets.values())).max_row_error
     return _render(
@@ -43,11 +50,12 @@ def evaluation_page(table: str, found: Fields, comparison: Comparison, strata: l
         c=comparison,
         verdict=verdicts.evaluation_verdict(comparison, allowed),
         allowed=allowed,
+        sources=sources,
         strata=strata,
     )
 
 
-def tradeoff_page(table: str, found: Fields) -> str:
+def tradeoff_page(table: str, found: Fields, sources: list[str]) -> str:
     choices = found["choices"]
     plots = [charts.frontier(choices, "spread_kept", "Spread kept", ".0%")]
     if found["input_brier"] is None:
@@ -55,8 +63,12 @@ def tradeoff_page(table: str, found: Fields) -> str:
     else:
         plots.append(charts.frontier(choices, "brier", "Brier score: less is better", ".4g"))
     verdict = verdicts.tradeoff_verdict(choices)
-    notes = found["warnings"]
-    return _render("tradeoff", table=table, record=found, notes=notes, verdict=verdict, plots=plots)
+    shown = {"notes": found["warnings"], "verdict": verdict, "plots": plots, "sources": sources}
+    return _render("tradeoff", table=table, record=found, **shown)
+
+
+def _is_troubled(stratum: Fields) -> bool:
+    return bool(stratum["status"] != "converged" or stratum["spread_kept"] < _LOW_SPREAD)
 
 
 def _health(stratum: Fields) -> tuple[bool, float]:
@@ -76,4 +88,5 @@ def _render(page: str, **values: Any) -> str:
     forms = wording.percent, wording.score, wording.error, wording.total, wording.name
     environment.filters |= {form.__name__: form for form in forms} | {"whole": "{:,}".format}
     environment.globals |= {"charts": charts, "wording": wording, "zip": zip}
+    values = {"today": datetime.now(UTC).isoformat(timespec="seconds"), "sources": []} | values
     return environment.get_template(f"{page}.html").render(**values)

@@ -7,6 +7,8 @@ from distcal.metrics import Measures
 from distcal.report.comparison import Comparison
 from distcal.report.wording import (
     DISTANCES,
+    FIGURES,
+    Figure,
     error,
     further,
     name,
@@ -19,9 +21,13 @@ from distcal.report.wording import (
 )
 
 Fields = Mapping[str, Any]
-Tone = Literal["good", "bad", "plain"]
+Tone = Literal["good", "mixed", "bad", "plain"]
 
 _LARGE_LOSS, _SMALL_LOSS = 0.7, 0.95  # strict order's spread, as a part of the freest choice's
+
+# Smaller changes go unmentioned. MCE is left out, since one thin bin can set it.
+_TRIFLES = {"brier": 1e-3, "nll": 2e-3, "accuracy": 2e-3, "auc": 2e-3, "ece": 2e-3}
+_TRIFLES |= {"classwise_ece": 2e-3}
 
 
 class Headline(NamedTuple):
@@ -77,20 +83,49 @@ def run_verdict(summary: Fields, comparison: Comparison) -> Headline:
             headline = (
                 f"{headline[:-1]}, except in {count:,} raked strat{'a' if count > 1 else 'um'}."
             )
+        if worse := _worsened(after, before):
+            tone, headline = (
+                "mixed",
+                f"{headline} But the {_and([f.title for f in worse])} got worse.",
+            )
     kept = f"The result keeps {percent(spread)} of the scores' spread"
     sentences.append(f"{kept}, and rows moved by {score(after.distance)} (root mean square).")
     if summary["gap"] is not None:
         rose = "" if summary["zeros_raised"] is None else f", and {zeros(summary['zeros_raised'])}"
         sentences.append(f"The run minimised {DISTANCES[summary['distance']]}{rose}.")
-    if summary["order_promise"] != "strict" and after.pairs_kept is not None:
-        pairs = "a sample's" if comparison.sample_rows else "the"
+    pairs = "a sample's" if comparison.sample_rows else "the"
+    if (overall := comparison.pairs_kept_overall) is not None:
+        within = "" if after.pairs_kept is None else f"{percent(1 - after.pairs_kept)} within "
+        within += f"{parts(summary)}, and " * bool(within)
+        sentences.append(
+            f"Of {pairs} pairs of rows, those reversed are {within}{percent(1 - overall)} over "
+            "the whole table."
+        )
+    elif summary["order_promise"] != "strict" and after.pairs_kept is not None:
         sentences.append(f"Of {pairs} pairs of rows, {percent(1 - after.pairs_kept)} are reversed.")
     if before.brier is not None and after.brier is not None:
         sentences.append(f"Against the labels, its Brier score is {_versus(after, before)}.")
         sentences.append(f"Its log loss is {_versus(after, before, 'nll')}.")
+        sentences += [
+            f"Its {f.title} went from {f.of(before)} to {f.of(after)}."
+            for f in _worsened(after, before)
+            if f.field not in ("brier", "nll")
+        ]
     if summary["output"] is None and tone == "bad":
         sentences.append("No table was written. This page shows the one that the run had reached.")
     return Headline(tone, headline, sentences)
+
+
+def _worsened(after: Measures, before: Measures) -> list[Figure]:
+    """The measures against labels that are worse as written, and by more than a trifle."""
+    return [
+        figure
+        for figure in FIGURES
+        if figure.field in _TRIFLES
+        and figure.is_best(before, (before, after))
+        and abs(getattr(after, figure.field) - getattr(before, figure.field))
+        > _TRIFLES[figure.field]
+    ]
 
 
 def evaluation_verdict(comparison: Comparison, allowed: float) -> Headline:

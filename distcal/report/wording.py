@@ -2,13 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from distcal.metrics import Measures
+from distcal.notes import Code, code_of
 
 ABSENT, STRICT = "-", "strict order"
 DISTANCES = {"euclidean": "squared distance", "kl": "KL divergence"}
 _LONGEST_NAME = 60
+_HEADINGS: dict[Code, str] = {
+    "rows_skipped": "Some rows have no result.",
+    "rows_repaired": "The input was rounded.",
+    "targets_unused": "Part of the totals' file was not used.",
+    "uncertainty_unused": "The totals were taken as exact.",
+    "targets_rescaled": "The totals were rescaled.",
+    "totals_blank": "Some totals are not known.",
+    "strata_free": "Some groups have no totals.",
+    "margin_fitted": "The margins disagreed.",
+    "order_between_cells": "Rows of different cells may have changed places.",
+    "zeros_raised": "Some outcomes that the scores ruled out are now possible.",
+    "strata_raked": "Some strata did not keep their order.",
+    "low_spread": "The result tells rows apart less well than the scores did.",
+    "flattened": "Some results are nearly the same for every row.",
+    "not_converged": "A guarantee is not met.",
+}
 
 
 def percent(share: float | None) -> str:
@@ -99,6 +117,15 @@ def unraked(summary: Mapping[str, Any]) -> dict[str, Any]:
         "order_violations": sum(s["order_violations"] for s in kept),
         "largest_reversal": None,
     }
+
+
+def heading(note: str) -> str | None:
+    """What a warning means, for a reader who does not know the flags."""
+    return _HEADINGS.get(code_of(note))
+
+
+def date(moment: str) -> str:
+    return f"{datetime.fromisoformat(moment):%Y-%m-%d, %H:%M} UTC"
 
 
 def parts(summary: Mapping[str, Any], plural: bool = True) -> str:

@@ -19,6 +19,7 @@ from distcal.pipeline.request import JobRequest
 from distcal.progress import ignore
 from distcal.report import charts, verdicts, wording
 from distcal.report.comparison import Comparison
+from distcal.tables.targets.sources import Sources
 from tests import samples
 from tests.api.test_tradeoff import write
 from tests.browser import chromium, visit
@@ -126,7 +127,7 @@ def test_a_page_made_on_workers_shows_what_one_made_here_does(tmp_path, client):
 
 def test_a_bad_label_is_refused_before_the_solve(tmp_path):
     write(tmp_path, 50)
-    request = JobRequest.with_targets(tmp_path / "t.parquet", tmp_path / "targets.csv", {})
+    request = JobRequest.with_targets(tmp_path / "t.parquet", Sources(tmp_path / "targets.csv"), {})
     with request.job(ignore) as job, pytest.raises(InputError, match="row 1: s is 0"):
         Reporter(ignore, "s").check(job)
 
@@ -278,3 +279,31 @@ def test_the_command_writes_a_report_whatever_the_status_and_for_a_reused_output
         outcome = cli(f"{job} --output out --report out.html")
         assert (outcome.status, "Reused" in outcome.out) == (0, True)
         assert "The totals are met" in Path("out.html").read_text()
+
+
+def test_a_page_to_sign_off_gives_its_sources_what_got_worse_and_what_moved(cli):
+    rng, p = np.random.default_rng(0), samples.softmax(3000, 3)
+    table = samples.frame(p).assign(s=np.arange(3000) % 20)
+    table["y"] = np.array(list("abc"))[(rng.random((3000, 1)) > p.cumsum(axis=1)).sum(axis=1)]
+    table.to_parquet("t.parquet")
+    shares = np.vstack([rng.dirichlet([20, 5, 20], 19), [0.8, 0.1, 0.1]])
+    pd.DataFrame(shares, columns=list("abc")).rename_axis("s").to_csv("by.csv")
+    cli("run t.parquet --targets by.csv --by s --label y --output o.parquet --report page.html")
+    page, summary = (
+        Path("page.html").read_text("utf-8"),
+        distcal.Summary.read("o.parquet.summary.json"),
+    )
+    assert f"{summary.finished_at[:10]}, " in page
+    assert "Totals from <bdi>by.csv</bdi>" in page
+    assert "`" in "".join(summary.warnings)
+    assert "`" not in page
+    verdict = words(page, "verdict")
+    assert re.search(r"But the .*Brier score.* got worse\.", verdict)
+    assert re.search(r"Its AUC went from 0\.\d+ to", verdict)
+    assert "The result tells rows apart less well" in verdict
+    overall = distcal.evaluate("o.parquet").sets["q_"].pairs_kept
+    assert overall < 0.99
+    assert re.search(f"within strata 100.0% .*whole table {overall:.1%}", verdict)
+    assert (
+        f"19 150 a {p[19::20, 0].mean():.1%} 80.0%" in words(page, "strata").split("kept")[1][:40]
+    )
