@@ -63,6 +63,18 @@ targets = group(
     ),
 )
 
+reading = group(
+    option(
+        "--on-bad-row",
+        "Stop, or leave the row's results empty.",
+        type=click.Choice(get_args(OnBadRow)),
+    ),
+    option("--separator", "Between a text table's fields, if it is not found.", metavar="CHAR"),
+    option("--decimal", "The decimal mark, if a file does not show it.", metavar="MARK"),
+    option("--encoding", "Of text files, if it is not found.", metavar="NAME"),
+    option("--sheet", "The worksheet that holds the table.", metavar="NAME"),
+)
+
 table = group(
     option(
         "--columns",
@@ -74,15 +86,7 @@ table = group(
     option("--input-kind", "What the scores are.", type=click.Choice(get_args(InputKind))),
     option("--input-prefix", "Class x is the column PREFIXx, or else x.", metavar="PREFIX"),
     option("--output-prefix", "Class x's result is the column PREFIXx.", metavar="PREFIX"),
-    option(
-        "--on-bad-row",
-        "Stop, or leave the row's results empty.",
-        type=click.Choice(get_args(OnBadRow)),
-    ),
-    option("--separator", "Between a text table's fields, if it is not found.", metavar="CHAR"),
-    option("--decimal", "The decimal mark, if a file does not show it.", metavar="MARK"),
-    option("--encoding", "Of text files, if it is not found.", metavar="NAME"),
-    option("--sheet", "The worksheet that holds the table.", metavar="NAME"),
+    reading,
 )
 
 order = group(
@@ -134,11 +138,12 @@ solver = group(
     option("--min-spread", "A result that keeps less spread is `flattened`.", metavar="S"),
 )
 
-partitions = group(
+sizing = group(
     click.option("--scratch", metavar="DIR", help="Where state goes that memory cannot hold."),
     option("--partition-rows", "The rows that one task holds.", type=int, metavar="R"),
-    option("--seed", "Seeds sampling.", metavar="N"),
 )
+
+partitions = group(sizing, option("--seed", "Seeds sampling.", metavar="N"))
 
 
 cluster = group(

@@ -20,7 +20,7 @@ def run_page(table: str, summary: Fields, comparison: Comparison, trace: Sequenc
     result = Progress("result", summary["iterations"], summary["gap"], summary["max_row_error"])
     # Strata are solved side by side, and a sample's sweeps are not the table's.
     has_curve = trace and summary["iterations"] and not summary["strata"]
-    return _render(
+    return render(
         "run",
         table=table,
         record=summary,
@@ -42,7 +42,7 @@ def evaluation_page(
 ) -> str:
     # As in a run, a result may be as far from exact as the scores' own storage leaves them.
     allowed = found["options"]["tol"] + 2 * next(iter(comparison.sets.values())).max_row_error
-    return _render(
+    return render(
         "evaluate",
         table=table,
         record=found,
@@ -64,7 +64,7 @@ def tradeoff_page(table: str, found: Fields, sources: list[str]) -> str:
         plots.append(charts.frontier(choices, "brier", "Brier score: less is better", ".4g"))
     verdict = verdicts.tradeoff_verdict(choices)
     shown = {"notes": found["warnings"], "verdict": verdict, "plots": plots, "sources": sources}
-    return _render("tradeoff", table=table, record=found, **shown)
+    return render("tradeoff", table=table, record=found, **shown)
 
 
 def _is_troubled(stratum: Fields) -> bool:
@@ -75,7 +75,7 @@ def _health(stratum: Fields) -> tuple[bool, float]:
     return stratum["status"] == "converged", stratum["spread_kept"]
 
 
-def _render(page: str, **values: Any) -> str:
+def render(page: str, **values: Any) -> str:
     import jinja2  # Only a job that writes a report pays for the import.
 
     environment = jinja2.Environment(
