@@ -62,7 +62,7 @@ class Evaluation:
     options: dict[str, Any]
     warnings: list[str]
     version: str
-    margins: list[dict[str, Any]] = field(default_factory=list)
+    margin_errors: list[dict[str, Any]] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
     def to_json(self) -> str:
@@ -173,7 +173,7 @@ def evaluate(
         classes=columns.classes,
         targets=comparison.targets,
         sets=comparison.sets,
-        margins=by_margin,
+        margin_errors=by_margin,
         options={name: value for name, value in asdict(settings).items() if name in _USED} | own,
         warnings=[*checked.notes, *assumed, *comparison.caveats()],
         version=__version__,

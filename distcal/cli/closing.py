@@ -150,7 +150,7 @@ def describe_evaluation(found: Evaluation) -> str:
         [figure.title, *map(figure.of, found.sets.values())]
         for figure in wording.measured(found.sets)
     ]
-    for own in found.margins:
+    for own in found.margin_errors:
         title = f"share error, {wording.margin(own)}"
         rows.append([title, *map(wording.error, own["max_share_error"].values())])
     heading = f"{found.rows:,} rows{labelled}, {len(found.classes):,} classes"

@@ -346,7 +346,7 @@ def test_verify_and_evaluate_hold_a_table_to_each_margin(cli, table, tmp_path):
     age = sums(table, "age")
     misses = (sums(pd.read_parquet("one.parquet"), "age", "q_").total - age.total).abs()
     worst = (misses / age.groupby("age").total.transform("sum")).max()
-    errors = [own["max_share_error"]["q_"] for own in found.margins]
+    errors = [own["max_share_error"]["q_"] for own in found.margin_errors]
     assert errors[:2] == pytest.approx([0, worst], abs=1e-8)
     assert found.sets["q_"].max_share_error == max(errors)
 
