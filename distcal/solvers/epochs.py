@@ -77,7 +77,8 @@ class AdmmSolver:
                 budget = max(best.goal.gap, reached) * epoch.cost / 8
                 x = self.next_x() if best.problem.order.is_soft else None
                 z = self.state.view(attrgetter("z")).view(best.problem.distance.as_values)
-                make_feasible(best, z, x, budget, "admm", self._observe, self.schedule.failures)
+                failures = self.schedule.failures
+                make_feasible(best, z, x, budget, "admm", self._observe, failures, self.c)
                 self.schedule.failures += 1
                 self.schedule.aim /= 3
             else:

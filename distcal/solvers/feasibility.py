@@ -7,6 +7,7 @@ import numpy as np
 
 from distcal.kernels.arrays import Matrix, Vector, shared
 from distcal.kernels.bands import Bands
+from distcal.kernels.newton import MOST_PASSES
 from distcal.kernels.sums import dot
 from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.distance import Distance
@@ -34,6 +35,7 @@ def make_feasible(
     source: str,
     observe: Observer,
     failures: int = 0,
+    c: Vector | None = None,
 ) -> None:
     """Offer `best` a feasible table near z, which meets the sums and totals but not the order.
 
@@ -41,7 +43,8 @@ def make_feasible(
     table, as far as `budget` in cost allows, and twice as far each time that progress stalls.
 
     Under a penalty, `x` must be a column step's result near z. Its falls are kept as limits, since
-    the least disturbance of its level stretches would be charged for.
+    the least disturbance of its level stretches would be charged for. Given the classes' multipliers
+    `c`, an order of cuts alone ends on the best table under the cuts that the sweeps reach.
     """
     problem = best.problem
     falls = x if problem.order.is_soft else None
@@ -64,7 +67,7 @@ def make_feasible(
             errors.append(problem.error(problem.residuals(x)))
             observe(Progress("making feasible", best.sweeps, best.gap, errors[-1]))
             if errors[-1] <= best.goal.working_tol:
-                best.offer_table(x, source)
+                best.offer_table(_under_own_cuts(best, x, c), source)
                 return
             parts = best.journal.anchor(
                 as_parts(Iterate, state) | ({} if falls is None else {"x": falls})
@@ -95,6 +98,19 @@ def offer_within_cuts(best: Incumbent, x: Chunked[Matrix], c: Vector) -> bool:
         return False
     best.offer_table(cuts.solve_rows(problem, engine.bands)[0], "admm")
     return True
+
+
+def _under_own_cuts(best: Incumbent, x: Chunked[Matrix], c: Vector | None) -> Chunked[Matrix]:
+    """The best table under the cuts of x, which is feasible. It is x if the search for it fails."""
+    problem, engine = best.problem, best.problem.engine
+    if c is None or not has_cuts(problem):
+        return x
+    assert engine.banding is not None
+    near = FixedCuts(cuts_of(x, engine.bands, engine.banding.count), c)
+    met = near.meeting_totals(problem, best.goal.working_tol, MOST_PASSES)
+
+    builtins.SN.append(bool(met))
+    return met.solve_rows(problem, engine.bands)[0] if met else x
 
 
 def _interior(rows: Rows, affine: AffineMap) -> Matrix:

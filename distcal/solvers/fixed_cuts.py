@@ -48,7 +48,9 @@ class FixedCuts(NamedTuple):
             cuts = boxes.widened(cuts, keys.astype(np.uint16), sums, problem.distance.by_factors)
         return None
 
-    def meeting_totals(self, problem: Problem, tol: float) -> "FixedCuts | None":
+    def meeting_totals(
+        self, problem: Problem, tol: float, passes: int = TOTAL_PASSES
+    ) -> "FixedCuts | None":
         """With the multipliers at which every share is within `tol`, if there are any."""
         rows, bands, by_factors = problem.rows, problem.engine.bands, problem.distance.by_factors
 
@@ -56,7 +58,7 @@ class FixedCuts(NamedTuple):
             return rows.sum(_response, bands, self._replace(c=c), by_factors).get()
 
         tolerance, largest_step = tol * problem.total_weight, LARGEST_STEPS[by_factors]
-        c, met = meet_totals(respond, problem.totals, self.c, tolerance, largest_step, TOTAL_PASSES)
+        c, met = meet_totals(respond, problem.totals, self.c, tolerance, largest_step, passes)
         return self._replace(c=c) if met else None
 
 

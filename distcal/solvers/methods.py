@@ -17,7 +17,7 @@ from distcal.problem.kl import with_zeros
 from distcal.problem.maps import LogitShift, RisingMap
 from distcal.problem.problem import Problem
 from distcal.progress import Observer
-from distcal.solvers import cuts, dykstra, logit_shift, sample
+from distcal.solvers import cut_newton, cuts, dykstra, logit_shift, sample
 from distcal.solvers.certificate import bound_without_order
 from distcal.solvers.epochs import AdmmSolver
 from distcal.solvers.incumbent import Goal, Incumbent
@@ -30,6 +30,7 @@ _QP_MOST_CELLS = 250_000
 _COMPILED_ROWS, _COMPILED_BAND_ROWS = 5_000, 100
 _LEAST_SAMPLE_ROWS = 1_000
 _SAMPLE_PAYS_ROWS, _SAMPLE_PAYS_GAP = 210_000, 5e-3  # even in one task
+_NEWTON_CUTS = 200  # A step's time grows with their cube.
 _CUTS_PAY_ROWS = 300_000  # even in one task, where sweeps are cheap
 
 
@@ -72,6 +73,12 @@ def _sample_applies(table: Profile) -> bool:
     return (table.can_be_sampled or (table.whole and is_large)) and kind == ("strict", "euclidean")
 
 
+def _newton_applies(table: Profile) -> bool:
+    options = table.options
+    few = 0 < table.classes * ((options.bands or 0) - 1) <= _NEWTON_CUTS
+    return few and options.ties == "free" and not _qp_applies(table)
+
+
 def _cuts_apply(table: Profile) -> bool:
     banded = table.options.promise == "bands"
     if table.whole:
@@ -108,6 +115,13 @@ SOLVERS = (
         _sample_applies,
         lambda best, t, observe: sample.certify(best, t.rows_per_task, t.options.seed, observe),
         memory=0.0,
+    ),
+    Solver(
+        "newton",
+        "solve between bands by Newton's method",
+        _newton_applies,
+        lambda best, _, observe: cut_newton.solve(best, observe),
+        memory=0.5,
     ),
     Solver(
         "cuts",
@@ -268,6 +282,8 @@ def _try_in_turn(best: Incumbent, table: Profile, journal: Journal, observe: Obs
             best.offer_bound(bound_without_order(best.problem))
         finished = best.path[:-1] if best.interrupted else best.path
         if solver.name in finished or (done() and solver.name != "logit_shift"):
+            continue
+        if best.interrupted and solver.name != best.path[-1]:  # The saved job had no such step.
             continue
         best.path = [*finished, solver.name]
         solver.run(best, table, observe)

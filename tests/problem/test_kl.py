@@ -10,7 +10,7 @@ from scipy.special import kl_div
 
 import distcal
 from distcal.execution import partitioned, placement
-from distcal.solvers import cuts, sampling
+from distcal.solvers import cuts, methods, sampling
 from tests import relaxed_oracles, samples
 from tests.samples import SHARES, TIES
 
@@ -95,6 +95,7 @@ def test_a_huge_table_takes_the_cuts_of_a_sample(monkeypatch):
     monkeypatch.setattr(placement, "ONE_TASK_CELLS", 0)
     monkeypatch.setattr(partitioned, "SortedColumns", None)
     monkeypatch.setattr(cuts, "_FIRST_ROWS", 3000)
+    monkeypatch.setattr(methods, "_NEWTON_CUTS", 0)
     monkeypatch.setattr(sampling, "_EXTREMES", 20)
     p, w, options = (
         samples.softmax(40_000),

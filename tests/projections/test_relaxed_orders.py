@@ -223,6 +223,7 @@ def as_if_huge(monkeypatch):
     monkeypatch.setattr(placement, "ONE_TASK_CELLS", 0)
     monkeypatch.setattr(partitioned, "SortedColumns", None)
     monkeypatch.setattr(cuts, "_FIRST_ROWS", 3000)
+    monkeypatch.setattr(methods, "_NEWTON_CUTS", 0)
     monkeypatch.setattr(sampling, "_EXTREMES", 20)
 
 
@@ -257,6 +258,7 @@ def test_cuts_too_narrow_for_the_totals_move_toward_the_affine_table_s():
 
 def test_a_large_table_in_one_task_takes_the_cuts_too_and_resumes_after_them(cli, monkeypatch):
     monkeypatch.setattr(methods, "_CUTS_PAY_ROWS", 5000)
+    monkeypatch.setattr(methods, "_NEWTON_CUTS", 0)
     samples.frame(samples.softmax(6000)).to_parquet("in.parquet")
     totals = dict(zip("abcd", SHARES, strict=True))
     job = {"input": "in.parquet", "targets": totals, "bands": 20, "gap": 5e-4}

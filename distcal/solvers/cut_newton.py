@@ -1,0 +1,183 @@
+"""Few bands, solved by Newton's method on the cuts themselves.
+
+Under fixed cuts each row has an exact answer, so the cost is a convex function of the cuts alone.
+One pass gives its gradient and Hessian. A step is a small quadratic programme: the cuts keep their
+order, and every row must be able to reach its sum. Few rows ever come near that limit, so a row
+becomes a constraint only once a step has broken it. The multipliers of those constraints correct
+the rows' own, and the usual bound then certifies the result.
+"""
+
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from distcal.kernels.arrays import Integers, Matrix, Vector
+from distcal.kernels.bands import Bands, Cuts
+from distcal.kernels.cut_slopes import Blocking, Expansion, blocking_rows, expand
+from distcal.kernels.factors import FLOOR
+from distcal.kernels.quadratic import inverse_root, least_within, product
+from distcal.kernels.sums import dot
+from distcal.problem.chunks import Rows
+from distcal.problem.problem import Problem
+from distcal.progress import Observer, Progress
+from distcal.solvers.fixed_cuts import FixedCuts, cuts_of
+from distcal.solvers.incumbent import Incumbent
+from distcal.solvers.sampling import row_ids
+
+_MOST_PASSES, _HALVINGS, _ROUNDS = 40, 4, 30
+_FIRST_DAMPING = 1e-3  # the part of a band's weight that holds a cut which no value touches
+_RIDGE = 3e-3  # likewise for a class's multiplier, when none of its values is free
+_OF_THE_WAY = 0.8  # Under KL the cost is infinitely steep at 0, so a step stops short of any limit.
+
+
+def solve(best: Incumbent, observe: Observer) -> None:
+    """Offer `best` tables and bounds, from the affine table's cuts onward."""
+    problem, link = best.problem, best.problem.distance.link
+    assert problem.engine.banding is not None
+    problem.keep_rows()
+    observe(Progress("moving the cuts"))
+    cuts = cuts_of(problem.affine_table(), problem.engine.bands, problem.engine.banding.count)
+    point = _Point(problem, FixedCuts(cuts, link(problem.shares) - link(problem.affine.means)))
+    limits = _Limits(problem, cuts, best.goal.working_tol / 2)
+    longest = _OF_THE_WAY if problem.distance.by_factors else 1.0
+    aim, damping, passes = best.goal.gap, _FIRST_DAMPING, 1
+    while passes < _MOST_PASSES and (step := point.step(limits, damping)) is not None:
+        if (unsettled := abs(step.gain) + point.correction) <= aim * point.cost:
+            _offer(best, point, step, point.along(step, longest))
+            if best.certified:
+                return
+            aim = unsettled / max(point.cost, FLOOR) / 3
+        for halvings in range(_HALVINGS):
+            trial, passes = _Point(problem, point.along(step, longest / 2**halvings)), passes + 1
+            if trial.cost + trial.correction <= (point.cost + point.correction) * (1 + 1e-12):
+                point, damping = trial, damping * (2**halvings if halvings else 1 / 3)
+                break
+        else:
+            damping *= 30
+        observe(Progress("moving the cuts", passes, best.gap))
+
+
+def _offer(best: Incumbent, point: "_Point", step: "_Step", fixed: FixedCuts) -> None:
+    problem = best.problem
+    best.offer_multipliers(point.u.map(_with_excess, problem.rows.numbers(), *step.excess))
+    promising = not best.certified and best.gap_at(point.cost - step.gain) <= best.goal.gap
+    if promising and (met := fixed.meeting_totals(problem, best.goal.working_tol / 2)):
+        best.offer_table(met.solve_rows(problem, problem.engine.bands)[0], "newton")
+
+
+class _Step(NamedTuple):
+    cuts: Cuts
+    """Where the whole step ends."""
+    pull: Matrix
+    """What it adds to the `_Point`'s `missing`."""
+    gain: float
+    excess: tuple[Integers, Vector]
+    """The ids of the rows that limit it, and what that adds to their multipliers."""
+
+
+class _Point:
+    """The cost near some cuts, from one pass. The class multipliers are eliminated from it."""
+
+    def __init__(self, problem: Problem, fixed: FixedCuts) -> None:
+        self._fixed, weight, size = fixed, problem.total_weight, fixed.cuts.size
+        by_factors, bands = problem.distance.by_factors, problem.engine.bands
+        found = problem.rows.map(_expand, problem.linked_p, bands, fixed, by_factors)
+        self.u = found.view(itemgetter(1))
+        self._expansion: Expansion = found.sum(itemgetter(0)).get()
+        missing = problem.totals - self._expansion.totals
+        scale = np.maximum(problem.totals, 1e-12 * weight if by_factors else weight)
+        # Adding to every multiplier changes nothing, so the outer product rules that out.
+        firmness = np.diag(_RIDGE * scale) + np.outer(scale, scale) / scale.sum()
+        self._root = inverse_root(firmness - self._expansion.hessian[size:, size:])
+        self._missing = _times(self._root, missing[:, None])
+        self.correction = float((self._missing**2).sum()) / 2
+        """What meeting the totals would add, by estimate. `cost` includes it."""
+        self.cost = self._expansion.cost + dot(fixed.c, missing) + self.correction
+        scales = np.maximum(fixed.cuts.ravel(), FLOOR) if by_factors else np.ones(size)
+        self._inertia = weight / fixed.cuts.shape[1] / scales
+
+    def step(self, limits: "_Limits", damping: float) -> _Step | None:
+        moving, cuts, whole = limits.moving, self._fixed.cuts, self._expansion.hessian
+        coupling = _times(self._root, whole[cuts.size :, moving])
+        hessian = whole[np.ix_(moving, moving)] + product(coupling, coupling)
+        hessian += np.diag(damping * self._inertia[moving])
+        gradient = self._expansion.gradient[moving, None] + product(coupling, self._missing)
+        root = inverse_root(hessian)
+        found = limits.nearest(cuts, root, -product(root, _times(root, gradient))[:, 0])
+        if found is None:
+            return None
+        move = (found[0].ravel()[moving] - cuts.ravel()[moving])[:, None]
+        gain = -float((move * (gradient + product(hessian, move) / 2)).sum())
+        return _Step(found[0], _times(coupling, move), gain, found[1])
+
+    def along(self, step: _Step, part: float) -> FixedCuts:
+        cuts = step.cuts if part == 1 else (1 - part) * self._fixed.cuts + part * step.cuts
+        shift = product(self._root, part * (self._missing + step.pull))[:, 0]
+        return FixedCuts(cuts, self._fixed.c + shift)
+
+
+class _Limits:
+    """Constraints Σ by·cuts[at] ≤ most: the cuts' own order, and then the rows found so far."""
+
+    def __init__(self, problem: Problem, cuts: Cuts, tol: float) -> None:
+        self._problem, self._tol = problem, tol
+        self._moves = (np.isfinite(cuts) & (np.arange(cuts.shape[1]) > 0)).ravel()
+        self.moving = np.flatnonzero(self._moves)
+        """The cuts between bands, flattened. The others are 0 or infinite."""
+        count = len(self.moving)
+        self._at, self._by = np.zeros((count, len(cuts)), np.int64), np.zeros((count, len(cuts)))
+        self._at[:, :2], self._by[:, :2] = self.moving[:, None] + [-1, 0], [1, -1]
+        self._most, self._ids = np.zeros(count), np.empty(0, np.int64)
+
+    def nearest(
+        self, cuts: Cuts, root: Matrix, move: Vector
+    ) -> tuple[Cuts, tuple[Integers, Vector]] | None:
+        """The allowed cuts nearest to this move from `cuts`, and a `_Step`'s `excess`."""
+        rows, bands, count = self._problem.rows, self._problem.engine.bands, len(self.moving)
+        places = (self._moves.cumsum() - 1).clip(0)
+        for _ in range(_ROUNDS if count else 0):
+            at, by = self._at, self._by
+            room = self._most - (by * cuts.ravel()[at]).sum(axis=1)
+            allowed, multipliers, found = least_within(
+                root, move, places[at], by * self._moves[at], room, self._tol / 100
+            )
+            if not found:
+                break
+            moved = cuts.copy()
+            moved.ravel()[self.moving] += allowed
+            moved = np.maximum.accumulate(moved, axis=1)  # against rounding
+            blocking = rows.sum(_blocking, bands, rows.numbers(), moved, self._tol).get()
+            if not blocking.lacking.any():
+                return moved, (self._ids, -(multipliers * by[:, 0])[count:])
+            self._add(blocking)
+        return None
+
+    def _add(self, blocking: Blocking) -> None:
+        slots = np.flatnonzero(blocking.lacking)
+        slots = slots[np.unique(blocking.rows[slots], return_index=True)[1]]
+        sign = np.where(slots < len(self._moves), 1.0, -1.0)
+        self._at = np.vstack([self._at, blocking.at[slots]])
+        self._by = np.vstack([self._by, np.outer(sign, np.ones(self._by.shape[1]))])
+        self._most = np.append(self._most, sign * blocking.sums[slots])
+        self._ids = np.append(self._ids, blocking.rows[slots])
+
+
+def _times(left: Matrix, right: Matrix) -> Matrix:
+    return product(np.ascontiguousarray(left.T), np.ascontiguousarray(right))
+
+
+def _expand(
+    rows: Rows, linked: Matrix, bands: Bands, fixed: FixedCuts, by_factors: bool
+) -> tuple[Expansion, Vector]:
+    return expand(rows.p, linked, rows.w, rows.sums, bands, *fixed, by_factors)
+
+
+def _blocking(rows: Rows, bands: Bands, chunk: int, cuts: Cuts, tol: float) -> Blocking:
+    return blocking_rows(bands, cuts, rows.sums, int(row_ids(chunk, np.array(0))), tol)
+
+
+def _with_excess(u: Vector, chunk: int, ids: Integers, excess: Vector) -> Vector:
+    rows = ids - row_ids(chunk, np.array(0))
+    own = (rows >= 0) & (rows < len(u))
+    return u + np.bincount(rows[own], excess[own], len(u))
