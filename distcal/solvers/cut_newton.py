@@ -25,9 +25,10 @@ from distcal.solvers.fixed_cuts import FixedCuts, cuts_of
 from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.sampling import row_ids
 
-_MOST_PASSES, _HALVINGS, _ROUNDS = 40, 4, 30
+_MOST_PASSES, _TOTAL_PASSES, _HALVINGS, _ROUNDS = 50, 10, 4, 30
 _FIRST_DAMPING = 1e-3  # the part of a band's weight that holds a cut which no value touches
 _RIDGE = 3e-3  # likewise for a class's multiplier, when none of its values is free
+_LAST_DAMPING, _LAST_RIDGE = 1.0, 1e-7  # while only the totals are sought
 _OF_THE_WAY = 0.8  # Under KL the cost is infinitely steep at 0, so a step stops short of any limit.
 
 
@@ -37,14 +38,19 @@ def solve(best: Incumbent, observe: Observer) -> None:
     assert problem.engine.banding is not None
     problem.keep_rows()
     observe(Progress("moving the cuts"))
-    cuts = cuts_of(problem.affine_table(), problem.engine.bands, problem.engine.banding.count)
+    bands, tol = problem.engine.bands, best.goal.working_tol / 2
+    cuts = cuts_of(problem.affine_table(), bands, problem.engine.banding.count)
     point = _Point(problem, FixedCuts(cuts, link(problem.shares) - link(problem.affine.means)))
-    limits = _Limits(problem, cuts, best.goal.working_tol / 2)
+    constraints = _Constraints(problem, cuts, tol)
     longest = _OF_THE_WAY if problem.distance.by_factors else 1.0
     aim, damping, passes = best.goal.gap, _FIRST_DAMPING, 1
-    while passes < _MOST_PASSES and (step := point.step(limits, damping)) is not None:
+    while passes < _MOST_PASSES and (step := point.step(constraints, damping)) is not None:
         if (unsettled := abs(step.gain) + point.correction) <= aim * point.cost:
-            _offer(best, point, step, point.along(step, longest))
+            best.offer_multipliers(point.u.map(_with_excess, problem.rows.numbers(), *step.excess))
+            if not best.certified and best.gap_at(point.cost - step.gain) <= best.goal.gap:
+                if met := _meeting_totals(problem, point.along(step, longest), constraints, tol):
+                    best.offer_table(met.solve_rows(problem, bands)[0], "newton")
+                passes += _TOTAL_PASSES // 2
             if best.certified:
                 return
             aim = unsettled / max(point.cost, FLOOR) / 3
@@ -58,12 +64,18 @@ def solve(best: Incumbent, observe: Observer) -> None:
         observe(Progress("moving the cuts", passes, best.gap))
 
 
-def _offer(best: Incumbent, point: "_Point", step: "_Step", fixed: FixedCuts) -> None:
-    problem = best.problem
-    best.offer_multipliers(point.u.map(_with_excess, problem.rows.numbers(), *step.excess))
-    promising = not best.certified and best.gap_at(point.cost - step.gain) <= best.goal.gap
-    if promising and (met := fixed.meeting_totals(problem, best.goal.working_tol / 2)):
-        best.offer_table(met.solve_rows(problem, problem.engine.bands)[0], "newton")
+def _meeting_totals(
+    problem: Problem, fixed: FixedCuts, constraints: "_Constraints", tol: float
+) -> FixedCuts | None:
+    """The cuts move too, because a class that shrinks much has all its values at cuts."""
+    for _ in range(_TOTAL_PASSES):
+        point = _Point(problem, fixed, _LAST_RIDGE)
+        if point.share_error <= tol:
+            return fixed
+        if (step := point.step(constraints, _LAST_DAMPING, descending=False)) is None:
+            break
+        fixed = point.along(step, 1.0)
+    return None
 
 
 class _Step(NamedTuple):
@@ -79,16 +91,17 @@ class _Step(NamedTuple):
 class _Point:
     """The cost near some cuts, from one pass. The class multipliers are eliminated from it."""
 
-    def __init__(self, problem: Problem, fixed: FixedCuts) -> None:
+    def __init__(self, problem: Problem, fixed: FixedCuts, ridge: float = _RIDGE) -> None:
         self._fixed, weight, size = fixed, problem.total_weight, fixed.cuts.size
         by_factors, bands = problem.distance.by_factors, problem.engine.bands
         found = problem.rows.map(_expand, problem.linked_p, bands, fixed, by_factors)
         self.u = found.view(itemgetter(1))
         self._expansion: Expansion = found.sum(itemgetter(0)).get()
         missing = problem.totals - self._expansion.totals
+        self.share_error = float(np.abs(missing).max()) / weight
         scale = np.maximum(problem.totals, 1e-12 * weight if by_factors else weight)
         # Adding to every multiplier changes nothing, so the outer product rules that out.
-        firmness = np.diag(_RIDGE * scale) + np.outer(scale, scale) / scale.sum()
+        firmness = np.diag(ridge * scale) + np.outer(scale, scale) / scale.sum()
         self._root = inverse_root(firmness - self._expansion.hessian[size:, size:])
         self._missing = _times(self._root, missing[:, None])
         self.correction = float((self._missing**2).sum()) / 2
@@ -97,14 +110,18 @@ class _Point:
         scales = np.maximum(fixed.cuts.ravel(), FLOOR) if by_factors else np.ones(size)
         self._inertia = weight / fixed.cuts.shape[1] / scales
 
-    def step(self, limits: "_Limits", damping: float) -> _Step | None:
-        moving, cuts, whole = limits.moving, self._fixed.cuts, self._expansion.hessian
+    def step(
+        self, constraints: "_Constraints", damping: float, descending: bool = True
+    ) -> _Step | None:
+        """Newton's step. One that is not `descending` aims only to meet the totals."""
+        moving, cuts, whole = constraints.moving, self._fixed.cuts, self._expansion.hessian
         coupling = _times(self._root, whole[cuts.size :, moving])
         hessian = whole[np.ix_(moving, moving)] + product(coupling, coupling)
         hessian += np.diag(damping * self._inertia[moving])
-        gradient = self._expansion.gradient[moving, None] + product(coupling, self._missing)
+        gradient = product(coupling, self._missing)
+        gradient += descending * self._expansion.gradient[moving, None]
         root = inverse_root(hessian)
-        found = limits.nearest(cuts, root, -product(root, _times(root, gradient))[:, 0])
+        found = constraints.nearest(cuts, root, -product(root, _times(root, gradient))[:, 0])
         if found is None:
             return None
         move = (found[0].ravel()[moving] - cuts.ravel()[moving])[:, None]
@@ -117,7 +134,7 @@ class _Point:
         return FixedCuts(cuts, self._fixed.c + shift)
 
 
-class _Limits:
+class _Constraints:
     """Constraints Σ by·cuts[at] ≤ most: the cuts' own order, and then the rows found so far."""
 
     def __init__(self, problem: Problem, cuts: Cuts, tol: float) -> None:

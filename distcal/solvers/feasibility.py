@@ -43,8 +43,8 @@ def make_feasible(
     table, as far as `budget` in cost allows, and twice as far each time that progress stalls.
 
     Under a penalty, `x` must be a column step's result near z. Its falls are kept as limits, since
-    the least disturbance of its level stretches would be charged for. Given the classes' multipliers
-    `c`, an order of cuts alone ends on the best table under the cuts that the sweeps reach.
+    the least disturbance of its level stretches would be charged for. Given `c`, the classes'
+    multipliers, an order of cuts alone ends on the best table under the cuts that sweeps reach.
     """
     problem = best.problem
     falls = x if problem.order.is_soft else None
@@ -109,7 +109,6 @@ def _under_own_cuts(best: Incumbent, x: Chunked[Matrix], c: Vector | None) -> Ch
     near = FixedCuts(cuts_of(x, engine.bands, engine.banding.count), c)
     met = near.meeting_totals(problem, best.goal.working_tol, MOST_PASSES)
 
-    builtins.SN.append(bool(met))
     return met.solve_rows(problem, engine.bands)[0] if met else x
 
 

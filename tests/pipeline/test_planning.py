@@ -133,6 +133,7 @@ def test_synth_is_seeded_and_prints_a_command_that_works(cli):
 )
 def test_a_dry_run_names_the_solvers_that_run_tries(tmp_path, monkeypatch, p, options):
     monkeypatch.setattr(methods, "_CUTS_PAY_ROWS", 5000)
+    monkeypatch.setattr(methods, "_NEWTON_CUTS", 0)
     monkeypatch.setattr(cluster.Cluster, "runner", lambda *_: nullcontext(InlineRunner()))
     samples.frame(p).to_parquet(tmp_path / "in.parquet")
     job = tmp_path / "in.parquet", samples.write_targets(tmp_path / "t.csv"), tmp_path / "out"
