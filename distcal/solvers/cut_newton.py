@@ -41,7 +41,7 @@ def solve(best: Incumbent, observe: Observer) -> None:
     bands, tol = problem.engine.bands, best.goal.working_tol / 2
     cuts = cuts_of(problem.affine_table(), bands, problem.engine.banding.count)
     point = _Point(problem, FixedCuts(cuts, link(problem.shares) - link(problem.affine.means)))
-    constraints = _Constraints(problem, cuts, tol)
+    constraints = _CutLimits(problem, cuts, tol)
     longest = _OF_THE_WAY if problem.distance.by_factors else 1.0
     aim, damping, passes = best.goal.gap, _FIRST_DAMPING, 1
     while passes < _MOST_PASSES and (step := point.step(constraints, damping)) is not None:
@@ -65,7 +65,7 @@ def solve(best: Incumbent, observe: Observer) -> None:
 
 
 def _meeting_totals(
-    problem: Problem, fixed: FixedCuts, constraints: "_Constraints", tol: float
+    problem: Problem, fixed: FixedCuts, constraints: "_CutLimits", tol: float
 ) -> FixedCuts | None:
     """The cuts move too, because a class that shrinks much has all its values at cuts."""
     for _ in range(_TOTAL_PASSES):
@@ -111,7 +111,7 @@ class _Point:
         self._inertia = weight / fixed.cuts.shape[1] / scales
 
     def step(
-        self, constraints: "_Constraints", damping: float, descending: bool = True
+        self, constraints: "_CutLimits", damping: float, descending: bool = True
     ) -> _Step | None:
         """Newton's step. One that is not `descending` aims only to meet the totals."""
         moving, cuts, whole = constraints.moving, self._fixed.cuts, self._expansion.hessian
@@ -134,7 +134,7 @@ class _Point:
         return FixedCuts(cuts, self._fixed.c + shift)
 
 
-class _Constraints:
+class _CutLimits:
     """Constraints Σ by·cuts[at] ≤ most: the cuts' own order, and then the rows found so far."""
 
     def __init__(self, problem: Problem, cuts: Cuts, tol: float) -> None:
