@@ -3,6 +3,8 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -44,9 +46,8 @@ class ParquetPiece:
         if columns is not None:
             schema = pa.schema([schema.field(name) for name in columns])
         tables = []
-        for path in dict.fromkeys(span.path for span in self.spans):
+        for path, spans in groupby(self.spans, attrgetter("path")):
             with opened_parquet(path, pre_buffer=False, buffer_size=1 << 20) as reader:
-                spans = (span for span in self.spans if span.path == path)
                 tables += [_read_span(reader, span, schema) for span in spans]
         return pa.concat_tables(tables)
 
