@@ -38,7 +38,7 @@ def find_header(rows: Sequence[Row], recognise: Recognise) -> int:
 
 def score_header(options: Options) -> Recognise:
     def recognise(row: Row) -> bool:
-        return len(_score_columns(row, options)) > 1 and not any(map(is_numeral, row))
+        return len(score_columns(row, options)) > 1 and not any(map(is_numeral, row))
 
     return recognise
 
@@ -57,7 +57,7 @@ def decimal_marks(
 ) -> list[Mark | None]:
     """Give each column the mark that it shows, or else the scores' mark, or else --decimal."""
     own = [first_mark(row[k] for row in rows if k < len(row)) for k in range(len(names))]
-    shown = {own[k] for k in _score_columns(names, options) or range(len(names))} - {None}
+    shown = {own[k] for k in score_columns(names, options) or range(len(names))} - {None}
     usual = shown.pop() if len(shown) == 1 else given_mark(options) or default
     return [mark or usual for mark in own]
 
@@ -87,7 +87,7 @@ def refuse_total_row(name: str, last: Row, earlier: Sequence[Row]) -> None:
         )
 
 
-def _score_columns(names: Row, options: Options) -> list[int]:
+def score_columns(names: Row, options: Options) -> list[int]:
     prefix, chosen = options.input_prefix, set(map(folded, options.columns or ()))
     return [
         k

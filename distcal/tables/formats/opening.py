@@ -47,4 +47,6 @@ def _open_matches(glob: Location, name: str, pattern: Pattern, options: Options)
     delta.require_no_log(pattern.base, name, files, is_whole=False)
     if format_of(files[0].path, str(files[0].path)) == "Parquet":
         return ParquetSource(glob, name)
-    return StackedSource(name, {f.name: _open(f.path, str(f.path), options) for f in files})
+    return StackedSource(
+        name, {f.name: _open(f.path, str(f.path), options) for f in files}, options
+    )

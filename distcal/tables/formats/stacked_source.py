@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from distcal.errors import InputError
+from distcal.options import Options
 from distcal.storage.paths import Location
-from distcal.tables.formats import hive
+from distcal.tables.formats import header, hive
 from distcal.tables.formats.source import Piece, Source
-from distcal.tables.formats.tags import tag, tagged
+from distcal.tables.formats.tags import tag, tagged, untagged
 
 _Run = tuple[Piece, dict[str, pa.Scalar]]
 """Rows of one file, and the values that its folders give them."""
@@ -18,7 +19,7 @@ _Run = tuple[Piece, dict[str, pa.Scalar]]
 class StackedSource:
     """`files` gives the table in each, by its path from the glob's first wildcard."""
 
-    def __init__(self, name: str, files: dict[str, Source]) -> None:
+    def __init__(self, name: str, files: dict[str, Source], options: Options) -> None:
         self.name, self._sources = name, list(files.values())
         schemas, self._values = zip(
             *(hive.with_columns(file.schema, hive.keys_in(path)) for path, file in files.items()),
@@ -26,7 +27,7 @@ class StackedSource:
         )
         for source, schema in zip(self._sources, schemas, strict=True):
             _require_alike(self._sources[0], schemas[0], source, schema)
-        self._schema = schemas[0]
+        self._schema = _with_common_marks(self._sources, schemas, options)
         self.schema = self._with_notes()
         self.from_text = self._sources[0].from_text
         self.stored_bytes = sum(source.stored_bytes for source in self._sources)
@@ -81,11 +82,36 @@ def _require_alike(first: Source, wanted: pa.Schema, other: Source, found: pa.Sc
             f"{first.name} and {other.name} differ in the columns {sorted(different)}. Narrow the "
             "glob to files that have the same columns."
         )
-    for place, field in enumerate(wanted):
-        theirs = found.field(place if found.names == wanted.names else field.name)
-        if first.from_text != other.from_text or not field.equals(theirs, check_metadata=True):
+    for field in wanted:
+        ours, theirs = (untagged(own, "decimal") for own in (field, _field(found, field.name)))
+        if first.from_text != other.from_text or not ours.equals(theirs, check_metadata=True):
             raise InputError(
                 f"{first.name} and {other.name} store the column {field.name!r} differently, in "
-                "its type, its decimal mark or its labels. Save the files alike, or if they do "
-                "share a decimal mark, give it to --decimal."
+                "its type or its labels. Save the files alike."
             )
+
+
+def _with_common_marks(
+    sources: Sequence[Source], schemas: Sequence[pa.Schema], options: Options
+) -> pa.Schema:
+    """Give each column the decimal mark that its files show. One with few rows may show none."""
+    common = schemas[0]
+    scores = header.score_columns(common.names, options) or range(len(common))
+    for place, field in enumerate(schemas[0]):
+        marks = (tag(_field(schema, field.name), "decimal") for schema in schemas)
+        files = dict(zip(marks, sources, strict=True))
+        shown = files.keys() & {".", ","}
+        if len(shown) > 1 and place in scores:
+            raise InputError(
+                f"The column {field.name!r} has decimal points in {files['.'].name} and decimal "
+                f"commas in {files[','].name}. Save the files alike."
+            )
+        if len(files) > 1:
+            mark = shown.pop() if len(shown) == 1 else "unknown"
+            common = common.set(place, tagged(field, decimal=mark))
+    return common
+
+
+def _field(schema: pa.Schema, name: str) -> pa.Field:
+    """A name may be repeated, which the check of the columns reports later."""
+    return schema.field(schema.get_all_field_indices(name)[0])

@@ -30,6 +30,10 @@ def tag(item: pa.Field | pa.Schema, name: Tag, default: Any = None) -> Any:
     return default if stored is None else json.loads(stored)
 
 
+def untagged(item: Tagged, name: Tag) -> Tagged:
+    return without(item, [_key(name)])
+
+
 def without(item: Tagged, keys: Collection[bytes]) -> Tagged:
     rest = {key: value for key, value in (item.metadata or {}).items() if key not in keys}
     return item.with_metadata(rest) if rest else item.remove_metadata()

@@ -82,10 +82,19 @@ def test_files_that_do_not_belong_together_are_named():
     with pytest.raises(distcal.InputError, match=r"b.csv differ in the columns \['extra'\]"):
         calibrated("*.csv")
     Path("b.csv").write_text("id;p_a;p_b\n2;0,5;0,5\n")
-    with pytest.raises(distcal.InputError, match=r"b.csv store the column .* differently"):
+    with pytest.raises(distcal.InputError, match=r"decimal commas in .*b.csv"):
         calibrated("*.csv")
     Path("b.csv").write_text("p_b,p_a,id\n0.1,0.9,2\n")
     assert calibrated("*.csv")["p_a"].tolist() == [0.25, 0.5, 0.9]
+
+
+def test_files_that_show_no_decimal_mark_take_that_of_the_others():
+    Path("a.csv").write_text("note;p_a;p_b\n")
+    Path("b.csv").write_text("note;p_a;p_b\n1.5;1;0\n")
+    Path("c.csv").write_text("note;p_a;p_b\nx;0,25;0,75\nx;0,125;0,875\n")
+    found = calibrated("*.csv")
+    assert found["p_a"].tolist() == [1, 0.25, 0.125]
+    assert found["note"].tolist() == ["1.5", "x", "x"]
 
 
 @pytest.mark.parametrize("glob", ["lake/t/*/*.parquet", "lake/**/*.parquet", "lake/t/g=1/*"])
