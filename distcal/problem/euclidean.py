@@ -60,7 +60,8 @@ def next_shifts(shifts: Vector, above: Matrix, totals: Vector) -> tuple[Vector, 
     """Given the mass and the total of the values that these shifts leave above 0."""
     lowered, settled = shifts.copy(), True
     for j in range(len(shifts)):  # A loop, since Numba takes seconds to compile `np.where`.
-        if above[0, j] > 0 and (stepped := (totals[j] - above[1, j]) / above[0, j]) < shifts[j]:
+        stepped = (totals[j] - above[1, j]) / above[0, j] if above[0, j] > 0 else shifts[j]
+        if stepped < shifts[j]:
             lowered[j], settled = stepped, False
     return lowered, settled
 
