@@ -111,8 +111,9 @@ def apply_command(context: click.Context, /, **arguments: Any) -> None:
     with watching() as progress:
         done = apply(**given, progress=progress)
     where = "on Dask" if done.engine == "dask" else "in process"
+    method = done.method if done.margins is None else "saved map"
     lines = [
-        f"applied: {done.rows:,} rows, {done.method} {where}, {done.seconds:.1f} s",
+        f"applied: {done.rows:,} rows, {method} {where}, {done.seconds:.1f} s",
         *_totals(done.totals_before, done.totals_after, "after"),
         *_placement(done),
         *closing.notes(done.warnings),
@@ -158,16 +159,22 @@ def _placement(done: "Applied") -> list[str]:
     lines: list[str] = []
     for margin in done.margins:
         subject = ",".join(margin["by"]) or "overall"
-        level = "".join(f" in {name(value)}" for value in margin["worst_level"].values())
+        level = ",".join(map(name, margin["worst_level"].values()))
         mean = f", {points(margin['mean_share_error'])} on average" * (margin["levels"] > 1)
-        worst = f"{points(margin['max_share_error'])} ({name(margin['worst_class'])}{level})"
+        worst = f"{points(margin['max_share_error'])} ({name(margin['worst_class'])}{level and ' in '}{level})"
         met = margin["max_share_error"] < 1e-8
         finding = "shares are met" if met else f"shares are off by up to {worst}{mean}"
         lines.append(f"{'' if lines else 'targets':13}{subject}: {finding}")
-    late = f"{done.out_of_order_rows:,} rows could not take their place"
-    by = f", and overtake by at most {done.largest_overtaking:.2g}" * bool(done.out_of_order_rows)
+    order = "not promised, as the run raked"
+    if done.out_of_order_rows:
+        order = (
+            f"{done.out_of_order_rows:,} rows could not take their place, and overtake solved rows "
+            f"by up to {done.largest_overtaking:.2g}"
+        )
+    elif done.out_of_order_rows == 0:
+        order = "every row took its place"
     unseen = f"unseen       {done.unseen_rows:,} rows in {done.unseen_cells:,} cells"
-    return [*lines, f"order        {late}{by}", *[unseen] * bool(done.unseen_rows)]
+    return [*lines, f"order        {order}", *[unseen] * bool(done.unseen_rows)]
 
 
 def _totals(before: dict[str, float], after: dict[str, float], heading: str) -> list[str]:

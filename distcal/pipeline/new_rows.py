@@ -145,14 +145,15 @@ class NewRows:
             names = some([describe(self._by, self._cells[k]) for k in unseen])
             fate = "raked by their margins' factors" if model.margins else "left as they are"
             notes.append(f"Rows in cells that the run did not have were {fate}: {names}.")
+        in_order = len(model.classes) == 2 or model.map.forms.max() >= Form.AFFINE
         return Outcome(
             totals_before=dict(zip(model.classes, totals.before.tolist(), strict=True)),
             totals_after=dict(zip(model.classes, totals.after.sum(axis=0).tolist(), strict=True)),
             warnings=notes,
             max_share_error=max(margin["max_share_error"] for margin in margins),
             margins=margins,
-            out_of_order_rows=totals.out_of_order,
-            largest_overtaking=totals.overtaking,
+            out_of_order_rows=totals.out_of_order if in_order else None,
+            largest_overtaking=totals.overtaking if in_order else None,
             unseen_cells=len(unseen),
             unseen_rows=int(self._rows[unseen].sum()),
         )

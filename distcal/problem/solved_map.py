@@ -161,7 +161,7 @@ class SolvedMap:
         curves = strata * len(p) + np.arange(len(p))[:, None]
         is_lowest, is_highest = first == starts[curves], after == starts[curves + 1]
         below = np.where(is_lowest, 0.0, values[first - 1])
-        above = np.where(is_highest, _NO_CEILING, values.take(after, mode="clip"))
+        above = np.where(is_highest, 1.0, values.take(after, mode="clip"))
         limits, on_knots = self.cuts if banded else values, first < after
         low, high = limits.take(first, mode="clip"), limits[after - 1]
         numbers = self._numbers(strata)
@@ -173,7 +173,7 @@ class SolvedMap:
                 beyond = self._continued(keys, *end, numbers, strata)
             between = np.where(is_lowest | is_highest, beyond, between).clip(below, above)
             low, high = np.where(on_knots, low, between), np.where(on_knots, high, between)
-        high = np.where(high >= 1, _NO_CEILING, high)
+        high, above = (np.where(limit >= 1, _NO_CEILING, limit) for limit in (high, above))
         if self.rules.equal_ties:
             below, above = np.where(on_knots, low, below), np.where(on_knots, high, above)
         live = np.isfinite(numbers)

@@ -5,7 +5,7 @@ solved between knots under one multiplier a class. Nothing is assumed, as each f
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import reduce
 from operator import add
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -65,7 +65,7 @@ class Misfit(Mergeable):
 
     largest: Annotated[Vector, np.maximum]
     squares: Vector
-    cells: Integers
+    cells: Vector
 
     @property
     def rms(self) -> Vector:
@@ -101,7 +101,8 @@ class Recovery:
         self._rows, self._stated = rows.view(_with_lent_weights, stated.mean_weights), stated
         self.map = SolvedMap.blank(rules, *stated.shares.shape)
         every = np.ones(len(stated.shares), np.bool_)
-        self.refined, self.thinned = ~every, False
+        self.refined, self.thinned, self._unmeasured = ~every, False, every
+        self.misfit = Misfit(*np.zeros((3, len(every))))
         self._describe(self._total(_outline, every))
 
         self._set(stated.unmoved, Form.UNMOVED, self.map.numbers, ~every[:, None])
@@ -118,7 +119,7 @@ class Recovery:
         if left.any() and rules.banded:
             pressed = self._total(_pressed, left) > 0
             self.map = replace(self.map, cuts=_cuts(self.map, pressed))
-        self.misfit = self._total(_misfit, every)
+        self._measure(self._unmeasured | self.refined | (left & rules.banded))
 
     def _describe(self, found: _Outline) -> None:
         """The affine table, and a first guess at the multipliers."""
@@ -146,10 +147,13 @@ class Recovery:
                 break
             limits = self._total(_limits_on_factors, asked, floor, dead)
             self._set(asked, form, _consistent(self._logs, limits), dead)
-            error = self._total(_misfit, asked).largest
+            error = self._measure(asked).largest
             better = asked & (error < least)
             self.map = best = _with(best, better, form, self.map.numbers)
-            least = np.where(better, error, least)
+            least, self._unmeasured = (
+                np.where(better, error, least),
+                self._unmeasured | asked & ~better,
+            )
         # Two float32 columns can disagree on the order, and their shifted table was then repaired.
         return ~raked & (least > (_AIM * EXACT if self.map.rules.banded else _STORAGE_NOISE))
 
@@ -157,7 +161,7 @@ class Recovery:
         rows, curves = self._rows.view(_only, chosen), self.map.numbers.size
         if self.map.rules.banded:
             knots = rows.sum(_trace, "q", None).get().knots(curves)
-            edges = rows.sum(_trace, "keys", None).get().values[1::2]
+            edges = _edges(rows.sum(_trace, "keys", None).get().values)
             self.map = replace(self.map, knots=knots._replace(keys=edges.repeat(2)))
             self.map = replace(self.map, cuts=knots.values)
         else:
@@ -169,7 +173,7 @@ class Recovery:
         # Any form fits rows that are all alike, and under KL new rows should then move by factors.
         asked = left & (self._varies | (not self.map.rules.by_factors))
         self._set(asked, Form.AFFINE, self._intercepts, self._dead)
-        fits: Flags = asked & (self._total(_misfit, asked).largest <= _AIM * EXACT)
+        fits: Flags = asked & (self._measure(asked).largest <= _AIM * EXACT)
         return fits
 
     def _find_multipliers(self, chosen: Flags, refine: bool) -> None:
@@ -182,8 +186,8 @@ class Recovery:
             self.refined = self._missing_the_aim(loose) & met & refine
 
     def _missing_the_aim(self, chosen: Flags) -> Flags:
-        found = self._total(_misfit, chosen)
-        return found.largest > _AIM * EXACT if self.map.rules.banded else found.rms > _AIM * CLOSE
+        found, banded = self._measure(chosen), self.map.rules.banded
+        return chosen & (found.largest > _AIM * EXACT if banded else found.rms > _AIM * CLOSE)
 
     def _meet_totals(self, chosen: Flags) -> Flags:
         """Newton's method for every chosen stratum at once, and which then meet their totals.
@@ -217,8 +221,17 @@ class Recovery:
         met: Flags = errors <= 0.95 * rules.tol
         return met
 
+    def _measure(self, chosen: Flags) -> Misfit:
+        """Bring these strata's misfit up to date."""
+        if chosen.any():
+            found = astuple(self._total(_misfit, chosen))
+            self.misfit = Misfit(*np.where(chosen, found, astuple(self.misfit)))
+            self._unmeasured = self._unmeasured & ~chosen
+        return self.misfit
+
     def _set(self, chosen: Flags, form: Form, numbers: Matrix, dead: Flags) -> None:
         self.map = _with(self.map, chosen, form, np.where(dead, -np.inf, numbers))
+        self._unmeasured = self._unmeasured | chosen
 
     def _total(self, function: Callable[..., T], chosen: Flags, *args: Any) -> T:
         """The sum of `function(block, map, *args)` over the rows of the chosen strata."""
@@ -244,6 +257,13 @@ def _consistent(guess: Matrix, limits: _Differences) -> Matrix:
         if moved.max() <= 1e-14:
             break
     return np.where(moved[:, None] > _CONTRADICTION, guess, (low + high) / 2)
+
+
+def _edges(ranges: Vector) -> Vector:
+    """Each band's highest score, raised so that an error in its last digits leaves it there."""
+    highest, following = ranges[1::2], np.append(ranges[2::2], 0.0)
+    raised = highest * (1 + 1e-12)
+    return np.where(raised < following, raised, highest)
 
 
 def _cuts(solved: SolvedMap, pressed: Flags) -> Vector:
@@ -302,7 +322,7 @@ def _misfit(rows: Results, solved: SolvedMap) -> Misfit:
     return Misfit(
         by_stratum(np.maximum, errors, strata, count).max(axis=1),
         by_stratum(np.add, errors**2, strata, count).sum(axis=1),
-        np.bincount(strata, minlength=count) * len(errors),
+        np.bincount(strata, minlength=count) * float(len(errors)),
     )
 
 
@@ -320,7 +340,7 @@ def _limits(
 
 def _log_ratios(rows: Results, solved: SolvedMap, floor: float) -> Matrix:
     """A result of 0 may stand for any negligible value."""
-    after = np.where(rows.q > 1e-280, rows.q, np.where(rows.p == 0, solved.negligible, _NEGLIGIBLE))
+    after = np.where(rows.q > 1e-280, rows.q, solved.negligible if floor else _NEGLIGIBLE)
     ratios: Matrix = np.log(after / np.maximum(rows.p, max(floor, 1e-280)))
     return ratios
 
