@@ -1,8 +1,10 @@
 """`predict`: a saved map's probabilities, for a table that the caller already holds."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from distcal.api.calibrate import runner_for
@@ -58,6 +60,9 @@ def predict(
     if is_series := isinstance(P, pd.Series) or is_polars(P, "Series"):
         P = P.to_frame(settings.score or "score")
     names = [settings.score] if settings.score else saved.classes
+    if isinstance(P, np.ndarray) and P.ndim and math.prod(P.shape[1:]) != len(names):
+        wanted = "one probability" if settings.score else f"{len(names)} classes"
+        raise InputError(f"`P` has shape {P.shape}, but the model maps {wanted} for each row.")
     container = container_for(P, names)
     if is_array := isinstance(container, ArrayContainer):
         settings = replace(settings, columns=None)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_parameter
 
@@ -115,6 +116,8 @@ class TotalsCalibrator(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):  # t
                     "TotalsCalibrator requires y to be passed, but the target y is None. Give "
                     "labels, or a classifier that is already fitted."
                 ) from None
+            return self.estimator
+        if isinstance(self.estimator, FrozenEstimator):
             return self.estimator
         weighs = sample_weight is not None and has_fit_parameter(self.estimator, "sample_weight")
         if sample_weight is not None and not weighs:

@@ -161,7 +161,8 @@ def _placement(done: "Applied") -> list[str]:
         subject = ",".join(margin["by"]) or "overall"
         level = ",".join(map(name, margin["worst_level"].values()))
         mean = f", {points(margin['mean_share_error'])} on average" * (margin["levels"] > 1)
-        worst = f"{points(margin['max_share_error'])} ({name(margin['worst_class'])}{level and ' in '}{level})"
+        where = name(margin["worst_class"]) + f" in {level}" * bool(level)
+        worst = f"{points(margin['max_share_error'])} ({where})"
         met = margin["max_share_error"] < 1e-8
         finding = "shares are met" if met else f"shares are off by up to {worst}{mean}"
         lines.append(f"{'' if lines else 'targets':13}{subject}: {finding}")

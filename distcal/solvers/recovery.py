@@ -27,7 +27,7 @@ _AIM = 0.5  # of the promise
 _NEGLIGIBLE = 1e-11
 _STORAGE_NOISE = 1e-5
 _CONTRADICTION = 1e-3  # Limits on the multipliers that clash by more than this say nothing.
-_MOST_PASSES = 150
+_MOST_PASSES = 400
 
 T = TypeVar("T")
 
@@ -201,11 +201,14 @@ class Recovery:
         best, damping = self.map.numbers.copy(), np.full(len(totals), 1e-3)
         missing, steps = np.full(totals.shape, np.inf), np.zeros(totals.shape)
         slopes, active = np.zeros((*totals.shape, totals.shape[1])), chosen
+        record = np.full(len(totals), np.inf)
         for _ in range(_MOST_PASSES):
             found = self._total(_response, active)
             now = totals - found.totals
-            nearer = (now**2 / scales).sum(axis=1) < (missing**2 / scales).sum(axis=1)
-            good = active & (nearer | ((now * steps).sum(axis=1) > 0))
+            # A step that stops short raises the concave dual. Any other must set a record.
+            size = (now**2 / scales).sum(axis=1)
+            good = active & ((size < record / 4) | ((now * steps).sum(axis=1) > 0))
+            record = np.where(good, np.minimum(record, size), record)
             best[good], missing[good] = self.map.numbers[good], now[good]
             slopes[good] = found.slopes[good]
             damping = np.where(good, np.maximum(damping / 5, 1e-12), damping * 8)
@@ -322,7 +325,7 @@ def _misfit(rows: Results, solved: SolvedMap) -> Misfit:
     return Misfit(
         by_stratum(np.maximum, errors, strata, count).max(axis=1),
         by_stratum(np.add, errors**2, strata, count).sum(axis=1),
-        np.bincount(strata, minlength=count) * float(len(errors)),
+        len(errors) * np.bincount(strata, minlength=count).astype(np.float64),
     )
 
 

@@ -80,6 +80,8 @@ class TotalsModel:
         arrays["numbers"] = arrays["numbers"].reshape(cells.low.shape)
         solved = SolvedMap(Rules(**stored["rules"]), knots=knots, **arrays)
         _require_whole(solved)
+        if any(margin.logs is None for margin in margins):
+            raise ValueError("a margin has no factors")
         Options(**{name: content["settings"][name] for name in SETTINGS})
         plain = "settings", "order_source", "fidelity", "notes", "job_key"
         rest = {name: content[name] for name in plain}
