@@ -67,7 +67,9 @@ def _solve_together(
         gap=setting.gap or 0.0,
         tol=Goal(0.0, options.tol, 0).working_tol,
         max_iter=options.max_iter,
-        pace=pace_for(setting.gap or 0.0, 1),
+        pace=pace_for(
+            setting.gap or 0.0, 1, (options.promise, options.distance) == ("strict", "euclidean")
+        ),
     )
     keys, ends = scores.keys, sizes.cumsum()
     group: Integers = np.arange(len(scores.weight))

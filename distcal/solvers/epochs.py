@@ -13,15 +13,21 @@ from distcal.progress import Observer, Progress
 from distcal.solvers.admm import penalties, run_sweeps, start_at
 from distcal.solvers.certificate import zero_per_row
 from distcal.solvers.feasibility import has_cuts, make_feasible, offer_within_cuts
-from distcal.solvers.incumbent import FIRST_RHO, Incumbent, WarmStart
+from distcal.solvers.incumbent import Incumbent, WarmStart
 from distcal.solvers.journal import as_parts, from_parts
 from distcal.solvers.schedule import (
+    FIRST_RHO,
     EpochEnd,
+    budget_inside,
+    damping,
     epoch_end,
+    first_aim,
+    first_rho,
     is_within,
     likely_cost,
     rebalanced,
     residual_costs,
+    slope_forces,
     smoothed,
 )
 
@@ -43,7 +49,8 @@ class AdmmSolver:
         self.best = best
         self._observe = observe
         if (saved := best.take_resumed()) is None:
-            self.schedule = _Schedule(aim=best.goal.gap / 2)
+            rho = first_rho(best.problem.row_count, best.problem.affine.slope, best.pace)
+            self.schedule = _Schedule(first_aim(best.goal.gap, best.pace), rho)
             self.state = best.table.view(best.problem.distance.link).view(start_at)
             self.u = best.problem.rows.view(zero_per_row)
             """The rows' multipliers, smoothed. They set the penalties and give the bound."""
@@ -74,7 +81,8 @@ class AdmmSolver:
             if close or not (best.sweeps_left or best.certified):
                 # At the limit the gap may be far from its goal, and a budget tied to that crawls.
                 reached = 0 if close else best.gap_at(likely_cost(epoch) + epoch.infeasibility)
-                budget = max(best.goal.gap, reached) * epoch.cost / 8
+                gap = max(best.goal.gap, reached)
+                budget = budget_inside(gap, epoch, best.bound.value, best.pace)
                 x = self.next_x() if best.problem.order.is_soft else None
                 z = self.state.view(attrgetter("z")).view(best.problem.distance.as_values)
                 failures = self.schedule.failures
@@ -110,12 +118,18 @@ class AdmmSolver:
             del x
             self.save()
 
-        self.u = self.u.map(smoothed, self.state, end - start)
-        self.state, self.schedule.epoch_start = self.state.view(_with_fresh_sum), end
+        self.u = u = self.u.map(smoothed, self.state, end - start)
+        factor = 1.0
+        if best.pace.near_affine:  # Damped multipliers swing little, so the latest are the best.
+            u, z = self.state.map(_mean_u, end - start), self.state.view(attrgetter("z"))
+            factor = damping(
+                problem.rows.sum(slope_forces, x, z, m, problem.affine.means).get(), end
+            )
+        self.state, self.schedule.epoch_start = self.state.view(_next_epoch, factor), end
         residuals = problem.residuals(x)
-        correction, infeasibility = problem.rows.sum(residual_costs, x, self.u, self.state).get()
+        correction, infeasibility = problem.rows.sum(residual_costs, x, u, self.state).get()
         del x, m  # The bound needs their memory.
-        bound = best.offer_multipliers(self.u)
+        bound = best.offer_multipliers(u)
         self._observe(Progress("solving with admm", best.sweeps, best.gap, residuals.row_error))
         return EpochEnd(residuals.cost, residuals.row_error, bound.value, correction, infeasibility)
 
@@ -126,7 +140,9 @@ class AdmmSolver:
 
     def rebalance(self, epoch: EpochEnd) -> None:
         schedule = self.schedule
-        schedule.rho = rebalanced(schedule.rho, epoch, schedule.infeasibility, self.best.pace)
+        schedule.rho = rebalanced(
+            schedule.rho, epoch, schedule.infeasibility, self.best.sweeps, self.best.pace
+        )
         schedule.infeasibility = epoch.infeasibility
 
     def is_within(self, gap: float, epoch: EpochEnd) -> bool:
@@ -143,5 +159,9 @@ def _iterate(z: Matrix, u: Vector, c: Vector) -> Iterate:
     return start_at(z)._replace(u=u, c=c)
 
 
-def _with_fresh_sum(state: Iterate) -> Iterate:
-    return state._replace(u_sum=np.zeros_like(state.u))
+def _mean_u(state: Iterate, sweeps: int) -> Vector:
+    return state.u_sum / sweeps
+
+
+def _next_epoch(state: Iterate, factor: float) -> Iterate:
+    return state._replace(u=factor * state.u, u_sum=np.zeros_like(state.u))

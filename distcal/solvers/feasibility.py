@@ -20,6 +20,7 @@ from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.journal import as_parts, from_parts
 from distcal.solvers.schedule import (
     FEASIBILITY_PENALTY,
+    Pace,
     first_step_inside,
     stalled,
 )
@@ -48,7 +49,7 @@ def make_feasible(
     """
     problem = best.problem
     falls = x if problem.order.is_soft else None
-    distance, interior = problem.distance, problem.rows.view(_interior, problem.affine)
+    distance, interior = problem.distance, problem.rows.view(_interior, problem.affine, best.pace)
     open_interior = interior
     if distance.by_factors:
         interior = problem.rows.view(_keeping_zeros, interior, z)
@@ -112,14 +113,15 @@ def _under_own_cuts(best: Incumbent, x: Chunked[Matrix], c: Vector | None) -> Ch
     return met.solve_rows(problem, engine.bands)[0] if met else x
 
 
-def _interior(rows: Rows, affine: AffineMap) -> Matrix:
-    return lifted(affine.apply(rows.p), affine.shares, rows.sums)
+def _interior(rows: Rows, affine: AffineMap, pace: Pace) -> Matrix:
+    return lifted(affine.apply(rows.p), affine.shares, rows.sums, pace)
 
 
 @shared
-def lifted(affine: Matrix, shares: Vector, sums: Vector) -> Matrix:
+def lifted(affine: Matrix, shares: Vector, sums: Vector, pace: Pace) -> Matrix:
     """The affine table, lifted off zero in a way that keeps its sums and totals."""
-    return 0.9 * affine + 0.1 * shares.reshape(-1, 1) * sums
+    lift = 0.001 if pace.near_affine else 0.1  # There, a flatter slope is what costs.
+    return (1 - lift) * affine + lift * shares.reshape(-1, 1) * sums
 
 
 def _zeros_apart(rows: Rows, bands: Bands, x: Matrix) -> Bands:

@@ -20,9 +20,8 @@ from distcal.solvers.certificate import (
 )
 from distcal.solvers.journal import Journal, Parts, Snapshot
 from distcal.solvers.rake import Raking
-from distcal.solvers.schedule import pace_for
+from distcal.solvers.schedule import FIRST_RHO, Pace, pace_for
 
-FIRST_RHO = 3.0
 SWEEPS_BETWEEN_CHECKS = 20
 _PLAIN_FIELDS = ("cost", "source", "sweeps", "feasibility_sweeps", "sample_rows", "path")
 _RAKING_PASSES = 100
@@ -57,7 +56,6 @@ class Incumbent:
 
     def __init__(self, problem: Problem, goal: Goal) -> None:
         self.problem, self.goal = problem, goal
-        self.pace = pace_for(goal.gap, len(problem.rows))
         self.table = problem.affine_table()
         self.cost = problem.distance.affine_cost(problem.rows, problem.affine, problem.moments)
         self.source = "affine"
@@ -133,6 +131,13 @@ class Incumbent:
         stored = self.journal.save(Snapshot(own, (parts or {}) | arrays), skippable)
         self.table, self.u = stored.get("table", self.table), stored.get("u_bound")
         return stored
+
+    @cached_property
+    def pace(self) -> Pace:
+        """Few distinct scores are as loose as bands, so their optimum is far from affine."""
+        problem = self.problem
+        strict = problem.order.promise == "strict" and not problem.distance.by_factors
+        return pace_for(self.goal.gap, len(problem.rows), strict and problem.engine.banding is None)
 
     @cached_property
     def raking(self) -> Raking:

@@ -30,6 +30,7 @@ _FIRST_ROWS = 200_000
 _GROWTH = 4
 _GAP_EXPONENT = -0.8  # about the fastest that the gap falls with a sample's rows
 _PATIENCE, _PROGRESS = 4, 0.95  # epochs in which the gap must fall to this part of what it was
+_LEAST_SWEEPS = 100  # Under large penalties, the first epochs' bounds are worth nothing.
 
 
 class _WholeTable(NamedTuple):
@@ -112,7 +113,8 @@ def _solve(
     bound = bound_at(np.zeros_like(sums))
     gaps = [relative_gap(whole.cost, bound.value, whole.weight)]
     while gaps[-1] > whole.goal.gap and admm.best.sweeps_left:
-        if len(gaps) > _PATIENCE and gaps[-1] > _PROGRESS * gaps[-1 - _PATIENCE]:
+        begun = len(gaps) > _PATIENCE and admm.best.sweeps >= _LEAST_SWEEPS
+        if begun and gaps[-1] > _PROGRESS * gaps[-1 - _PATIENCE]:
             break
         admm.rebalance(admm.run_epoch())
         found = bound_at(admm.u.sum(np.multiply, problem.weight_unit).get())

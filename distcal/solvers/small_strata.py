@@ -44,7 +44,6 @@ from distcal.solvers.admm import blend, row_penalties, start_at
 from distcal.solvers.certificate import lagrangian, relative_gap
 from distcal.solvers.feasibility import STILL_ZERO, lifted
 from distcal.solvers.fixed_cuts import LARGEST_STEPS, TOTAL_PASSES
-from distcal.solvers.incumbent import FIRST_RHO
 from distcal.solvers.schedule import EpochEnd, Pace
 
 _MOST_SWEEPS = 2_000
@@ -148,7 +147,7 @@ def solve_strata(
                 )
             if not _certified(t, best):
                 best, evidence["sweeps"], evidence["feasibility_sweeps"] = _admm(
-                    t, best, state, affine
+                    t, best, state, affine, means, slope
                 )
             done[s] = _certified(t, best)
         q = kl.with_zeros(p, best.table, shares[s], asked.tol) if asked.by_factors else best.table
@@ -182,43 +181,55 @@ def _stratum(rows: Rows, keys: Matrix, shares: Vector, asked: Asked) -> _Stratum
 
 
 @shared
-def _admm(t: _Stratum, best: _Best, state: Iterate, affine: Matrix) -> tuple[_Best, int, int]:
+def _admm(
+    t: _Stratum, best: _Best, state: Iterate, affine: Matrix, means: Vector, slope: float
+) -> tuple[_Best, int, int]:
     """As `AdmmSolver.solve`. It also returns the sweeps, and those of the last phase."""
     p, u, weight, gap = _link(t, t.rows.p), state.u, t.rows.w.sum(), t.asked.gap
-    rho, aim = 1.0 if t.asked.by_factors else FIRST_RHO, gap / 2
+    pace, aim = t.asked.pace, schedule.first_aim(gap, t.asked.pace)
+    rho = 1.0 if t.asked.by_factors else schedule.first_rho(len(u), slope, pace)
     sweeps, feasibility_sweeps, failures, last = 0, 0, 0, np.inf
     while sweeps < min(t.asked.max_iter, _MOST_SWEEPS) and not _certified(t, best):
         count = schedule.epoch_end(sweeps, t.asked.max_iter, t.asked.pace) - sweeps
-        state, x = _sweeps(t, p, Iterate(state.z, state.u, state.c, 0 * u), u, rho, count)
+        m = row_penalties(t.rows, u, np.abs(u).mean(), rho)
+        state, x = _sweeps(t, p, Iterate(state.z, state.u, state.c, 0 * u), m, count)
         u, sweeps = schedule.smoothed(u, state, count), sweeps + count
-        best, bound = _with_bound(t, best, u)
-        correction, infeasibility = schedule.residual_costs(t.rows, x, u, state)
+        offered = state.u_sum / count if pace.near_affine else u
+        if pace.near_affine:
+            factor = schedule.damping(schedule.slope_forces(t.rows, x, state.z, m, means), sweeps)
+            state = Iterate(state.z, factor * state.u, state.c, state.u_sum)
+        best, bound = _with_bound(t, best, offered)
+        correction, infeasibility = schedule.residual_costs(t.rows, x, offered, state)
         epoch = EpochEnd(_cost(t, x), 0.0, bound, correction, infeasibility)
         has_cuts = False
         if (
             t.asked.bands
             and relative_gap(schedule.likely_cost(epoch), best.bound[0], weight) <= gap
         ):
-            within, has_cuts = _within_cuts(t, x, state.c)
+            within, has_cuts = _within_cuts(t, x, state.c, 0.0, TOTAL_PASSES)
             best = _with_table(t, best, within) if has_cuts else best
         if _certified(t, best):
             break
         if schedule.is_within(aim / (9 if has_cuts else 1), epoch, best.bound[0], weight):
             z = factors.rising_exp(state.z) if t.asked.by_factors else state.z
-            feasible, count = _feasible(t, z, affine, gap * epoch.cost / 8, failures)
+            budget = schedule.budget_inside(gap, epoch, best.bound[0], pace)
+            feasible, count = _feasible(t, z, affine, budget, failures)
+            if t.asked.bands:  # as `_under_own_cuts`
+                within, has_cuts = _within_cuts(t, feasible, state.c, t.asked.tol, MOST_PASSES)
+                feasible = within if has_cuts else feasible
             best, feasibility_sweeps = _with_table(t, best, feasible), feasibility_sweeps + count
             failures, aim = failures + 1, aim / 3
         else:
-            rho, last = schedule.rebalanced(rho, epoch, last, t.asked.pace), infeasibility
+            rho, last = schedule.rebalanced(rho, epoch, last, sweeps, pace), infeasibility
     return best, sweeps, feasibility_sweeps
 
 
 @shared
 def _sweeps(
-    t: _Stratum, near: Matrix, state: Iterate, u: Vector, rho: float, count: int
+    t: _Stratum, near: Matrix, state: Iterate, m: Vector, count: int
 ) -> tuple[Iterate, Matrix]:
-    """As `admm.run_sweeps`, under the penalties that u and rho give."""
-    rows, m = t.rows, row_penalties(t.rows, u, np.abs(u).mean(), rho)
+    """As `admm.run_sweeps`."""
+    rows = t.rows
     mass, mobility, totals = rows.w + m, euclidean.mobility_of(rows, m), kl.reachable(t.totals)
     y, x = np.empty_like(near), np.empty_like(near)
     for _ in range(count):
@@ -255,7 +266,7 @@ def _feasible(
     t: _Stratum, z: Matrix, affine: Matrix, budget: float, failures: int
 ) -> tuple[Matrix, int]:
     """As `make_feasible`, with its sweeps. A table that it gives up on is not feasible."""
-    interior, sweeps = lifted(affine, t.shares, t.rows.sums), 0
+    interior, sweeps = lifted(affine, t.shares, t.rows.sums, t.asked.pace), 0
     if t.asked.by_factors:
         interior = np.where((t.rows.p == 0) & (z < STILL_ZERO), z, interior)
     slope = dot(((_link(t, z) - _link(t, t.rows.p)) * (interior - z)).sum(axis=0), t.rows.w)
@@ -264,7 +275,8 @@ def _feasible(
         state, errors = start_at(_link(t, (1 - step) * z + step * interior)), [np.inf]
         while not schedule.stalled(errors[1:], failures, t.asked.pace):
             count = t.asked.pace.sweeps
-            state, x = _sweeps(t, state.z, state, state.u, schedule.FEASIBILITY_PENALTY, count)
+            m = row_penalties(t.rows, state.u, np.abs(state.u).mean(), schedule.FEASIBILITY_PENALTY)
+            state, x = _sweeps(t, state.z, state, m, count)
             sweeps += count
             errors.append(_error(t, x))
             if errors[-1] <= t.asked.tol:
@@ -275,8 +287,13 @@ def _feasible(
 
 
 @shared
-def _within_cuts(t: _Stratum, x: Matrix, c: Vector) -> tuple[Matrix, bool]:
-    """As `offer_within_cuts`. Band 0 is for zeros that have not risen."""
+def _within_cuts(
+    t: _Stratum, x: Matrix, c: Vector, miss: float, passes: int
+) -> tuple[Matrix, bool]:
+    """As `offer_within_cuts`, if rows may `miss` their sums by so much.
+
+    Band 0 is for zeros that have not risen.
+    """
     (p, w, sums), by_factors, bands = t.rows, t.asked.by_factors, np.empty(x.shape, np.uint16)
     for j in range(len(x)):
         groups, band, g = t.tie_groups[j], 0, 0
@@ -289,9 +306,10 @@ def _within_cuts(t: _Stratum, x: Matrix, c: Vector) -> tuple[Matrix, bool]:
             )
     cuts = boxes.cuts_between(*boxes.band_ranges(x, bands, t.asked.bands + 1))
     cuts[:, 1] = 0.0
-    cuts = boxes.widened(cuts, bands, sums, by_factors)
+    if boxes.margins(bands, cuts, sums).min() < -miss:
+        cuts = boxes.widened(cuts, bands, sums, by_factors)
     search, tolerance = first_search(c), t.asked.tol / 2 * w.sum()
-    for _ in range(TOTAL_PASSES if boxes.margins(bands, cuts, sums).min() >= 0 else 0):
+    for _ in range(passes if boxes.margins(bands, cuts, sums).min() >= -miss else 0):
         x = boxes.solve_rows(p, bands, cuts, search.trial, sums, by_factors)[0]
         slopes, largest = (
             boxes.slopes_of_totals(x, bands, cuts, w, by_factors),
