@@ -95,13 +95,16 @@ def newton_step(cuts: Cuts, crossings: Crossings) -> Cuts:
     """Each cut moves to the mean of the values that cross it, and PAV keeps the cuts in order."""
     stepped = cuts.copy()
     for j in range(len(cuts)):
-        count = np.count_nonzero(np.isfinite(cuts[j]))
-        means, masses = np.empty(count), np.empty(count)
+        count = 0
+        for cut in cuts[j]:
+            count += int(abs(cut) < np.inf)
+        means, masses, floors = np.empty(count), np.empty(count), np.empty(count)
+        places = np.empty(count, np.uint32)
         for k in range(count):
             mass, total = crossings[j, k + 1, 0], crossings[j, k + 1, 1]
             means[k], masses[k] = total / mass if mass > 0 else cuts[j, k + 1], mass + _INERTIA
-        places = np.arange(1, count + 1).astype(np.uint32)
-        pool_above(means, places, masses, np.full(count, -np.inf), stepped[j])
+            places[k], floors[k] = k + 1, -np.inf
+        pool_above(means, places, masses, floors, stepped[j])
     return stepped
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Integers, Matrix, Mergeable, Positions, Vector, compiled
+from distcal.kernels.arrays import Integers, Matrix, Mergeable, Positions, Vector, compiled, shared
 
 _BUCKETS_PER_MARK = 4
 
@@ -52,7 +52,9 @@ def _bins(
     keys: Vector, bits: Integers, marks: Vector, origin: int, shift: int, below: Positions
 ) -> Positions:
     bins = np.empty(len(keys), np.uint32)
-    padded = np.append(marks, np.full(4, np.inf))
+    padded = np.empty(len(marks) + 4)
+    for k in range(len(padded)):
+        padded[k] = marks[k] if k < len(marks) else np.inf
     # Two loops, each with one cache miss a key and no branch to wait for, so the misses overlap.
     for i in range(len(keys)):
         bins[i] = below[min(max((bits[i] - origin) >> shift, 0), len(below) - 1)]
@@ -62,9 +64,22 @@ def _bins(
         for k in range(4):
             found += int(padded[at + k] < key) + int(padded[at + k] <= key)
         if found == 2 * (at + 4):  # a crowded bucket
-            found = np.searchsorted(marks, key) + np.searchsorted(marks, key, side="right")
+            found = _marks_under(marks, key, False) + _marks_under(marks, key, True)
         bins[i] = found
     return bins
+
+
+@shared
+def _marks_under(marks: Vector, key: float, or_equal: bool) -> int:
+    """`np.searchsorted`, which takes Numba seconds to compile."""
+    low, high = 0, len(marks)
+    while low < high:
+        middle = (low + high) // 2
+        if marks[middle] < key or (or_equal and marks[middle] == key):
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 @compiled
@@ -96,7 +111,7 @@ class Histogram(Mergeable):
         return self.lowest[found], self.highest[found]
 
 
-@compiled
+@shared
 def as_units(weight: Vector, heaviest: float, rows: int) -> Integers:
     """Weights scaled by the largest power of two at which no sum can overflow, and rounded up."""
     exponent = 62 - math.frexp(float(rows))[1] - math.frexp(heaviest)[1]

@@ -37,7 +37,7 @@ def first_search(start: Vector) -> NewtonSearch:
     return NewtonSearch(start, start, np.full(count, np.inf), np.zeros((count, count)), 1.0, False)
 
 
-@compiled
+@shared
 def next_search(
     last: NewtonSearch,
     totals: Vector,

@@ -79,7 +79,7 @@ def reachable(totals: Vector) -> Vector:
     return floored
 
 
-@compiled
+@shared
 def free_and_capped(rows: Rows, y: Matrix, shifts: Vector) -> Matrix:
     """Each class's total under the ceiling, and at it."""
     x = factors.rising_exp(y + shifts.reshape(-1, 1))
@@ -90,12 +90,15 @@ def free_and_capped(rows: Rows, y: Matrix, shifts: Vector) -> Matrix:
 
 @compiled
 def next_log_shifts(shifts: Vector, sums: Matrix, totals: Vector) -> tuple[Vector, bool]:
-    step = np.log(np.maximum(totals - sums[1], 1e-300) / np.maximum(sums[0], 1e-200))
-    limited = np.minimum(np.maximum(step, -_LARGEST_STEP), _LARGEST_STEP)
-    return shifts + limited, bool(np.abs(step).max() < 1e-6)
+    stepped, settled = np.empty(len(shifts)), True
+    for j in range(len(shifts)):
+        step = np.log(max(totals[j] - sums[1, j], 1e-300) / max(sums[0, j], 1e-200))
+        stepped[j] = shifts[j] + min(max(step, -_LARGEST_STEP), _LARGEST_STEP)
+        settled &= abs(step) < 1e-6
+    return stepped, settled
 
 
-@compiled
+@shared
 def row_response(rows: Rows, z: Matrix, x: Matrix, m: Vector) -> tuple[Vector, Matrix, float]:
     reach = rows.w / m
     q = factors.normalised(x, z, RELAXATION, np.zeros(len(x)), reach, rows.sums, False)[0]
@@ -103,7 +106,7 @@ def row_response(rows: Rows, z: Matrix, x: Matrix, m: Vector) -> tuple[Vector, M
     return weighted_sums(q, rows.w), slopes, reach.max() if len(reach) else 0.0
 
 
-@compiled
+@shared
 def normalising_step(
     rows: Rows,
     state: Iterate,
