@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from distcal.execution import placement
 from distcal.execution.grouping import Bin
 from distcal.execution.partitions import Partitions
-from distcal.execution.placement import Extent, Setting, merging_pays
+from distcal.execution.placement import Extent, Setting, merges
 from distcal.execution.runner import InlineRunner
 from distcal.kernels.arrays import Integers, Matrix, PerStratum
 from distcal.kernels.hashing import group_identical
@@ -76,7 +76,7 @@ def _solve_together(
     if options.bands:
         keys = small_strata.stratum_bands(keys, scores.weight, ends, options.bands)
     solved = scores._replace(keys=keys)
-    if merging := merging_pays(Extent(0, 0.0, 0), classes, setting):
+    if merging := merges(options, classes):
         stratum = np.repeat(np.arange(len(sizes)), sizes)
         firsts, found = group_identical(np.vstack([scores.keys, stratum]))
         order = np.argsort(stratum[firsts], kind="stable")

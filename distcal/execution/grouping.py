@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,6 +75,10 @@ class Grouping:
         """From the bins to the input's chunks."""
         return values
 
+    def numbered(self) -> Partitions[Positions] | None:
+        """Each row's stratum, in the input's chunks, unless there is only one."""
+        return None
+
     def scope(self, stratum: int) -> str:
         """The folder for a large stratum's state, within the job's."""
         return ""
@@ -95,8 +100,11 @@ class ShuffledGrouping(Grouping):
 
     def __init__(self, strata: Partitions[Positions], sizes: Integers, limits: Limits) -> None:
         self.bins, self._strata = plan_bins(sizes, limits), strata
+        self._scattered: WeakKeyDictionary[Partitions[Any], Partitions[Any]] = WeakKeyDictionary()
 
     def gather(self, values: Partitions[Values]) -> Partitions[Values]:
+        if values in self._scattered:  # They came from the bins, which spares a shuffle.
+            return self._scattered[values]
         sources, destinations, used = self._routes
         packets = sources.map(_departing, values).exchange(len(self.bins), used)
         return destinations.map(_arranged, packets)
@@ -104,7 +112,12 @@ class ShuffledGrouping(Grouping):
     def scatter(self, values: Partitions[Matrix]) -> Partitions[Matrix]:
         sources, destinations, used = self._routes
         packets = destinations.map(_returning, values).exchange(len(sources), used.T)
-        return sources.view(_restored, packets)
+        restored = sources.view(_restored, packets)
+        self._scattered[restored] = values
+        return restored
+
+    def numbered(self) -> Partitions[Positions] | None:
+        return self._strata
 
     def scope(self, stratum: int) -> str:
         return f"stratum-{stratum}"

@@ -55,11 +55,15 @@ class Setting:
         return self.options.solver in ("admm", "dykstra")
 
 
+def merges(options: Options, classes: int) -> bool:
+    """Not under stable ties, which order identical rows, nor for a solve of a few passes."""
+    brief = options.method == "rake" or shifts_logits(options, classes)
+    return options.tie_rule != "stable" and not brief
+
+
 def merging_pays(extent: Extent, classes: int, setting: Setting) -> bool:
     """A shuffle costs more than the few passes that certify a huge table, but less than sweeps."""
-    if setting.options.tie_rule == "stable":  # Identical rows are then ordered, and stay apart.
-        return False
-    if setting.options.method == "rake" or shifts_logits(setting.options, classes):  # a few passes
+    if not merges(setting.options, classes):
         return False
     if extent.rows * classes <= ONE_TASK_CELLS:
         return True

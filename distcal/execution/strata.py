@@ -1,6 +1,5 @@
 """Solving every stratum: small ones in batches, and each large one as a table of its own."""
 
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,16 +16,36 @@ from distcal.execution.grouping import Bin, Grouping
 from distcal.execution.partitions import Partitions
 from distcal.execution.placement import Extent, Setting
 from distcal.execution.runner import Ref, Runner
-from distcal.kernels.arrays import Integers, Matrix, PerStratum, Vector
-from distcal.kernels.hashing import DistinctCounter, group_identical, hash_rows
+from distcal.kernels.arrays import Integers, Matrix, PerStratum, Positions, Vector
+from distcal.kernels.hashing import DistinctCounter, Hashes, hash_rows
 from distcal.problem.chunks import Scores
 from distcal.problem.maps import RisingMap
 from distcal.progress import Observer, Progress, ignore
-from distcal.solvers.methods import EVIDENCE, default_gap, most_compiled_rows
+from distcal.solvers.methods import (
+    EVIDENCE,
+    MOST_CELLS_SWEPT_TIGHTLY,
+    default_gap,
+    most_compiled_rows,
+)
 from distcal.storage.journals import Store
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 _WORTH_COMPILING = 500  # small strata. The first use of the loop takes a minute to compile.
+
+
+@dataclass(frozen=True)
+class _FewRows:
+    """The hashes of distinct rows, up to `most` of them. Two of these add."""
+
+    hashes: Hashes
+    most: int
+
+    @classmethod
+    def of(cls, scores: Scores, stratum: Positions, most: int) -> "_FewRows":
+        return cls(np.unique(hash_rows(np.vstack([scores.keys, stratum])))[:most], most)
+
+    def __add__(self, other: "_FewRows") -> "_FewRows":
+        return _FewRows(np.union1d(self.hashes, other.hashes)[: self.most], self.most)
 
 
 @dataclass(frozen=True)
@@ -46,6 +65,16 @@ class Strata:
     def binned(self) -> Partitions[Scores]:
         return self.grouping.gather(self.scores)
 
+    @cached_property
+    def distinct_cells(self) -> int:
+        """Rows of different strata are distinct. The count stops where no default gap changes."""
+        classes = len(self.shares.T)
+        most = MOST_CELLS_SWEPT_TIGHTLY // classes + 1
+        if self.distinct_rows >= 2 * most:
+            return classes * most
+        found = self.scores.sum(_FewRows.of, self.grouping.numbered(), most).get()
+        return classes * len(found.hashes)
+
     def extent(self, stratum: int, slices: list[int]) -> Extent:
         rows, distinct = sum(self.grouping.bins[i].sizes[0] for i in slices), self.distinct_rows
         if len(slices) < len(self.grouping.bins):
@@ -59,12 +88,11 @@ def solve(
     """Results in the input's chunks, every stratum's evidence, and the large ones' maps, if any."""
     grouping, bins, shares = strata.grouping, strata.grouping.bins, strata.shares
     runner, large, tracker = strata.scores.runner, grouping.sliced(), _Tracker(bins, observe)
+    setting = for_strata(setting, strata)
     if tracker.strata > 1:
         observe(Progress("grouping rows by stratum"))
     binned = strata.binned
     extents = {stratum: strata.extent(stratum, slices) for stratum, slices in large.items()}
-    if tracker.strata > 1:
-        setting = for_strata(setting, strata.sizes, _distinct_cells(strata, extents, setting))
 
     q: dict[int, Any] = {}
     evidence, maps, reports = np.zeros(len(shares), EVIDENCE), {}, {}
@@ -130,9 +158,15 @@ class _Tracker:
         self._observe(Progress("solving strata", None, None, None, *figures))
 
 
-def for_strata(setting: Setting, sizes: Integers, cells: int) -> Setting:
-    """Every stratum gets the default gap of the whole table, which has so many distinct cells."""
-    gap = setting.options.gap or default_gap(cells, setting.options)
+def for_strata(setting: Setting, strata: Strata) -> Setting:
+    """With several strata, each gets the default gap of the whole table."""
+    sizes, options = strata.sizes, setting.options
+    if np.count_nonzero(sizes) == 1:
+        return setting
+    if options.method == "rake" or options.tie_rule == "stable":  # No rows are merged.
+        gap = options.gap or default_gap(strata.shares.shape[1] * int(sizes.sum()), options)
+    else:
+        gap = options.gap or default_gap(strata.distinct_cells, options)
     most = most_compiled_rows(setting.options, gap)
     many = np.count_nonzero((sizes > 0) & (sizes <= most)) >= _WORTH_COMPILING
     return replace(setting, gap=gap, compiled_rows=most * bool(many))
@@ -140,23 +174,3 @@ def for_strata(setting: Setting, sizes: Integers, cells: int) -> Setting:
 
 def _distinct_counter(scores: Scores) -> DistinctCounter:
     return DistinctCounter.of(hash_rows(scores.keys))
-
-
-def _distinct_cells(strata: Strata, large: dict[int, Extent], setting: Setting) -> int:
-    """Rows of different strata, or under stable ties, count as distinct."""
-    classes, grouping, options = len(strata.shares.T), strata.grouping, setting.options
-    if options.tie_rule == "stable":
-        return classes * int(strata.sizes.sum())
-    if default_gap(classes * strata.distinct_rows // 2, options) == default_gap(
-        sys.maxsize, options
-    ):
-        return classes * strata.distinct_rows  # No count could change the gap.
-    batches = grouping.batches()
-    small = strata.binned.subset(batches)
-    counts = small.collect(_distinct_in_batch, small.like(grouping.bins[i] for i in batches))
-    return classes * (sum(counts) + sum(extent.distinct_rows for extent in large.values()))
-
-
-def _distinct_in_batch(scores: Scores, batch: Bin) -> int:
-    stratum = np.repeat(np.arange(len(batch.sizes)), batch.sizes)
-    return len(group_identical(np.vstack([scores.keys, stratum]))[0])

@@ -200,18 +200,14 @@ class _Auditor:
     def _records(
         self, strata: list[int], shares: Matrix, sums: StratumSums, out_of_range: Integers
     ) -> PerStratum:
-        audits, mean_sum = (
-            np.zeros(len(strata), audit_type(shares.shape[1])),
-            sums.means[:, 0].sum(1),
-        )
+        audits = np.zeros(len(strata), audit_type(shares.shape[1]))
+        mean_sum = sums.means[:, 0].sum(1)
         for name in "rows", "weight", "means", "scatters", "cost":
             audits[name] = getattr(sums, name)
         audits["max_row_error"], highest, minus_lowest, audits["largest_rise"] = sums.peaks.T
-        audits["stratum"], audits["out_of_range"], audits["zeros_raised"] = (
-            strata,
-            out_of_range,
-            sums.risen,
-        )
+        audits["stratum"] = strata
+        audits["out_of_range"] = out_of_range
+        audits["zeros_raised"] = sums.risen
         audits["max_share_error"] = np.abs(sums.means[:, 1] - shares).max(axis=1)
         audits["storage_noise"] = np.maximum(highest - mean_sum, mean_sum + minus_lowest).clip(0)
         audits["allowed_error"] = self.options.tol + audits["storage_noise"]

@@ -48,7 +48,7 @@ def make_plan(job: Job, request: Request, destination: Destination) -> Plan:
     table, classes, rows = job.table, len(job.columns.classes), job.scan.rows
     distinct = min(job.scan.distinct.estimate, rows)
     resources, cells = table.pieces.runner.resources, rows * classes
-    setting = _setting(job)
+    setting = for_strata(job.setting, job.strata)
     profiles, merging = _profiles(job, setting)
     steps, certain, possible = _steps(job, setting, profiles, merging)
     memory = sizing.cluster_memory(resources)
@@ -102,6 +102,9 @@ def _steps(
         small = sum(len(b.strata) for b in batches)
         steps = ["group rows by stratum", f"batch {small:,} small strata in {len(batches):,} tasks"]
         shuffle = sizing.SHUFFLE_STATE_PER_CELL
+    if job.margins:
+        raking = f"rake to {len(job.margins.margins)} margins, which gives each cell its totals"
+        steps.insert(1, raking)
     steps += ["find the bands"] * (job.options.promise == "bands")
     if setting.compiled_rows:
         steps.append(f"solve strata of up to {setting.compiled_rows:,} rows in a compiled loop")
@@ -125,13 +128,6 @@ def _steps(
     return steps, max(shuffle, certain), max(shuffle, possible)
 
 
-def _setting(job: Job) -> Setting:
-    if len(job.strata.shares) == 1:
-        return job.setting
-    cells = min(job.scan.distinct.estimate, job.scan.rows) * len(job.columns.classes)
-    return for_strata(job.setting, job.scan.stratum_rows, cells)
-
-
 def _seconds(job: Job, setting: Setting, profiles: dict[int, Profile]) -> float:
     sizes, resources = [n for n in job.scan.stratum_rows.tolist() if n], job.scores.runner.resources
     slots = max(1, resources.slots * resources.workers)
@@ -147,14 +143,12 @@ def _profiles(job: Job, setting: Setting) -> tuple[dict[int, Profile], bool]:
     large = {int(job.scan.stratum_rows[s]) for s in job.strata.grouping.sliced()}
     profiles, merging = {}, False
     for rows in set(job.scan.stratum_rows.tolist()) - {0}:
-        extent, scores = Extent(rows, 0.0, min(distinct, rows)), job.scores
+        extent = Extent(rows, 0.0, min(distinct, rows))
         if merging_pays(extent, classes, setting):
             # The count is an estimate, so a near miss of qp's limit is left for `run` to judge.
-            merging, rows = (
-                True,
-                int(extent.distinct_rows * (0.95 if job.options.solver == "qp" else 1)),
-            )
-        own = scores if extent.rows in large else scores.subset([0])
+            rows = int(extent.distinct_rows * (0.95 if job.options.solver == "qp" else 1))
+            merging = True
+        own = job.scores if extent.rows in large else job.scores.subset([0])
         profiles[extent.rows] = profile_of(rows, classes, own, setting)
     return profiles, merging
 

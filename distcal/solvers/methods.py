@@ -25,6 +25,7 @@ from distcal.solvers.journal import Journal
 from distcal.solvers.rake import Raking
 
 _SWEEPING_GAP = 1e-3  # the tightest gap that sweeps reach dependably
+MOST_CELLS_SWEPT_TIGHTLY = 500_000
 _QP_QUICK_ROWS, _QP_QUICK_CELLS = 2_500, 25_000  # its time grows with about rows^2.5
 _QP_MOST_CELLS = 250_000
 _COMPILED_ROWS, _COMPILED_BAND_ROWS = 5_000, 100
@@ -62,6 +63,8 @@ class Solver(NamedTuple):
     applies: Callable[[Profile], bool]
     """Whether `auto` tries it."""
     run: Callable[[Incumbent, Profile, Observer], None]
+    seconds: tuple[float, float] = (3.5e-6, 0.03)
+    """On one core, for each cell and for each stratum. The default is strict order's, by sweeps."""
     memory: float = 1.0
     """The state that it keeps, as a share of what sweeps keep."""
 
@@ -107,6 +110,7 @@ SOLVERS = (
         "shift the logits, in a few passes",
         lambda table: shifts_logits(table.options, table.classes),
         lambda best, _, observe: logit_shift.solve(best, observe),
+        seconds=(0.1e-6, 2e-3),
         memory=0.0,
     ),
     Solver(
@@ -114,6 +118,7 @@ SOLVERS = (
         "certify the affine table from a sample",
         _sample_applies,
         lambda best, t, observe: sample.certify(best, t.rows_per_task, t.options.seed, observe),
+        seconds=(0.05e-6, 4.0),
         memory=0.0,
     ),
     Solver(
@@ -121,6 +126,7 @@ SOLVERS = (
         "solve between bands by Newton's method",
         _newton_applies,
         lambda best, _, observe: cut_newton.solve(best, observe),
+        seconds=(0.5e-6, 8e-3),
         memory=0.5,
     ),
     Solver(
@@ -128,14 +134,16 @@ SOLVERS = (
         "solve each row under the cuts of a sample",
         _cuts_apply,
         lambda best, t, observe: cuts.solve(best, t.rows_per_task, t.options.seed, observe),
+        seconds=(0.8e-6, 3.0),
         memory=0.5,
     ),
-    Solver("qp", "solve with qp", _qp_applies, _solve_qp),
+    Solver("qp", "solve with qp", _qp_applies, _solve_qp, seconds=(100e-6, 0.02)),
     Solver(
         "dykstra",
         "sweep with dykstra",
         lambda table: False,
         lambda best, table, observe: dykstra.solve(best, table.options.momentum, observe),
+        seconds=(10e-6, 0.05),
     ),
     Solver(
         "admm",
@@ -148,6 +156,7 @@ SOLVERS = (
         "rake in a few passes, and sort to count the order that it breaks",
         lambda table: False,
         lambda best, _, observe: None,  # `solve` runs it apart, as it competes for no incumbent.
+        seconds=(0.2e-6, 2e-3),
         memory=0.4,
     ),
 )
@@ -179,7 +188,7 @@ def default_gap(cells: int, options: Options) -> float:
     """The gap for a table of so many distinct rows × classes."""
     if cells <= 5_000 and options.solver in ("auto", "qp") and options.distance != "kl":
         return 1e-8
-    return _SWEEPING_GAP if cells <= 500_000 else 1e-2
+    return _SWEEPING_GAP if cells <= MOST_CELLS_SWEPT_TIGHTLY else 1e-2
 
 
 STEPS = ("compiled", "merge", "affine", *(solver.name for solver in SOLVERS))

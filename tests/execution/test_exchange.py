@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from distcal.execution import partitions
+from distcal.execution.dask_runner import DaskRunner
 from distcal.execution.grouping import ShuffledGrouping
 from distcal.execution.partitions import Partitions
 from distcal.execution.runner import InlineRunner
@@ -20,24 +21,40 @@ class Counting(InlineRunner):
         return super().call(function, *args)
 
 
-def exchanged(sources, destinations):
-    """Every packet must arrive, in the order of its source. It returns the tasks."""
-    runner = Counting()
+def exchanged(sources, destinations, runner):
+    """Every packet must arrive, in the order of its source."""
     sent = Partitions(runner, range(sources)).map(lambda s: [(s, d) for d in range(destinations)])
     arrived = sent.exchange(destinations).collect(list)
     assert arrived == [[(s, d) for s in range(sources)] for d in range(destinations)]
-    return runner.tasks
 
 
 @pytest.mark.parametrize(("sources", "destinations"), [(1, 9), (4, 4), (17, 5), (10, 31), (40, 29)])
 def test_relays_deliver_every_packet_in_order(monkeypatch, sources, destinations):
     monkeypatch.setattr(partitions, "_MOST_PACKETS", 0)
     monkeypatch.setattr(partitions, "_FAN", 3)
-    assert exchanged(sources, destinations) > 0
+    exchanged(sources, destinations, InlineRunner())
+
+
+def test_relays_deliver_on_real_workers(monkeypatch, client):
+    monkeypatch.setattr(partitions, "_MOST_PACKETS", 0)
+    monkeypatch.setattr(partitions, "_FAN", 3)
+    exchanged(11, 13, DaskRunner(client))
+
+
+def test_results_that_came_from_the_bins_return_with_no_shuffle():
+    runner, rows, edges = Counting(), np.arange(600.0)[:, None], [200, 400]
+    strata = (np.arange(600) % 7).astype(np.uint32)
+    limits = Limits(200, 200, 0)
+    grouping = ShuffledGrouping(chunked(strata, edges, runner), np.bincount(strata), limits)
+    results = grouping.scatter(grouping.gather(chunked(rows, edges, runner)))
+    tasks, again = runner.tasks, grouping.gather(results)
+    assert runner.tasks == tasks
+    assert_array_equal(joined(again), joined(grouping.gather(results.view(np.copy))))
 
 
 def test_tasks_do_not_grow_with_the_square_of_the_partitions():
-    assert exchanged(1_000, 1_000) < 70_000
+    exchanged(1_000, 1_000, runner := Counting())
+    assert runner.tasks < 70_000
 
 
 @pytest.mark.parametrize("relayed", [False, True])

@@ -154,3 +154,13 @@ def test_the_time_follows_the_work_and_the_plan_names_the_compiled_loop(cli):
     outcome = cli(f"run {files[0]} --targets {files[1]} --by stratum --output out --dry-run")
     assert re.search(r"^time +roughly \d+ s$", outcome.out, re.MULTILINE)
     assert "in a compiled loop" in outcome.out
+
+
+def test_the_plan_and_the_run_count_rows_of_different_strata_as_distinct(tmp_path):
+    """Ten distinct rows in each of 600 strata are too many for the tightest default gap."""
+    table = samples.frame(np.tile(samples.softmax(10), (600, 1)))
+    table.assign(g=np.arange(6_000) // 10).to_parquet(tmp_path / "in.parquet")
+    totals = {g: dict(zip(samples.CLASSES, samples.SHARES, strict=True)) for g in range(600)}
+    steps = distcal.plan(tmp_path / "in.parquet", totals, tmp_path / "out", by="g").steps
+    assert any("compiled loop" in step for step in steps)
+    assert not any("qp" in step for step in steps)

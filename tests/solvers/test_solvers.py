@@ -1,5 +1,6 @@
 """Each solver against an independent one, and the honesty of their statuses."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from distcal.execution.whole import WholeEngine
 from distcal.problem.euclidean import Euclidean
 from distcal.problem.problem import Problem
 from distcal.projections.orders import Strict
-from distcal.solvers import incumbent, methods
+from distcal.solvers import incumbent, methods, schedule
 from distcal.solvers.certificate import lower_bound, relative_gap
 from tests import oracles, samples
 from tests.samples import SHARES, TIES
@@ -164,3 +165,17 @@ def test_a_solver_that_breaks_the_order_is_not_believed(monkeypatch):
     with pytest.warns(distcal.CalibrationWarning, match="out of order"):
         result = distcal.calibrate(samples.softmax(50), SHARES, solver="qp", gap=1.0)
     assert not result.converged
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_damped_sweeps_keep_a_true_bound_and_are_fewer(monkeypatch, seed):
+    p, shares = samples.softmax(1_500, seed=seed), samples.shares(4, seed)
+    options = {"gap": 0.01, "min_spread": 0}
+    with warnings.catch_warnings(action="ignore", category=distcal.CalibrationWarning):
+        damped = distcal.calibrate(p, shares, **options)
+        monkeypatch.setattr(schedule, "DAMPED", schedule.STEADY)
+        steady = distcal.calibrate(p, shares, **options)
+    assert damped.converged
+    assert max(damped.lower_bound, steady.lower_bound) <= min(damped.cost, steady.cost)
+    sweeps = [found.iterations + found.feasibility_sweeps for found in (damped, steady)]
+    assert sweeps[0] < sweeps[1]
