@@ -20,6 +20,7 @@ from .api.tradeoff import Tradeoff as Tradeoff
 from .api.tradeoff import tradeoff as tradeoff
 from .api.verify import Verification as Verification
 from .api.verify import verify as verify
+from .api.weights import weights as weights
 from .cli.configurable import read_job as read_job
 from .errors import CalibrationWarning as CalibrationWarning
 from .errors import CertificateError as CertificateError
@@ -29,6 +30,7 @@ from .errors import ResourceError as ResourceError
 from .options import Options as Options
 from .pipeline.planning import Plan as Plan
 from .pipeline.summary import Summary as Summary
+from .pipeline.weighting.summary import WeightsSummary as WeightsSummary
 from .progress import Progress as Progress
 from .storage.map_file import TotalsModel as TotalsModel
 from .storage.model_file import Model as Model

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from airflow.sdk import DAG
 
-from distcal.airflow import CalibrateOperator, VerifyOperator
+from distcal.airflow import CalibrateOperator, VerifyOperator, WeightsOperator
 
 FOLDER, PYTHON = "{{ var.value.distcal_data }}", "{{ var.value.distcal_python }}"
 LIVE, DEAD = "{{ var.value.distcal_scheduler }}", "{{ var.value.dead_scheduler }}"
@@ -44,4 +44,33 @@ with DAG("trials", default_args={"retries": 2, "retry_delay": timedelta(0), "pyt
         calibrate("stale", {"checkpoint": f"{FOLDER}/checkpoints"})
         >> calibrate("repeated", {"overwrite": True}, **written)
         >> VerifyOperator(task_id="broken", targets_path=f"{FOLDER}/other.csv", **written)
+    )
+    crossed = {"margin": [f"{name}={FOLDER}/voters/{name}.csv" for name in ("age", "sex")]}
+    voters = {"input_path": f"{FOLDER}/voters/in.parquet", "output_path": f"{FOLDER}/voters/out"}
+    CalibrateOperator(
+        task_id="margins",
+        options=crossed | {"method": "rake", "partition_by": ["sex"], "summary": "-"},
+        **voters,
+    ) >> VerifyOperator(
+        task_id="margins_hold",
+        options=crossed | {"method": "rake"},
+        output_path=voters["output_path"],
+    )
+    WeightsOperator(
+        task_id="weights",
+        input_path=f"{FOLDER}/survey.csv",
+        margins_path=f"{FOLDER}/margins.csv",
+        output_path=f"{FOLDER}/weighted.parquet",
+        options={
+            "weight": "w",
+            "bounds": [0.2, "{{ 2 + 3 }}"],
+            "replicates": "rw_*",
+            "scheduler": LIVE,
+        },
+    )
+    WeightsOperator(
+        task_id="secret_margin",
+        input_path=f"{FOLDER}/survey.csv",
+        output_path=f"{FOLDER}/secret_margin",
+        options={"wieght": "w", "margin": ["age=memory://user:{{ 'hush' * 3 }}@x/age.csv"]},
     )

@@ -1,5 +1,5 @@
 """Operators for Airflow 3. They need the `airflow` extra, and nothing else imports them."""
 
-from distcal.airflow.operators import CalibrateOperator, VerifyOperator
+from distcal.airflow.operators import CalibrateOperator, VerifyOperator, WeightsOperator
 
-__all__ = ["CalibrateOperator", "VerifyOperator"]
+__all__ = ["CalibrateOperator", "VerifyOperator", "WeightsOperator"]

@@ -1,4 +1,4 @@
-"""`distcal run` and `distcal verify` as tasks."""
+"""`distcal run`, `verify` and `weights` as tasks."""
 
 import hashlib
 import os
@@ -18,11 +18,12 @@ from distcal.airflow.child import Child, Exit, arguments
 from distcal.cli.configurable import read_job
 from distcal.cli.job_file import Settings
 from distcal.errors import InputError, ResourceError
-from distcal.storage.paths import PathName, discard, locate, locate_if_given, shown
+from distcal.storage.paths import PathName, discard, locate, shown
 from distcal.tables.output.destination import Destination
 
 _WORTH_A_RETRY = {ResourceError.exit_status, 128 + signal.SIGINT, 128 + signal.SIGTERM}
 _UNCONVERGED = {3: "It reached the iteration limit.", 4: "The result is flattened."}
+_UNWEIGHTED = {3: "The weights miss a total.", 4: "Some weights are negative."}
 # An XCom is a row of Airflow's database, and there may be a million strata.
 _LONG_LISTS = {"strata", "levels", "output_parts"}
 
@@ -73,7 +74,7 @@ class _DistcalOperator(BaseOperator):
         given = {**self.options, **{k: v for k, v in paths.items() if v is not None}}
         given = {name: value for name, value in given.items() if value is not None}
         job = read_job(self.config, command, **given) if self.config else given
-        served = {"targets"} if job.get("margin") or job.get("margins") else set()
+        served = {"targets", "margins"} if job.get("margin") or job.get("margins") else set()
         if missing := [name for name in paths if name not in job.keys() | served]:
             raise InputError(f"Give {missing[0]}_path to the operator, or set it in the job file.")
         return job
@@ -105,10 +106,7 @@ class CalibrateOperator(_DistcalOperator):
             if "dry_run" in job:
                 raise InputError("dry_run makes no table. Try it from the command line.")
             _require_success(self._resume({"reuse": True, **job}))
-            written = Destination(locate(job["output"]), locate_if_given(job.get("summary")), False)
-            if (summary := written.stored_summary()) is None:
-                raise AirflowException(f"The summary of {written.output} cannot be read.")
-        return {name: value for name, value in summary.items() if name not in _LONG_LISTS}
+            return _brief_summary(job)
 
     def _resume(self, job: Settings) -> Exit:
         job = {**job, "checkpoint": _checkpoint_of(job)}
@@ -137,6 +135,48 @@ class VerifyOperator(_DistcalOperator):
             _require_success(self._run("verify", job))
 
 
+class WeightsOperator(_DistcalOperator):
+    """Calibrate a survey's weights, and return the summary without its long lists.
+
+    The arguments are those of `CalibrateOperator`, with `margins_path` in place of `targets_path`,
+    and the options of `distcal.weights`.
+    """
+
+    template_fields: Sequence[str] = (
+        "input_path",
+        "margins_path",
+        *_DistcalOperator.template_fields,
+    )
+
+    def __init__(
+        self,
+        *,
+        input_path: PathName | None = None,
+        margins_path: PathName | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.input_path = input_path
+        self.margins_path = margins_path
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        with _bad_input_is_final():
+            if self.targets_path is not None:
+                raise InputError("Weights have no targets. Give margins_path instead.")
+            job = self._job(
+                "weights", input=self.input_path, margins=self.margins_path, output=self.output_path
+            )
+            _require_success(self._run("weights", {"reuse": True, **job}), _UNWEIGHTED)
+            return _brief_summary(job)
+
+
+def _brief_summary(job: Settings) -> dict[str, Any]:
+    written = Destination.of(job["output"], job.get("summary"))
+    if (summary := written.stored_summary()) is None:
+        raise AirflowException(f"The summary of {written.output} cannot be read.")
+    return {name: value for name, value in summary.items() if name not in _LONG_LISTS}
+
+
 def _checkpoint_of(job: Settings) -> str:
     """Name a checkpoint folder for this output alone, which the operator may therefore delete.
 
@@ -147,10 +187,10 @@ def _checkpoint_of(job: Settings) -> str:
     return posixpath.join(parent, f".distcal-{digest}")
 
 
-def _require_success(exited: Exit) -> None:
+def _require_success(exited: Exit, causes: Mapping[int, str] = _UNCONVERGED) -> None:
     if exited.status == 0:
         return
-    cause = exited.complaint or _UNCONVERGED.get(exited.status, "Its output is above.")
+    cause = exited.complaint or causes.get(exited.status, "Its output is above.")
     message = f"distcal exited with status {exited.status}. {cause}"
     if exited.status in _WORTH_A_RETRY or exited.status < 0:
         raise AirflowException(message)

@@ -5,7 +5,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from distcal.cli import calibrate, measure, models
+from distcal.cli import calibrate, measure, models, weights
 from distcal.cli.job_file import JobFile, parameters, without_rivals
 from distcal.errors import InputError
 from distcal.storage.paths import PathName
@@ -16,7 +16,7 @@ _CONFIG = click.Option(
 
 TABLE_COMMANDS = {
     str(command.name): command
-    for module in (calibrate, measure, models)
+    for module in (calibrate, measure, models, weights)
     for command in module.COMMANDS
 }
 """These commands read a table, and so take a job file."""

@@ -31,6 +31,8 @@ _TOKEN = re.compile(
 # At the top level these are `run`'s alone, so that no other command writes over its results.
 _RUN_ONLY = {"output", "summary", "report", "overwrite", "method", "partition_by", "save_model"}
 _ALSO_VERIFIED = {"output", "summary", "method"}  # `verify` checks what `run` wrote, and promised.
+# These speak of classes there, and the margins of `weights` have none.
+_OF_CLASSES = {"margin", "margins", "output_prefix"}
 _WRITTEN = {"output", "summary", "report", "model", "save_model"}
 
 _STARTED = {"workers", "memory_limit"}
@@ -102,6 +104,7 @@ class JobFile:
         known, own = parameters(command), self.tables.get(command.name or "", {})
         allowed = {"run": _RUN_ONLY, "verify": _ALSO_VERIFIED}.get(command.name or "", set())
         offered = known.keys() - (_RUN_ONLY - allowed)
+        offered -= _OF_CLASSES if command.name == "weights" else set()
         inherited = {key: value for key, value in self.shared.items() if key in offered}
         settings = without_rivals(inherited, own) | own
         return {

@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 import distcal
-from tests import oracles, relaxed_oracles, samples
+from tests import margins, oracles, relaxed_oracles, samples, surveys
 from tests.processes import wait_until
 from tests.tools import CHECKOUT, absent, succeeds, with_descendants
 
@@ -26,6 +26,7 @@ AIRFLOW = CHECKOUT / ".tools" / "airflow" / "bin" / "airflow"
 EXAMPLE = CHECKOUT / "jobs" / "nightly_dag.py"
 DAY, TRIAL_DAY = "2025-06-01", "2025-06-03"
 P = samples.softmax(300)
+SURVEY = surveys.survey(replicates=2)
 SLOW = {"solver": "admm", "partition_rows": 170, "gap": 0.53, "tol": 1e-2}
 
 
@@ -146,6 +147,11 @@ def trials(airflow, tmp_path_factory):
         settings = {"input": "in.parquet", "targets": "targets.csv", **options}
         (folder / name).write_text("".join(f"{k} = {v!r}\n" for k, v in settings.items()))
 
+    (folder / "voters").mkdir()
+    margins.saved(folder / "voters", margins.voters(), "age", "sex")
+    SURVEY.to_csv(folder / "survey.csv", index=False)
+    surveys.stacked(surveys.margins_of(SURVEY)).to_csv(folder / "margins.csv", index=False)
+
     digest = hashlib.sha256(bytes(folder.resolve() / "stale" / "out")).hexdigest()[:16]
     another_job_s = CHECKOUT / "tests" / "formats" / "1" / "checkpoint"
     shutil.copytree(another_job_s, folder / "checkpoints" / f".distcal-{digest}")
@@ -196,11 +202,30 @@ def test_a_repeat_succeeds_without_rewriting(airflow, trials):
     assert first == second  # down to the seconds that it took
 
 
+def test_margins_need_no_targets_and_long_lists_stay_out_of_the_database(airflow, trials):
+    assert trials.tasks["margins"] == trials.tasks["margins_hold"] == ("success", 1), trials.log
+    summary = airflow.returned(TRIAL_DAY, "margins")
+    assert [margin["by"] for margin in summary["margins"]] == [["age"], ["sex"]]
+    assert summary.keys().isdisjoint(["levels", "output_parts"])
+    assert (trials.folder / "voters" / "out" / "sex=f").is_dir()
+
+
+def test_a_survey_is_weighted_on_the_cluster(airflow, trials):
+    assert trials.tasks["weights"] == ("success", 1), trials.log
+    summary = airflow.returned(TRIAL_DAY, "weights")
+    assert (summary["engine"], summary["options"]["bounds"]) == ("dask", [0.2, 5])
+    assert "levels" not in summary
+    written = pd.read_parquet(trials.folder / "weighted.parquet")
+    for column in "calibrated_weight", "calibrated_rw_2":
+        surveys.assert_met(written, surveys.margins_of(SURVEY), column)
+
+
 @pytest.mark.parametrize(
     ("task", "cause"),
     [
         ("unconverged", "It reached the iteration limit"),
         ("misspelt", "Did you mean 'weight'?"),
+        ("secret_margin", "distcal weights: there is no option 'wieght'"),
         ("broken", "BROKEN"),
     ],
 )
@@ -210,7 +235,8 @@ def test_what_a_retry_cannot_mend_is_not_retried(trials, task, cause):
 
 
 @pytest.mark.parametrize(
-    ("task", "secrets"), [("misspelt", ["pass"]), ("mapped", ["word", "sign", "open"])]
+    ("task", "secrets"),
+    [("misspelt", ["pass"]), ("mapped", ["word", "sign", "open"]), ("secret_margin", ["hush"])],
 )
 def test_a_password_in_a_url_is_neither_logged_nor_stored(airflow, trials, task, secrets):
     sql = "select rendered_fields from rendered_task_instance_fields where task_id = ?"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from distcal.storage.urls import Url
 from distcal.tables.formats import delta, hive
 from distcal.tables.formats.listing import Listed, list_files
 from distcal.tables.formats.parquet_file import SUMMARY_NAME, is_output_part, opened_parquet
+from distcal.tables.formats.source import Piece
 from distcal.tables.formats.tags import SPARK_SCHEMA, without
 from distcal.tables.formats.text import is_text
 
@@ -36,6 +37,8 @@ class _Span(NamedTuple):
 class ParquetPiece:
     spans: tuple[_Span, ...]
     schema: pa.Schema
+    coded: Sequence[str] = ()
+    """These text columns are read as dictionaries, which spares decoding each row's text."""
 
     @property
     def rows(self) -> int:
@@ -45,11 +48,29 @@ class ParquetPiece:
         schema = self.schema
         if columns is not None:
             schema = pa.schema([schema.field(name) for name in columns])
+        schema = pa.schema(map(self._as_read, schema), schema.metadata)
         tables = []
         for path, spans in groupby(self.spans, attrgetter("path")):
-            with opened_parquet(path, pre_buffer=False, buffer_size=1 << 20) as reader:
+            settings: dict[str, Any] = {"pre_buffer": False, "buffer_size": 1 << 20}
+            if self.coded:  # A file may lack a column, as it does a key of its folder.
+                with opened_parquet(path) as reader:
+                    stored = set(reader.schema_arrow.names)
+                    settings["read_dictionary"] = [name for name in self.coded if name in stored]
+            with opened_parquet(path, **settings) as reader:
                 tables += [_read_span(reader, span, schema) for span in spans]
         return pa.concat_tables(tables)
+
+    def _as_read(self, field: pa.Field) -> pa.Field:
+        is_coded = field.name in self.coded
+        return field.with_type(pa.dictionary(pa.int32(), pa.string())) if is_coded else field
+
+
+def with_codes(piece: Piece, names: Sequence[str]) -> Piece:
+    """The same rows. From Parquet, any text among these columns then comes as dictionaries."""
+    if not isinstance(piece, ParquetPiece):
+        return piece
+    plain = pa.string(), pa.large_string()
+    return replace(piece, coded=[n for n in names if piece.schema.field(n).type in plain])
 
 
 class ParquetSource:

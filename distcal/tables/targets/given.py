@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.notes import Note
@@ -60,10 +61,9 @@ def _read(
     if isinstance(totals, str | PathLike):
         return read_targets(totals, options, columns)
     by = options.by or ()
-    if hasattr(totals, "to_pandas"):
-        totals = totals.to_pandas()
+    totals = as_pandas(totals)
     if hasattr(totals, "columns"):
-        return from_records(name, _records(totals), options, columns)
+        return from_records(name, frame_records(totals), options, columns)
     if options.score is not None:
         return from_records(name, _score_records(name, totals, by), options, columns)
     if hasattr(totals, "items"):
@@ -82,7 +82,18 @@ def _read(
     return Targets.from_lines(name, by, zip(classes, values, strict=True))
 
 
-def _records(frame: pd.DataFrame) -> Iterator[Record]:
+def as_pandas(totals: Any) -> Any:
+    """Another library's table, even a lazy one or a stream, as a DataFrame. The rest stay as is."""
+    if hasattr(type(totals), "collect_schema"):  # Polars
+        totals = totals.lazy().collect()
+    if isinstance(totals, pd.DataFrame | pd.Series):
+        return totals
+    if hasattr(type(totals), "to_pandas"):
+        return totals.to_pandas()
+    return pa.table(totals).to_pandas() if hasattr(totals, "__arrow_c_stream__") else totals
+
+
+def frame_records(frame: pd.DataFrame) -> Iterator[Record]:
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(named) if named else frame
     return as_records(frame.columns, frame.itertuples(index=False, name=None))
@@ -102,15 +113,18 @@ def _score_records(name: str, totals: Any, by: Sequence[str]) -> Iterator[Record
     return as_records([*by, "share" if are_shares else "total"], lines)
 
 
-def _lines(
-    name: str, mapping: Any, fields: int, above: tuple[Any, ...] = ()
-) -> Iterator[tuple[Any, ...]]:
+def leaves(totals: Any, above: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """Flatten mappings of mappings, whose keys may be tuples."""
-    for key, value in mapping.items():
-        keys = (*above, *(key if isinstance(key, tuple) else [key]))
-        if hasattr(value, "items"):
-            yield from _lines(name, value, fields, keys)
-        elif len(keys) + 1 == fields:
+    if not hasattr(totals, "items"):
+        yield above, totals
+        return
+    for key, value in totals.items():
+        yield from leaves(value, (*above, *(key if isinstance(key, tuple) else [key])))
+
+
+def _lines(name: str, mapping: Any, fields: int) -> Iterator[tuple[Any, ...]]:
+    for keys, value in leaves(mapping):
+        if len(keys) + 1 == fields:
             yield (*keys, value)
         else:
             raise InputError(

@@ -91,34 +91,38 @@ class Sources:
 
 
 def unstacked(stacked: Targets, columns: Sequence[str]) -> list[Targets]:
-    """A margin for each variable, in the source's order. `state,age` has levels like `OH,18-29`."""
+    """A margin for each variable, in the source's order. `state,age` has levels like `OH,18-29`.
+
+    Any columns before the variable and the level name strata, which every margin keeps.
+    """
     groups: dict[str, list[int]] = {}
     for s in np.argsort(stacked.first_lines).tolist():
-        groups.setdefault(folded(stacked.strata[s][0]), []).append(s)
+        groups.setdefault(folded(stacked.strata[s][-2]), []).append(s)
     margins: list[Targets] = []
     for own in groups.values():
-        variable = stacked.strata[own[0]][0]
+        variable = stacked.strata[own[0]][-2]
         is_column = Names("The table", columns).find(variable) is not None
         by = (variable,) if is_column else _columns(variable) if variable else ()
         name = f"{stacked.name} ({variable or 'overall'})"
-        levels = sorted(
-            zip(_levels(name, by, [stacked.strata[s][1] for s in own]), own, strict=True)
-        )
+        levels = sorted(zip(_levels(name, by, [stacked.strata[s] for s in own]), own, strict=True))
         margin = stacked.subset([s for _, s in levels], [key for key, _ in levels])
+        by = (*stacked.by[:-2], *by)
         margins.append(replace(margin, name=name, by=by, notes=[] if margins else stacked.notes))
     return margins
 
 
-def _levels(name: str, by: Sequence[str], levels: list[str]) -> Iterator[Key]:
+def _levels(name: str, by: Sequence[str], lines: list[Key]) -> Iterator[Key]:
     seen = set()
-    for level in levels:
+    for *stratum, _, level in lines:
         key = _columns(level) if by[1:] else (level,)[: len(by)]
         if len(key) != len(by):
             raise InputError(
                 f"{name} has the level {level!r}. Give a value for each of {listed(by)}, with "
                 "commas between, or give this margin a file of its own with --margin."
             )
-        if key in seen:
+        if (key := (*stratum, *key)) in seen:
+            if not by:
+                raise InputError(f"{name} has lines with no variable. Name it on every line.")
             raise InputError(f"{name} gives the level {level!r} twice. Keep one.")
         seen.add(key)
         yield key

@@ -46,22 +46,25 @@ _MANY_LINES, _MOST_PARQUET_CELLS = 5_000, 20_000_000
 
 
 def read_targets(
-    given: PathName, options: Options, columns: Sequence[str] | None = None
+    given: PathName,
+    options: Options,
+    columns: Sequence[str] | None = None,
+    build: Callable[..., Targets] | None = None,
 ) -> Targets:
-    """`columns` are the table's, if they are known."""
-    path, name = locate(given), shown(given)
+    """`columns` are the table's, if they are known. `build` stands in for `from_records`."""
+    path, name, build = locate(given), shown(given), build or from_records
     try:
         found = format_of(path, name)
         if found == "Parquet":
-            return from_records(name, _from_parquet(given, name, options), options, columns)
+            return build(name, _from_parquet(given, name, options), options, columns)
         if found == "text":
-            return _from_text(path, name, options, columns)
+            return _from_text(path, name, options, columns, build)
         if found != "xlsx":
             raise InputError(f"The targets file {name} is {found}. Give CSV, xlsx or Parquet.")
         with open_workbook(path, name) as book:
             title = _chosen_sheet(name, book, options)
             sheet = f"{name} (sheet {title!r})" if len(book.sheets) > 1 else name
-            return from_records(sheet, book.records(title, padded=True), options, columns)
+            return build(sheet, book.records(title, padded=True), options, columns)
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         reason = error.strerror or "it does not exist"
         raise InputError(f"The targets file {name} cannot be read: {reason}.") from error
@@ -78,7 +81,7 @@ def from_records(
     _require_one_unit(name, entries)
 
     def read(mark: Mark) -> Targets:
-        found = _amounts(entries, mark)
+        found = amounts(entries, mark)
         totals = [amount for amount in found if amount.entry.column == "total"]
         totals, excess = without_sums(name, totals, columns, options)
         lines = [(*f.entry.stratum, f.entry.label, _figure(name, f, mark, options)) for f in totals]
@@ -93,6 +96,17 @@ def from_records(
         _set_ranges(targets, found, lambda amount: _figure(name, amount, mark, options))
         return replace(targets, notes=notes + coded("targets_rescaled", excess))
 
+    return with_either_mark(name, entries, options, separator, read)
+
+
+def with_either_mark(
+    name: str,
+    entries: Sequence[Entry],
+    options: Options,
+    separator: str | None,
+    read: Callable[[Mark], Targets],
+) -> Targets:
+    """Read with the decimal mark that the entries show, or with both if they show none."""
     written = [entry for entry in entries if type(entry.text) is not Typed]
     doubtful = [e for e in written if is_doubtful(e.text) and (separator != "," or "," in e.text)]
     mark = first_mark(entry.text for entry in written) or (
@@ -145,13 +159,13 @@ def _from_parquet(given: PathName, name: str, options: Options) -> Iterator[Reco
     return as_records(source.schema.names, (r for own in columns for r in zip(*own, strict=True)))
 
 
-def _set_ranges(targets: Targets, amounts: list[Amount], figure: Callable[[Amount], float]) -> None:
+def _set_ranges(targets: Targets, found: list[Amount], figure: Callable[[Amount], float]) -> None:
     """Fill in the ranges and the units of targets that have just been read."""
     if (partial := targets.partial) is None:
         return
     strata = {key: s for s, key in enumerate(targets.strata)}
     classes = {label: j for j, label in enumerate(targets.classes)}
-    for amount in amounts:
+    for amount in found:
         entry = amount.entry
         if (s := strata.get(entry.stratum)) is None or (j := classes.get(entry.label)) is None:
             continue  # a line of sums
@@ -192,7 +206,11 @@ def _of_one_score(
 
 
 def _from_text(
-    path: Location, name: str, options: Options, columns: Sequence[str] | None
+    path: Location,
+    name: str,
+    options: Options,
+    columns: Sequence[str] | None,
+    build: Callable[..., Targets],
 ) -> Targets:
     file = TextFile(path, name, options, targets_header(options))
     with file.unzipped() as stream:
@@ -214,7 +232,7 @@ def _from_text(
         with file.text() as text:
             require_few_strata(name, file.records(text), options)
     with file.text() as text:
-        targets = from_records(name, file.records(text), options, columns, file.separator)
+        targets = build(name, file.records(text), options, columns, file.separator)
     return replace(targets, notes=[*coded("file_layout", file.notes), *targets.notes])
 
 
@@ -241,7 +259,7 @@ def _chosen_sheet(name: str, book: Workbook, options: Options) -> str:
     return found[0]
 
 
-def _amounts(entries: Sequence[Entry], mark: Mark) -> list[Amount]:
+def amounts(entries: Sequence[Entry], mark: Mark) -> list[Amount]:
     texts = pa.chunked_array([[str(entry.text) for entry in entries]], pa.string())
     values = parse_numbers(texts, mark).fill_null(math.nan).to_pylist()
     return [

@@ -15,7 +15,7 @@ from distcal.tables.formats.names import as_seen, folded, is_total, listed, with
 from distcal.tables.formats.numerals import is_numeral
 from distcal.tables.formats.text import plain_cell
 from distcal.tables.formats.text_file import Record
-from distcal.tables.targets.targets import Key, score_classes, scored
+from distcal.tables.targets.targets import TO_WEIGHT_ROWS, Key, score_classes, scored
 
 _FOOTNOTE = re.compile(r"(?i)\s*((sources?|notes?|n\.?b)\b|[*#†`]|.*: )")
 _NO_VALUE = re.compile(r"(?i)\W*(n/?a|nan|null|none|inf|infinity|x)?\W*$|#")
@@ -119,7 +119,8 @@ class _TargetsSheet:
         self.places: dict[str, list[int]] = defaultdict(list)
         for k, cell in enumerate(self._names):
             self.places[folded(cell)].append(k)
-        self.by = [self._place(column) for column in options.by or ()]
+        self.by: list[int] = []  # An error in finding them looks here.
+        self.by += map(self._place, options.by or ())
         self.notes: list[str] = []
 
     def body(self, records: Iterable[Record]) -> Iterator[Record]:
@@ -157,7 +158,7 @@ class _TargetsSheet:
     def single(self, body: Iterable[Record]) -> Iterator[Entry]:
         """One figure or range for each stratum, of the class that --score names."""
         figures, label = self._figures(), score_classes(self._options)[0]
-        if self.places.keys() >= set(_UNITS) or "class" in self.places:
+        if self.places.keys() >= set(_UNITS) or self._has("class"):
             raise self._unfit()
         self._unused(list(figures.values()))
         seen: dict[Key, int] = {}
@@ -170,9 +171,13 @@ class _TargetsSheet:
                 )
             yield from self._entries(record, label, figures)
 
+    def _has(self, column: str) -> bool:
+        """Besides those that name strata."""
+        return bool(set(self.places.get(column, ())) - set(self.by))
+
     def _figures(self) -> dict[str, int]:
         """The places of the total or else the share, and of a range's ends."""
-        there = [n for n in _UNITS + _LIMITS if set(self.places.get(n, ())) - set(self.by)]
+        there = [n for n in _UNITS + _LIMITS if self._has(n)]
         if not there:
             raise self._unfit()
         return {n: self._place(n) for n in there if n != "share" or "total" not in there}
@@ -222,8 +227,8 @@ class _TargetsSheet:
             if first.setdefault(key := self._key(cells), line) != line:
                 raise InputError(
                     f"Lines {first[key]:,} and {line:,} of {self._name} are both read as totals "
-                    f"for the columns {listed(list(labels.values()))}. {_remedy(self._options)} "
-                    "If a column names strata, give it to --by."
+                    f"for the columns {listed(list(labels.values()))}. If a column names strata, "
+                    f"give it to --by. {self._remedy()}"
                 )
             for k, label in labels.items():
                 yield Entry(line, key, label, cells[k], is_share="%" in cells[k])
@@ -263,7 +268,13 @@ class _TargetsSheet:
 
     def _unfit(self) -> InputError:
         found = ",".join(self._names)[:80]
-        return InputError(f"{self._name} has the header {found!r}. {_remedy(self._options)}")
+        return InputError(f"{self._name} has the header {found!r}. {self._remedy()}")
+
+    def _remedy(self) -> str:
+        of_levels = not self._has("class") and any(map(self._has, _UNITS))
+        return _remedy(self._options) + f" {TO_WEIGHT_ROWS}" * (
+            of_levels and self._options.score is None
+        )
 
 
 def is_blank(cell: str) -> bool:
@@ -278,7 +289,8 @@ def _remedy(options: Options) -> str:
     by = options.by or ()
     if options.score is not None:
         headers = (",".join([*by, unit]) for unit in _UNITS)
-        return "For --score, give it the header {} for counts, or {} for shares.".format(*headers)
+        give = "For --score, give" if options.score else "Give"  # `weights` reads no score.
+        return "{} it the header {} for counts, or {} for shares.".format(give, *headers)
     row = f"a row for each {','.join(by)}" if by else "one row of totals"
     return (
         f"Give it the header {','.join([*by, 'class', 'total'])} and a row for each class, or "

@@ -19,6 +19,9 @@ from distcal.tables.formats.names import folded, listed, without_prefix
 
 Key = tuple[str, ...]
 """A stratum's value in each `by` column. A table without strata is the one stratum ()."""
+TO_WEIGHT_ROWS = (
+    "To weight a survey's rows to the totals of a column's levels, use `distcal weights`."
+)
 
 
 class OtherReading(NamedTuple):

@@ -1,7 +1,8 @@
 """A table's rows, checked and read as probabilities. Every command starts here."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -9,17 +10,24 @@ import pyarrow as pa
 from distcal.errors import InputError
 from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Matrix
+from distcal.notes import Note, coded
 from distcal.options import Options
 from distcal.problem.chunks import Scores
 from distcal.tables.formats.source import Table, read_piece
 from distcal.tables.formats.tags import tag
 from distcal.tables.targets.reconcile import require_same_strata
 from distcal.tables.targets.stratum_index import StratumIndex
-from distcal.tables.targets.targets import Targets
+from distcal.tables.targets.targets import TO_WEIGHT_ROWS, Targets
 from distcal.tables.validation.columns import Columns, require_numeric
 from distcal.tables.validation.row_sums import OrderSource, to_probabilities
 from distcal.tables.validation.scan import Raw, Scan, as_raw, scan
 from distcal.tables.validation.skipping import Skipped
+
+_ONE_HOT = Note(
+    "one_hot",
+    "Every score is 0 or 1, as if the columns marked each row's level. Calibrating them makes a "
+    f"row partly of one level and partly of another. {TO_WEIGHT_ROWS}",
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,8 @@ def check(
     require_numeric(table.name, table.schema, columns.numbers)
     index = StratumIndex(targets, table.name, table.schema, columns.by)
     inputs, kind = table.pieces.view(read_piece, columns.inputs), options.input_kind
-    notes = [*tag(table.schema, "notes", []), *(targets.notes if targets else ())]
+    notes = coded("file_layout", tag(table.schema, "notes", []))
+    notes += targets.notes if targets else ()
 
     def as_numbers(index: StratumIndex) -> Partitions[Raw]:
         raw = inputs.view(as_raw, columns, index, kind)
@@ -77,15 +86,13 @@ def check(
             found = scanned(table, raw)
     faults, skipped = found.faults, None
     if options.on_bad_row == "refuse" or not faults.skippable:
-        faults.refuse(table.name)
+        with _pointing_to_weights(found, targets):
+            faults.refuse(table.name)
     if faults.found:
         skipped = Skipped(table, inputs, raw, kind, len(found.stratum_rows))
         if skipped.rows == found.rows:
             raise InputError(f"{table.name} has no rows but bad ones: {faults.in_brief()}.")
-        notes.append(
-            f"Skipped {skipped.rows:,} of {found.rows:,} rows, whose results are empty: "
-            f"{faults.in_brief()}."
-        )
+        notes.append(faults.as_note(skipped.rows, found.rows))
         table, inputs, raw = skipped.kept_table(), skipped.kept(inputs), skipped.kept(raw)
         # The skipped rows are in the output, so they are part of what identifies the input.
         found = replace(scanned(table, raw), fingerprint=found.fingerprint)
@@ -98,8 +105,21 @@ def check(
             f"The weights in {columns.weight!r} sum to {found.weight:g}. Their sum must be "
             "positive and finite."
         )
-    made = to_probabilities(table.name, raw, table.row_numbers, found, options)
-    notes += made.notes
+    with _pointing_to_weights(found, targets):
+        made = to_probabilities(table.name, raw, table.row_numbers, found, options)
+    notes += coded("rows_repaired", made.notes)
+    notes += [_ONE_HOT] * (found.is_binary and targets is not None)
     return Checked(
         table, inputs, raw, made.scores, made.order_source, found, notes, skipped=skipped
     )
+
+
+@contextmanager
+def _pointing_to_weights(found: Scan, targets: Targets | None) -> Iterator[None]:
+    """Columns that mark the levels of several variables, or of only some, are refused as scores."""
+    try:
+        yield
+    except InputError as error:
+        if not found.is_binary or targets is None:
+            raise
+        raise InputError(f"{error}\n{_ONE_HOT}") from None

@@ -10,7 +10,7 @@ from distcal.errors import InputError
 from distcal.options import Options
 from distcal.tables.formats.names import Names, find_column, folded, listed, without_prefix
 from distcal.tables.formats.text import is_text, safe_cell
-from distcal.tables.targets.targets import Targets, score_classes
+from distcal.tables.targets.targets import TO_WEIGHT_ROWS, Targets, score_classes
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,7 @@ class Columns:
 
 
 def match_columns(table: str, names: Sequence[str], targets: Targets, options: Options) -> Columns:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"{table} has more than one column named {repeated[0]!r}. Rename one.")
+    require_distinct(table, names)
     weight = options.weight
     weight = None if weight is None else find_column(table, names, weight, "--weight")
     by = tuple(find_column(table, names, name, "--by") for name in targets.by)
@@ -60,7 +59,7 @@ def match_columns(table: str, names: Sequence[str], targets: Targets, options: O
             raise InputError(
                 f"{targets.name} has a total for class {label!r}, but {place} has no column "
                 f"{prefix + label!r} or {label!r} for it, only {listed(offered)}. Make the names "
-                "agree, or set --input-prefix."
+                "agree, or set --input-prefix." + f" {TO_WEIGHT_ROWS}" * (not class_of)
             )
         if class_of.setdefault(column, label) != label:
             raise InputError(
@@ -112,6 +111,11 @@ def chosen_columns(
             )
         chosen.add(column)
     return chosen
+
+
+def require_distinct(table: str, names: Sequence[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{table} has more than one column named {repeated[0]!r}. Rename one.")
 
 
 def require_results_absent(table: str, names: Sequence[str], columns: Columns) -> None:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers
+from distcal.notes import Note
 
 _EXAMPLES = 5
 
@@ -58,6 +59,10 @@ class Faults:
             f"{' and more' * (count > len(examples))})"
             for cause, (count, examples) in self.found.items()
         )
+
+    def as_note(self, skipped: int, rows: int) -> Note:
+        words = f"Skipped {skipped:,} of {rows:,} rows, whose results are empty: {self.in_brief()}."
+        return Note("rows_skipped", words)
 
     def refuse(self, table: str) -> None:
         """Raise, if there are any."""

@@ -37,12 +37,12 @@ _EMPTY = Cause(
     "Give those rows scores or remove them: kept in order, one would flatten every class.",
     skippable=True,
 )
-_WEIGHT = Cause(
+BAD_WEIGHT = Cause(
     "a weight that is missing, negative, infinite or not a number",
     f"{_FIX} A weight of 0 keeps a row out of the totals.",
     skippable=True,
 )
-_MARK = Cause(
+DOUBTFUL_MARK = Cause(
     "a number whose decimal mark is in doubt, or is not that of the first rows",
     "If the first rows do not show the mark, give --decimal '.' or --decimal ','. Otherwise "
     "write all of a column's numbers alike.",
@@ -65,6 +65,8 @@ class Scan(Mergeable):
     faults: Faults
     lowest_sum: Annotated[float, min]
     highest_sum: Annotated[float, max]
+    is_binary: Annotated[bool, min]
+    """Whether every score is 0 or 1."""
     stratum_rows: Integers
     stratum_weights: Vector
     unknown_strata: Annotated[list[Key], lambda a, b: sorted({*a, *b})[: MOST_NAMED + 1]]
@@ -121,6 +123,8 @@ def scan(
         faults=Faults() if plainly_fine else _faults(raw, piece, first_row, columns, kind),
         lowest_sum=float(sums.min()),
         highest_sum=float(sums.max()),
+        # The first few rows nearly always settle it.
+        is_binary=all(np.isin(own, (0, 1)).all() for own in (values[:, :100], values)),
         stratum_rows=rows.astype(np.int64),
         stratum_weights=weights,
         unknown_strata=[] if all_known else index.unknown_strata(piece.read(index.by), strata),
@@ -149,7 +153,7 @@ def _bad_scores(values: Matrix, kind: InputKind) -> dict[Cause, NDArray[np.bool_
 
 
 def _faults(raw: Raw, piece: Piece, first_row: int, columns: Columns, kind: InputKind) -> Faults:
-    causes = _bad_scores(raw.values, kind) | {_WEIGHT: bad_weights(raw.weight)[None]}
+    causes = _bad_scores(raw.values, kind) | {BAD_WEIGHT: bad_weights(raw.weight)[None]}
     if len(columns.scores) == 1:
         causes = {cause: bad[:1] for cause, bad in causes.items()} | {
             _ABOVE_ONE: causes[_NEGATIVE][1:]
@@ -161,22 +165,26 @@ def _faults(raw: Raw, piece: Piece, first_row: int, columns: Columns, kind: Inpu
         np.vstack([raw.values[: len(columns.scores)], raw.weight])[: len(columns.numbers)]
     )
     for cells, column in zip(unread, table.columns, strict=True):
-        cells &= _are_numerals(column) if cells.any() and is_text(column.type) else False
-    causes = {_MARK: unread} if unread.any() else causes
+        cells &= are_numerals(column) if cells.any() and is_text(column.type) else False
+    causes = {DOUBTFUL_MARK: unread} if unread.any() else causes
 
     def where(cause: Cause, bad: NDArray[np.bool_]) -> Faults:
         def describe(row: int) -> str:
             if cause is _EMPTY:
                 return f"every score is {raw.values[0, row]:g}"
-            name = columns.numbers[-1 if cause is _WEIGHT else int(bad[:, row].argmax())]
-            cell = table[name][row].as_py()
-            return f"{name} is {'empty' if cell in (None, '') else repr(cell)[:60]}"
+            name = columns.numbers[-1 if cause is BAD_WEIGHT else int(bad[:, row].argmax())]
+            return quoted(table, name, row)
 
         return Faults.where(np.logical_or.reduce(bad), cause, first_row, describe)
 
     return sum((where(cause, bad) for cause, bad in causes.items()), Faults())
 
 
-def _are_numerals(column: pa.ChunkedArray) -> NDArray[np.bool_]:
+def quoted(table: pa.Table, name: str, row: int) -> str:
+    cell = table[name][row].as_py()
+    return f"{name} is {'empty' if cell in (None, '') else repr(cell)[:60]}"
+
+
+def are_numerals(column: pa.ChunkedArray) -> NDArray[np.bool_]:
     point, comma = (parse_numbers(column, mark).to_numpy() for mark in (".", ","))
     return np.asarray(~np.isnan(np.fmax(point, comma)))

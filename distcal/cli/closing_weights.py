@@ -1,0 +1,65 @@
+"""The lines with which `weights` ends."""
+
+from distcal.cli.closing import aligned, notes
+from distcal.pipeline.weighting.summary import WeightsSummary
+from distcal.report.weights import LevelChange, amount, margin_title, moves, relative, times
+
+_MOST_LEVELS, _MOST_DRIVERS = 20, 3
+_BARS = " ▁▂▃▄▅▆▇█"
+
+
+def describe_weights(summary: WeightsSummary) -> str:
+    record, allowed = summary.to_dict(), f"allowed {summary.allowed_error:.1e}"
+    shown, where = (
+        moves(record, _MOST_LEVELS),
+        "on Dask" if summary.engine == "dask" else "in process",
+    )
+    counts = {
+        "rows": summary.rows,
+        "strata": len(summary.strata),
+        "replicates": len(summary.replicates),
+    }
+    shape = "".join(f"{count:,} {noun}, " for noun, count in counts.items() if count)
+    least, most = map(amount, summary.factor_range)
+    hidden = len(summary.levels) - len(shown)
+    drivers = [LevelChange.of(record, level) for level in summary.drivers[:_MOST_DRIVERS]]
+    causes = "; ".join(f"{move.label} ({times(move.factor)})" for move in drivers)
+    return "\n".join(
+        [
+            f"{summary.status}: {shape}{summary.method} {where}, {summary.seconds:.1f} s",
+            "",
+            *aligned(
+                [["level", "rows", "before", "after", "target"]]
+                + [[m.label, f"{m.record['rows']:,}", m.before, m.after, m.target] for m in shown]
+            ),
+            *[f"and {hidden:,} levels that moved less"] * bool(hidden),
+            "",
+            *(
+                f"margin       {margin_title(own)}: off by up to {relative(own['error_before'])} "
+                f"before, and {relative(own['max_error'])} now ({allowed})"
+                for own in summary.margins
+            ),
+            f"precision    Kish's design effect is {summary.design_effect:.3f}, and was "
+            f"{summary.design_effect_before:.3f}",
+            f"             the effective sample size is {amount(summary.effective_rows)}",
+            f"factors      {least} {_bars(summary)} {most}",
+            *_at_bounds(summary),
+            "weights      {} to {}".format(*map(amount, summary.weight_range)),
+            *[f"driven by    {causes}"] * bool(drivers),
+            *notes(summary.warnings),
+            f"output       {summary.output or 'not written (--keep-unconverged would write it)'}",
+        ]
+    )
+
+
+def _bars(summary: WeightsSummary) -> str:
+    """The histogram in one line. Even a single row shows."""
+    rows = summary.factor_histogram["rows"]
+    return "|" + "".join(_BARS[-(-count * 8 // max(rows))] for count in rows) + "|"
+
+
+def _at_bounds(summary: WeightsSummary) -> list[str]:
+    if (rows := summary.rows_at_bounds) is None:
+        return []
+    low, high = summary.options["bounds"]
+    return [f"at a bound   {rows['low']:,} rows at {low:g}, and {rows['high']:,} at {high:g}"]

@@ -1,0 +1,1 @@
+"""The stages of `distcal weights`, which `stages.py` puts in order."""

@@ -1,0 +1,284 @@
+"""From margins as they were given to counts that agree: their units, their sums and their rows."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distcal.errors import InputError
+from distcal.kernels.arrays import Integers, Matrix, Vector
+from distcal.kernels.sums import sums_by
+from distcal.notes import Note
+from distcal.pipeline.weighting.census import Census
+from distcal.pipeline.weighting.known import Known
+from distcal.solvers.agreement import AGREED, SharedBlocks
+from distcal.solvers.margins import Margin
+from distcal.solvers.weighting import Goals
+from distcal.tables.targets.levels import KnownMargin
+from distcal.tables.targets.reconcile import some
+
+_ROUNDED_SUM, _ROUNDED_SHARES = 1e-3, 0.0201  # the most that rounding is taken to explain
+_MOST_ROUNDS = 100
+
+
+def as_known(margins: Sequence[KnownMargin], census: Census, rescale: bool) -> Known:
+    """Where a file does not show whether 1,234 is above a thousand, the other figures decide."""
+    if (doubt := next((m.other_reading for m in margins if m.other_reading), None)) is None:
+        return _Settlement(margins, census, rescale).known()
+    others = [replace(m, totals=m.other_reading[0]) if m.other_reading else m for m in margins]
+    readings = []
+    for reading in margins, others:
+        with suppress(InputError):
+            readings.append(_Settlement(reading, census, False).known())
+    weight = census.sums[1].sum()
+    near = [own for own in readings if weight / 2 < own.sizes.sum() < 2 * weight]
+    for candidates in readings, near:
+        if len(candidates) == 1:
+            return candidates[0]
+    raise InputError(doubt.complaint)
+
+
+class _Settlement:
+    def __init__(self, margins: Sequence[KnownMargin], census: Census, rescale: bool) -> None:
+        self._census, self._rescale, self._strata = census, rescale, margins[0]
+        low, high, _ = np.vstack([margin.totals for margin in margins]).T.copy()
+        stratum = np.zeros(len(low), np.int64)
+        stratum[census.levels] = census.levels[0]
+        self._peopled = census.by_total(census.sums[0]) > 0
+        self._weights = census.by_total(census.sums[1])[: len(self._strata.strata)]
+        wanted, sizes = Goals(low, high, np.ones(len(low)), stratum), self._weights.copy()
+        # The steps below fill in its arrays.
+        self._known = Known(margins, census.offsets, wanted, sizes, np.zeros(len(sizes), bool), [])
+
+    def known(self) -> Known:
+        known = self._known
+        margins, (low, high, scale, stratum) = known.margins, known.wanted
+        self._require_rows()
+        low[~self._peopled], high[~self._peopled] = -np.inf, np.inf
+        counted = [m for m, margin in enumerate(margins) if m and margin.numeric is None]
+        shares = self._in_shares(counted)
+        for m in reversed([m for m in counted if m not in shares]):  # so that the first decides
+            self._require_counts(m)
+            sums = self._sums(m)
+            known.sizes[~np.isnan(sums)] = sums[~np.isnan(sums)]
+        for m in shares:
+            self._to_counts(m)
+        self._agree(counted)
+        for m in reversed([0, *counted]):
+            sums = self._sums(m)
+            known.sizes[~np.isnan(sums)] = sums[~np.isnan(sums)]
+            known.is_sized[~np.isnan(sums)] = True
+        for m in counted:
+            self._require_some_left(m)
+        self._require_weight()
+
+        scale[:] = np.where(low > 0, low, np.where(high < np.inf, high, known.sizes[stratum]))
+        numeric = range(len(counted) + 1, len(margins))
+        for m, squares in zip(numeric, self._census.moments[1], strict=True):
+            own, size = known.spans[m], known.sizes[stratum[known.spans[m]]]
+            unit = np.where(margins[m].are_shares & self._peopled[own], size, 1.0)  # It is a mean.
+            self._multiply(own, unit)
+            typical = np.sqrt(
+                _ratio(self._census.by_total(squares)[own], self._weights[stratum[own]])
+            )
+            given = np.abs(np.nan_to_num([low[own], high[own]], posinf=0, neginf=0)).max(axis=0)
+            scale[own] = np.maximum(given, size * typical)
+        scale[scale == 0] = 1.0
+        return known
+
+    def _exact(self, m: int) -> Vector:
+        """Margin m's totals, with NaN for a blank or a range."""
+        own = self._known.spans[m]
+        low, high = (limit[own] for limit in self._known.wanted[:2])
+        return np.where(self._peopled[own], np.where(low == high, low, np.nan), 0.0)
+
+    def _by_stratum(self, m: int, values: NDArray[Any]) -> Vector:
+        own = self._known.spans[m]
+        return sums_by(self._known.wanted.stratum[own], len(self._weights), values)
+
+    def _sums(self, m: int) -> Vector:
+        """In each stratum. It is NaN where some total is not given, or there is no row."""
+        has_rows = self._peopled[: len(self._weights)]
+        return np.where(has_rows, self._by_stratum(m, self._exact(m)), np.nan)
+
+    def _sum_to(self, m: int, whole: float) -> NDArray[np.bool_]:
+        """The strata where they do, within what rounding explains."""
+        figures, own = np.nan_to_num(self._exact(m)), self._known.spans[m]
+        places = next((k for k in range(9) if np.allclose(figures.round(k), figures, 1e-12, 0)), 7)
+        rounding = self._by_stratum(m, self._peopled[own] * 0.499 * 10.0**-places)
+        return np.abs(self._sums(m) - whole) <= rounding.clip(1e-6 * whole, _ROUNDED_SHARES * whole)
+
+    def _in_shares(self, counted: list[int]) -> list[int]:
+        """Beside counts, a sum of 100 is a count too, unless its figures say otherwise."""
+        empty, sure, hundreds = ~self._peopled[: len(self._weights)], [], []
+        for m in counted:
+            margin = self._known.margins[m]
+            given = np.nan_to_num(margin.totals[:, :2], posinf=0, neginf=0).any(axis=1)
+            if margin.are_shares.any() and not margin.are_shares[given].all():
+                raise InputError(
+                    f"{margin.name} has both counts and percentages. Give it one kind."
+                )
+            if margin.are_shares.any():
+                sure.append(m)
+            elif margin.by != self._strata.by:
+                ones = self._sum_to(m, 1) | empty
+                sure += [m] * bool(ones.all())
+                hundreds += [m] * bool((ones | self._sum_to(m, 100)).all())
+        return counted if {*sure, *hundreds} == set(counted) else sure
+
+    def _to_counts(self, m: int) -> None:
+        known, sums = self._known, self._sums(m)
+        margin, own, complete = known.margins[m], known.spans[m], ~np.isnan(sums)
+        percent = self._sum_to(m, 100)
+        unfit = complete & ~(percent | self._sum_to(m, 1))
+        for s in np.flatnonzero(unfit & ((sums == 0) | (not self._rescale)))[:1]:
+            raise InputError(
+                f"The shares in {margin.name} sum to {sums[s]:.4%}{self._within(s)}, and not to "
+                "100%. Correct them, or add --rescale-targets to use them as proportions."
+            )
+        stratum = known.wanted.stratum[own]
+        limits = np.nan_to_num(margin.totals[:, :2], posinf=0, neginf=0).max(axis=1)
+        for level in np.flatnonzero((limits > 1) & ~complete[stratum])[:1]:
+            raise InputError(
+                f"{margin.name} has the share {limits[level]:g} for {margin.describe(level)}, "
+                "which is above 1. Write it with %, or name the column total if it is a count."
+            )
+        if (off := np.nan_to_num(np.abs(sums / np.where(percent, 100, 1) - 1))).max() > 1e-9:
+            s = int(off.argmax())
+            words = f"The shares in {margin.name} sum to {sums[s]:.6g}{self._within(s)}"
+            known.notes.append(Note("targets_rescaled", f"{words}, and were scaled to a whole."))
+        self._multiply(own, (known.sizes / np.where(complete, sums, 1.0))[stratum])
+        # A share is of a whole, so where the levels do not fix that, the stratum's own total does.
+        loose = np.flatnonzero(~complete & self._peopled[: len(sums)])
+        known.wanted.low[loose] = known.wanted.high[loose] = known.sizes[loose]
+
+    def _multiply(self, own: slice, factors: Vector) -> None:
+        for limit in self._known.wanted[:2]:
+            np.multiply(limit[own], factors, out=limit[own], where=np.isfinite(limit[own]))
+
+    def _agree(self, counted: list[int]) -> None:
+        """Scale later margins to earlier ones, wherever some levels of each cover the same rows."""
+        known, moved = self._known, np.ones(self._known.offsets[-1])
+        pairs = {(a, b): self._blocks(a, b) for b in counted for a in counted if a < b}
+        for round_ in range(_MOST_ROUNDS):  # A margin may cross two earlier ones.
+            worst = 0.0
+            for (a, b), blocks in pairs.items():
+                count = 1 + max(own.max() for own in blocks)
+                first, second = map(sums_by, blocks, [count] * 2, map(self._exact, (a, b)))
+                apart = np.nan_to_num(_ratio(np.abs(first - second), np.maximum(first, second)))
+                if not round_ and apart.max() > (1 - 1e-12 if self._rescale else _ROUNDED_SUM):
+                    k = int(apart.argmax())
+                    raise self._disagreement(
+                        (a, b), [own == k for own in blocks], first[k], second[k]
+                    )
+                factors = np.where(apart > 0, _ratio(first, second), 1.0)[blocks[1]]
+                self._multiply(known.spans[b], factors)
+                moved[known.spans[b]] *= factors
+                worst = max(worst, apart.max())
+            if worst <= AGREED:
+                break
+        for m in counted:
+            if (most := np.abs(moved[known.spans[m]] - 1).max()) > 1e-9:
+                reason = "rounding explains" if most <= _ROUNDED_SUM else "--rescale-targets asks"
+                words = (
+                    f"{known.margins[m].name} was scaled by up to {100 * most:.2g}% to agree with "
+                    f"the margins before it, as {reason}."
+                )
+                known.notes.append(Note("margin_fitted", words))
+
+    def _blocks(self, *pair: int) -> list[Integers]:
+        """The block of each level, in each of two margins."""
+        known, census, both = self._known, self._census, []
+        for m in pair:
+            nothing = np.zeros((len(known.margins[m].strata), 1))
+            both.append(
+                Margin(census.levels[m] - known.offsets[m], nothing[:, 0], nothing, nothing)
+            )
+        return [side.levels for side in SharedBlocks.of(both[0], both[1], census.sums[0])]
+
+    def _disagreement(
+        self, pair: tuple[int, int], members: list[NDArray[np.bool_]], first: float, second: float
+    ) -> InputError:
+        known = self._known
+        a, b = (known.margins[m] for m in pair)
+        levels, stratum = np.flatnonzero(members[0]), known.wanted.stratum[known.spans[pair[0]]]
+        where = self._within(s := stratum[levels[0]])
+        if len(levels) < ((stratum == s) & self._peopled[known.spans[pair[0]]]).sum():
+            side, own = min((a, members[0]), (b, members[1]), key=lambda side: side[1].sum())
+            where = (
+                f" for the rows of {some([side.describe(k) for k in np.flatnonzero(own).tolist()])}"
+            )
+        remedy = "Correct one, or add --rescale-targets to scale later margins to the first."
+        if not (first and second):
+            remedy = "Correct one."
+        elif np.isclose([first, second], 100, _ROUNDED_SHARES).any():
+            remedy += " Beside counts, write percentages with %."
+        return InputError(
+            f"The margins have different sums{where}: {first:,.10g} in {a.name}, but "
+            f"{second:,.10g} in {b.name}. {remedy}"
+        )
+
+    def _require_rows(self) -> None:
+        low, high = self._known.wanted[:2]
+        if len(empty := np.flatnonzero(~self._peopled & ((low > 0) | (high < 0)))):
+            raise InputError(
+                f"{self._census.table.name} has no rows for levels that have a total: "
+                f"{self._known.some_named(empty)}. No weight can make up for that. Merge each "
+                "with another level, in the table and the margin, or make the names agree."
+            )
+
+    def _require_counts(self, m: int) -> None:
+        margin = self._known.margins[m]
+        figures = np.nan_to_num(margin.totals[:, :2], posinf=0, neginf=0)
+        if figures.max() <= 1 and (figures % 1).any() and self._weights.max() > 2:
+            s = int(np.nan_to_num(np.abs((sums := self._sums(m)) - 1), nan=-1).argmax())
+            found = (
+                f"they sum to {sums[s]:.6g}{self._within(s)}" if sums[s] > 0 else "some are blank"
+            )
+            raise InputError(
+                f"The totals in {margin.name} could be counts or shares: none is above 1, but "
+                f"{found}. Make them sum to 1, or write shares with % or in a column named share."
+            )
+
+    def _require_some_left(self, m: int) -> None:
+        """Raking would only approach the 0 that is left for a free level, and say nothing."""
+        known = self._known
+        own, low = known.spans[m], known.wanted.low[known.spans[m]]
+        taken = self._by_stratum(m, low.clip(0))
+        has_free = self._by_stratum(
+            m, (low <= 0) & (known.wanted.high[own] > 0) & self._peopled[own]
+        )
+        full = known.is_sized & (has_free > 0) & (taken > 0) & (taken >= known.sizes * (1 - 1e-9))
+        for s in np.flatnonzero(full)[:1]:
+            raise InputError(
+                f"The totals in {known.margins[m].name} take {taken[s]:,.10g} of a population of "
+                f"{known.sizes[s]:,.10g}{self._within(s)}, which leaves nothing for its blank "
+                "levels. Lower them, or give those levels a total of 0 to weight their rows 0."
+            )
+
+    def _require_weight(self) -> None:
+        known, census, cells = self._known, self._census, self._census.cells
+        is_open = ~known.shut[cells.levels].any(axis=0)
+        needed = (known.wanted.low > 0) | (known.wanted.high < 0)
+        if not known.sizes.any():
+            raise InputError("Every total is 0. Give totals with a positive sum.")
+        for name, start in zip([None, *census.columns.replicates], cells.start, strict=True):
+            if len(lost := np.flatnonzero(needed & (census.by_total(start * is_open) == 0))):
+                cause = f"weighs 0 in the replicate {name!r}" if name else "starts at a weight of 0"
+                if (census.by_total(start)[lost] > 0).any():
+                    cause += ", or lies in another level whose total is 0"
+                raise InputError(
+                    f"Levels that have a total get no weight, since each of their rows {cause}: "
+                    f"{known.some_named(lost)}. Merge each with another level"
+                    + (", or use replicates that drop no row, such as Fay's." if name else ".")
+                )
+
+    def _within(self, stratum: int) -> str:
+        return f" for {self._strata.describe(stratum)}" if self._strata.by else ""
+
+
+def _ratio(top: Matrix, bottom: Matrix) -> Matrix:
+    return top / np.where(bottom == 0, np.inf, bottom)

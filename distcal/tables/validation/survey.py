@@ -1,0 +1,194 @@
+"""A survey's rows, as `weights` reads them: starting weights, levels and numeric columns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from distcal.errors import InputError
+from distcal.kernels.arrays import Integers
+from distcal.kernels.hashing import group_identical
+from distcal.solvers.weighting import Units
+from distcal.tables.formats.names import find_column, listed
+from distcal.tables.formats.text import is_text
+from distcal.tables.targets.levels import KnownMargin
+from distcal.tables.targets.stratum_index import StratumIndex, as_labels
+from distcal.tables.validation.columns import Columns, require_distinct, require_results_absent
+from distcal.tables.validation.faults import Cause, Faults
+from distcal.tables.validation.scan import (
+    BAD_WEIGHT,
+    DOUBTFUL_MARK,
+    are_numerals,
+    as_matrix,
+    bad_weights,
+    quoted,
+)
+
+_MISSING = ["", "NA", "nan"]  # as R and NumPy write it
+
+
+@dataclass(frozen=True)
+class SurveyColumns:
+    weight: str | None
+    replicates: list[str]
+    numeric: list[str]
+    """One for each numeric margin."""
+    categories: list[str]
+    results: list[str]
+
+    @classmethod
+    def match(
+        cls,
+        table: str,
+        names: Sequence[str],
+        margins: Sequence[KnownMargin],
+        weight: str | None,
+        patterns: Sequence[str],
+        prefix: str,
+    ) -> "SurveyColumns":
+        require_distinct(table, names)
+        weight = None if weight is None else find_column(table, names, weight, "--weight")
+        numeric = [margin.numeric for margin in margins if margin.numeric is not None]
+        categories = list(dict.fromkeys(name for margin in margins for name in margin.by))
+        offered = [name for name in names if name not in (weight, *numeric, *categories)]
+        matched = set()
+        for pattern in patterns:
+            if not (own := {n for n in offered if n == pattern or fnmatchcase(n, pattern)}):
+                raise InputError(
+                    f"--replicates {pattern!r} matches no column of {table} but the weight's and "
+                    f"the margins'. It has {listed(names)}. In a shell, quote a pattern: 'rw_*'."
+                )
+            matched |= own
+        if "weight" in matched:
+            raise InputError(
+                f"The replicate 'weight' and the main weight would both be {prefix}weight. Rename "
+                "that column, or give it to --weight."
+            )
+        replicates = [name for name in offered if name in matched]
+        results = [prefix + name for name in ("weight", *replicates)]
+        found = cls(weight, replicates, numeric, categories, results)
+        require_results_absent(table, names, found.plain)
+        return found
+
+    @property
+    def weights(self) -> list[str]:
+        return self.replicates if self.weight is None else [self.weight, *self.replicates]
+
+    @property
+    def plain(self) -> Columns:
+        """As containers and writers take them, with each column of weights for a class."""
+        numbers = list(dict.fromkeys([*self.weights, *self.numeric]))
+        return Columns(self.results, numbers, self.results, None, tuple(self.categories))
+
+
+class SurveyRows(NamedTuple):
+    """A piece's rows. A bad one weighs 0 and counts toward any total, so it needs no more care."""
+
+    units: Units
+    bad: NDArray[np.bool_] | None
+    firsts: Integers
+    """A row of each cell."""
+    unlisted: NDArray[np.bool_]
+    """Margins × cells: where a level has no line."""
+
+
+@dataclass(frozen=True)
+class RowReader:
+    columns: SurveyColumns
+    indices: list[StratumIndex]
+    offsets: Integers
+    """Where each margin's totals begin among all of them, and where the last ends."""
+
+    @classmethod
+    def of(
+        cls, table: str, schema: pa.Schema, columns: SurveyColumns, margins: Sequence[KnownMargin]
+    ) -> "RowReader":
+        indices = [StratumIndex(margin, table, schema, margin.by) for margin in margins]
+        return cls(columns, indices, np.cumsum([0, *(len(margin.strata) for margin in margins)]))
+
+    def rows(self, table: pa.Table) -> SurveyRows:
+        columns = self.columns
+        firsts, cell = _cells((table[name] for name in columns.categories), len(table))
+        cells = table.take(firsts) if columns.categories else pa.table({"all": [0]})
+        levels = np.array([index.numbers(cells) for index in self.indices], np.int64)
+        unlisted = levels == np.diff(self.offsets)[:, None]
+        levels = np.where(unlisted, 0, levels) + self.offsets[:-1, None]
+        start, x = as_matrix(table, columns.weights), as_matrix(table, columns.numeric)
+        if columns.weight is None:
+            start = np.vstack([np.ones(len(table)), start])
+        bad = None
+        if unlisted.any() or not (
+            0 <= start.min() <= start.max() < np.inf and np.isfinite(x).all()
+        ):
+            bad = unlisted.any(axis=0)[cell] | bad_weights(start).any(axis=0)
+            bad |= ~np.isfinite(x).all(axis=0)
+            start[:, bad], x[:, bad] = 0.0, 0.0
+        return SurveyRows(
+            Units(int(self.offsets[-1]), levels, cell, start, x), bad, firsts, unlisted
+        )
+
+    def faults(self, rows: SurveyRows, table: pa.Table, first_row: int) -> Faults:
+        """Why the bad rows are bad."""
+        columns, found, cell = self.columns, Faults(), rows.units.cell
+
+        def add(cause: Cause, bad: NDArray[np.bool_], *names: str) -> None:
+            nonlocal found
+            found += Faults.where(
+                bad, cause, first_row, lambda row: ", ".join(quoted(table, n, row) for n in names)
+            )
+
+        for name in columns.plain.numbers:
+            (values,) = as_matrix(table, [name])
+            is_weight = name in columns.weights
+            bad = bad_weights(values) if is_weight else ~np.isfinite(values)
+            if bad.any() and is_text(table[name].type):
+                add(DOUBTFUL_MARK, doubtful := np.isnan(values) & are_numerals(table[name]), name)
+                bad &= ~doubtful
+            add(BAD_WEIGHT if is_weight else _no_number(name), bad, name)
+        missing = {name: np.zeros(len(rows.firsts), np.bool_) for name in columns.categories}
+        for index, unlisted in zip(self.indices, rows.unlisted, strict=True):
+            for name in index.by if unlisted.any() else ():
+                missing[name] |= unlisted & is_missing(table[name].take(rows.firsts))
+        for name, own in missing.items():
+            add(_no_level(name), own[cell], name)
+        return found
+
+
+def is_missing(column: pa.ChunkedArray) -> NDArray[np.bool_]:
+    labels, places = as_labels(column)
+    return np.isin(labels, _MISSING)[places]
+
+
+def _no_number(name: str) -> Cause:
+    return Cause(
+        f"a value of {name!r} that is missing, infinite or not a number",
+        "A blank level asks for the total of a numeric column. Fill those rows in, or list the "
+        "column's levels.",
+        skippable=True,
+    )
+
+
+def _no_level(name: str) -> Cause:
+    return Cause(
+        f"a missing value of {name!r}",
+        "Fill them in, or list that value, even a blank one, as a level: with a total, or with a "
+        "blank total to leave it free.",
+        skippable=True,
+    )
+
+
+def _cells(columns: Iterable[pa.ChunkedArray], rows: int) -> tuple[Integers, Integers]:
+    """A row of each distinct combination of values, and each row's combination."""
+    keys, size = [np.zeros(rows)], 1
+    for column in columns:
+        labels, places = as_labels(column)
+        if (size := size * len(labels)) > 2**53:  # A float would no longer tell them apart.
+            keys, size = [*keys, np.zeros(rows)], len(labels)
+        keys[-1] *= len(labels)
+        keys[-1] += places
+    firsts, cell = group_identical(np.array(keys))
+    return firsts.astype(np.int64), cell.astype(np.int64)
