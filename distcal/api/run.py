@@ -15,7 +15,15 @@ from distcal.pipeline.mapping import Mapper, raked_strata, require_mappable
 from distcal.pipeline.planning import Plan, make_plan
 from distcal.pipeline.reporting import Reporter
 from distcal.pipeline.request import JobRequest
-from distcal.pipeline.reuse import finished_summary, is_report_of, job_digest, job_key, report_mark
+from distcal.pipeline.reuse import (
+    attempt_record,
+    finished_summary,
+    is_report_of,
+    job_digest,
+    job_key,
+    report_mark,
+    reuse_note,
+)
 from distcal.pipeline.stages import run_stages
 from distcal.pipeline.summary import Summary, now
 from distcal.progress import Observer, ignore
@@ -24,7 +32,7 @@ from distcal.storage.folders import within
 from distcal.storage.journals import Store
 from distcal.storage.map_file import TotalsModel
 from distcal.storage.model_file import Model
-from distcal.storage.paths import Location, PathName, locate, locate_if_given, shown, storage_errors
+from distcal.storage.paths import PathName, locate, locate_if_given, shown, storage_errors
 from distcal.storage.patterns import lies_in
 from distcal.storage.single_file import SingleFile, side_file
 from distcal.tables.output.destination import Destination
@@ -93,8 +101,7 @@ def run(
         if page is not None:
             with written_job(output, given, options, progress) as (job, q):
                 page.write(reporter.page(job, q, stored).encode() + report_mark(stored, label))
-        words = f"Reused {shown(output)}, which was made from the same input and options."
-        notes = [Note("reused", words), *stored.warnings, *files.notes]
+        notes = [reuse_note(shown(output)), *stored.warnings, *files.notes]
         return replace(stored, output=shown(output), warnings=notes, reused=True)
 
     files.require_free()
@@ -121,7 +128,7 @@ def run(
         result = replace(result, seconds=time.perf_counter() - began, finished_at=now())
         if staged is None:
             result.warnings[:0] = [_NO_MODEL] if model else []
-            destination.record_attempt(partial(_attempt, result, destination.output))
+            destination.record_attempt(partial(attempt_record, result, destination.output))
         else:
             result = mapper.recorded_in(result) if model else result
             parts, key = destination.part_names(staged), job_key(identity, staged)
@@ -260,10 +267,3 @@ def _save(mapper: Mapper, file: SingleFile, result: Summary) -> None:
             f"{result.output} was written, but its model was not. {error} With --reuse, only the "
             "model is made again."
         ) from error
-
-
-def _attempt(result: Summary, output: Location, place: Location) -> str:
-    if output.exists():
-        words = f"{output} is still an earlier run's. The summary of this attempt is {place}."
-        result.warnings.append(Note("earlier_output_kept", words))
-    return result.to_json()

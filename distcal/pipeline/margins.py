@@ -8,16 +8,17 @@ import numpy as np
 
 from distcal.errors import InputError
 from distcal.execution.strata import Strata
-from distcal.kernels.arrays import Integers, Matrix, Vector
+from distcal.kernels.arrays import Integers, Matrix
 from distcal.kernels.cells import cell_responses
 from distcal.kernels.factors import FLOOR
-from distcal.notes import Note, coded
+from distcal.notes import coded
 from distcal.options import Options
+from distcal.pipeline.agreed_margins import AgreedMargins
 from distcal.pipeline.fitted_margins import FittedMargin, FittedMargins
 from distcal.problem.chunks import Scores
 from distcal.progress import Observer, Progress
 from distcal.report.wording import points
-from distcal.solvers.agreement import AGREED, SharedBlocks, fitted
+from distcal.solvers.agreement import AGREED
 from distcal.solvers.margins import (
     Margin,
     Raked,
@@ -26,7 +27,7 @@ from distcal.solvers.margins import (
     rake_to_margins,
 )
 from distcal.tables.targets.cells import Cells
-from distcal.tables.targets.limits import ROUNDING, as_limits
+from distcal.tables.targets.limits import as_limits
 from distcal.tables.targets.reconcile import some
 from distcal.tables.targets.stratum_index import MOST_NAMED
 from distcal.tables.targets.targets import Targets
@@ -35,7 +36,6 @@ from distcal.tables.validation.columns import Columns
 
 _TOL_SHARE = 0.05  # Each cell's own solve may use 0.9 of --tol.
 _MOST_SLOPES = 100_000_000  # cells × classes², which one process holds
-_MOST_ROUNDING = 0.005  # of the weight, so that few digits cannot excuse a real difference
 _WORTH_NAMING = 0.5  # of the worst miss
 _LOOSEN = "Correct or blank one of those totals, or give it a range with low and high."
 _ZEROS = "Raking leaves a probability of 0 at 0, and --method project has no such limit."
@@ -58,15 +58,16 @@ class MarginFit:
         self._margins: list[Margin] = []
         self._moved: list[float] = []
         self._notes: list[str] = []
-        self._digits: list[Vector] = []
-        self._skipped = checked.skipped.losses.weights if checked.skipped else 0 * self._weights
+        agreed = AgreedMargins(checked, self._classes, options, self._own)
         for targets, levels in zip(cells.margins, cells.levels, strict=True):
             margin, digits, notes = as_limits(targets, levels, checked, columns, options)
-            self._digits.append(digits)
             self._notes += notes + coded(
                 "strata_free", _unlisted(targets, margin, checked.scan.stratum_rows)
             )
-            self._margins.append(self._agreeing(targets, margin))
+            margin, moved, notes = agreed.add(targets, margin, digits)
+            self._margins.append(margin)
+            self._moved.append(moved)
+            self._notes += notes
 
     def as_given(self) -> FittedMargins:
         return self._result([np.zeros_like(margin.low) for margin in self._margins])
@@ -115,54 +116,6 @@ class MarginFit:
             totals[self._weights == 0], slopes[self._weights == 0] = 0.0, 0.0
         return totals, slopes
 
-    def _agreeing(self, targets: Targets, margin: Margin) -> Margin:
-        """This margin, fitted to the earlier ones if rounding or --rescale-targets allows that."""
-        reasons = set()
-        for k, earlier in enumerate(self._margins):
-            blocks = SharedBlocks.of(earlier, margin, self._weights)
-            apart, (first, second) = blocks.differences, blocks
-            digits = first.sums(self._digits[k][:, None]) + second.sums(self._digits[-1][:, None])
-            rounding = first.as_shares(digits).clip(ROUNDING, _MOST_ROUNDING)
-            # Counts that cover skipped rows were scaled level by level, which sets margins at odds.
-            skipped = first.as_shares(first.sums(earlier.sums(self._skipped[:, None])))
-            if (excess := apart - rounding - skipped).max() > 0:
-                if not self._options.rescale_targets:
-                    raise self._disagreement(self._cells.margins[k], targets, blocks, excess)
-                reasons.add("--rescale-targets asks")
-            elif (apart > rounding).any():
-                reasons.add("it counts skipped rows too")
-            elif apart.max() > AGREED:
-                reasons.add("rounding explains")
-        moved = fitted(margin, self._margins, self._own()) if reasons else margin
-        highs = (np.nan_to_num(own.high, posinf=0) for own in (moved, margin))
-        shifts = margin.as_shares(np.maximum(abs(moved.low - margin.low), abs(np.subtract(*highs))))
-        self._moved.append(float(shifts.max()))
-        if shifts.max() > 1e-9:
-            s, j = divmod(int(shifts.argmax()), len(self._classes))
-            largest = f"class {self._classes[j]!r} moved by {points(shifts.max())}"
-            words = f"{targets.name} was fitted to the margins before it, as {min(reasons)}."
-            self._notes.append(
-                Note("margin_fitted", f"{words} At most, {targets.about(s, largest)}.")
-            )
-        return moved
-
-    def _disagreement(
-        self, first: Targets, second: Targets, blocks: SharedBlocks, apart: Matrix
-    ) -> InputError:
-        block, j = divmod(int(apart.argmax()), len(self._classes))
-        sums = [_span(side.low[block, j], side.high[block, j]) for side in blocks]
-        where = "over the whole table"
-        if np.count_nonzero(blocks.earlier.weights) > 1:
-            sides = zip((first, second), blocks, strict=True)
-            members = [(own, np.flatnonzero(side.levels == block)) for own, side in sides]
-            own, levels = min(members, key=lambda m: (m[1].max() >= len(m[0].strata), len(m[1])))
-            where = "in " + some([own.describe(s) for s in levels[levels < len(own.strata)]])
-        return InputError(
-            f"The margins disagree: {where}, class {self._classes[j]!r} sums to {sums[0]} in "
-            f"{first.name}, but to {sums[1]} in {second.name}. Correct one, or give it ranges with "
-            "low and high, or add --rescale-targets to fit later margins to the first."
-        )
-
     def _require_met(self, raked: Raked, finding: str, remedy: str) -> None:
         """A miss that only a tiny --tol would notice is left for the final measurement to judge."""
         if raked.error <= max(self._options.tol / 2, 10 * AGREED):
@@ -203,9 +156,3 @@ def _unlisted(targets: Targets, margin: Margin, cell_rows: Integers) -> list[str
         f"{targets.name} has no totals for {count:,} of the table's values of "
         f"{','.join(targets.by)}, with {rows:,} rows. They are free, as --missing-strata asks."
     ]
-
-
-def _span(low: float, high: float) -> str:
-    return (
-        f"{low:,.8g}" if np.isclose(low, high, 1e-9, 0) else f"between {low:,.8g} and {high:,.8g}"
-    )

@@ -168,6 +168,7 @@ def test_rows_under_no_total_stay_as_they_are(table, options):
         "class,low,high\na,50%,60%\nb,,\nc,,",
         "class,share,low,high\na,,0.5,\nb,,,\nc,,,0.9",
         "class;total;Low;HIGH\na;;150,0;180,5\nb;;;\nc;;;",
+        "class,low,high\na,50%,60%\nb,,\nc,-2%,90%",
         "class,share\na,0.5\nb,\nc,",
         "a,b,c\n50%,,",
     ],
@@ -189,7 +190,7 @@ def test_a_range_binds_at_its_nearer_end_in_any_unit(cli, table, tmp_path, text)
         ("class,share\na,45\nb,\nc,", "need at least 45 as shares of 1"),
         ("class,low,high\na,90,80\nb,,\nc,,", "Line 2 of t.csv has a low that is above its high"),
         ("class,low,high\na,40%,150\nb,,\nc,,", "the high 150, among percentages"),
-        ("class,low,high\na,-4,150\nb,,\nc,,", "the low '-4'"),
+        ("class,low,high\na,,-4\nb,,\nc,,", "the high '-4'"),
         ("class,total\na,\nb,\nc,", "Every total in t.csv is blank"),
         ("class,total\na,150", "with a blank total where it is not known"),
         ("class;total\na;1,234\nb;\nc;", "--decimal"),
@@ -202,7 +203,9 @@ def test_partial_totals_that_cannot_be_read_or_met(cli, table, tmp_path, text, w
     assert (ran.status, words in ran.err) == (2, True), ran.err
 
 
-@pytest.mark.parametrize("column", ["se", "MOE", "Margin of error", "std_err", "ci95", "lower"])
+@pytest.mark.parametrize(
+    "column", ["se", "MOE", "Margin of error", "std_err", "ci95", "lower", "totalSE", "LCL"]
+)
 def test_a_column_of_uncertainty_gets_a_note(table, column):
     lines = sums(table, "sex").assign(**{column: 3.0})
     notes = distcal.calibrate(table, lines, by="sex", method="rake").warnings
@@ -236,6 +239,66 @@ def test_later_margins_are_fitted_to_the_first_when_asked(table, known):
     moved = ((found.total - margins["age"].total).abs() / weights).max()
     assert [own["moved"] for own in result.margins] == pytest.approx([0, moved, 0], abs=1e-8)
     assert any(f"moved by {100 * moved:.2g} points" in note for note in result.warnings)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("excess", [0.01, 3])
+def test_blanks_give_way_before_stated_totals_do(table, sign, excess):
+    """The precincts with results leave the third less than nothing, or more than it can hold."""
+    margins, third = margins_of(table, "county", "precinct"), table.query("precinct == 2")
+    spare = third.true_a.sum() if sign > 0 else len(third) - third.true_a.sum()
+    stated = margins["precinct"].query("precinct != 2").copy()
+    stated.loc[stated["class"] != "a", "total"] = np.nan
+    room = (
+        stated.total
+        if sign < 0
+        else stated.precinct.map(table.precinct.value_counts()) - stated.total
+    )
+    room = room.where(stated.precinct < 2, 0)
+    stated["total"] += sign * (spare + excess) * room / room.sum()
+    margins["precinct"] = stated
+    result = distcal.calibrate(
+        table, margins=margins, missing_strata="free", rescale_targets=excess > 1, method="rake"
+    )
+    assert result.converged
+    met = stated.dropna().merge(sums(result.table, "precinct", "q_"), on=["precinct", "class"])
+    assert (met.total_x - met.total_y).abs().sum() == pytest.approx(excess, abs=1e-5)
+
+
+def test_two_partial_sources_bind_a_third_between_them(table):
+    margins = margins_of(table, "county", "precinct", "age")
+    margins["county"] = margins["county"].query("county == 'Adams'")
+    margins["precinct"] = margins["precinct"].query("precinct > 2")
+    margins["age"] = traded(margins["age"], "65+", 9)
+    job = {"margins": margins, "missing_strata": "free", "method": "rake"}
+    assert "in `margins['county']` with `margins['precinct']`, but" in refusal(table, **job)
+    result = distcal.calibrate(table, rescale_targets=True, **job)
+    assert result.converged
+    assert_met(result.table, {name: margins[name] for name in ("county", "precinct")})
+
+
+def test_skipped_rows_excuse_only_what_they_cause(table):
+    margins = margins_of(table)
+    table.loc[table.query("county == 'Adams' and age == '65+'").index[:25], "p_a"] = np.nan
+    job = {"margins": margins, "on_bad_row": "skip", "method": "rake"}
+    notes = distcal.calibrate(table, **job).warnings
+    assert any("as it counts skipped rows too" in note for note in notes)
+    margins["age"] = traded(margins["age"], "65+", 9)
+    assert "disagree" in refusal(table, **job)
+
+
+def test_bare_percentages_beside_blanks_are_not_taken_for_counts(table):
+    poll = {"f": {"a": 40, "b": 35, "c": 25}, "m": {"a": 48, "b": None, "c": None}}
+    assert "Write shares with %" in refusal(table, margins={"sex": poll})
+    poll["m"]["a"] = "48%"
+    result = distcal.calibrate(table, margins={"sex": poll}, method="rake").table
+    assert result.groupby("sex").q_a.mean().tolist() == pytest.approx([0.4, 0.48])
+
+
+def test_a_total_that_a_range_replaces_gets_a_note(table):
+    lines = pd.DataFrame({"class": CLASSES, "total": 100, "low": [90, None, None]})
+    notes = distcal.calibrate(table, lines, method="rake").warnings
+    assert any("not to its total, starting with line 2" in note for note in notes)
 
 
 def test_whole_counts_may_differ_by_their_rounding():
@@ -314,6 +377,7 @@ def test_levels_match_as_people_spell_them(table):
         ("", "Give --targets, --margin or --margins"),
         ("--margin age.csv", "must be COLS=FILE"),
         ("--margin age=age.csv --by county", "--by names the strata of --targets"),
+        ("--margin agee=age.csv", "no column 'agee'"),
         ("--margin sex=age.csv", "Give it the header sex,class,total"),
         ("--margins age.csv", "variable,level,class,total"),
         ("--margin age=age.csv --margin sex=other.csv", "Give every margin the same classes"),

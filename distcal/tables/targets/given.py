@@ -67,7 +67,10 @@ def _read(
     if options.score is not None:
         return from_records(name, _score_records(name, totals, by), options, columns)
     if hasattr(totals, "items"):
-        return Targets.from_lines(name, by, _lines(name, totals, len(by) + 2))
+        lines = list(_lines(name, totals, len(by) + 2))
+        if any(isinstance(line[-1], str) and "%" in line[-1] for line in lines):
+            return from_records(name, as_records([*by, "class", "total"], lines), options, columns)
+        return Targets.from_lines(name, by, lines)
     if classes is None or by:
         raise InputError(
             f"{name} are matched to a table's columns by name. Give a mapping such as "

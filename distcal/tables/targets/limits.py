@@ -54,6 +54,7 @@ def as_limits(
         partial = targets.subset(own.tolist())
         if partial.other_reading and (not complete.strata or _reads_alike(complete)):
             raise InputError(partial.other_reading.complaint)
+        _require_one_unit(partial, complete, gross[np.flatnonzero(is_complete)])
         assert partial.partial is not None
         units[own] = np.where(partial.partial.are_shares, weights[own], 1.0)
         least, most = _as_shares(partial, gross[own], rows[own] > 0)
@@ -66,6 +67,23 @@ def as_limits(
         units * _last_digit(targets),
         notes,
     )
+
+
+def _require_one_unit(partial: Targets, complete: Targets, weights: Vector) -> None:
+    """Beside levels that sum to 100, a bare 48 is hardly a count. `weights` are those levels'."""
+    assert partial.partial is not None
+    low, high, are_shares = partial.partial
+    sums, weights = complete.totals.sum(axis=1)[weights > 0], weights[weights > 0]
+    are_percentages = (np.abs(sums - 100) <= 1) & (np.abs(sums - weights) > 1)
+    not_counts = are_percentages | (sums > 2 * weights) | (2 * sums < weights)
+    bare = np.where(are_shares, 0.0, np.maximum(low, np.nan_to_num(high, posinf=0)).max(axis=1))
+    if 2 * not_counts.sum() > len(sums) and 0 < bare.max() <= sums.max():
+        figure = f"{bare.max():,.10g} stands beside a blank or in a range"
+        raise InputError(
+            f"The totals in {partial.name} mix units. Where all are given, they are not counts in "
+            f"the table's weights, but {partial.about(int(bare.argmax()), figure)}, and would be "
+            "read as one. Write shares with %, as in 40%, or give counts throughout."
+        )
 
 
 def _as_shares(
@@ -101,7 +119,7 @@ def _as_shares(
         raise InputError(
             f"The totals in {targets.name} do not fit the table: {some(cases)}. With blanks or "
             "ranges, a total is in the table's weights unless it has a % or its column is named "
-            "share. Check those, and --weight."
+            "share, where a half is 0.5 or 50%. Check those, and --weight."
         )
     whole = np.clip(whole, least, np.maximum(most, least))  # This moves only by rounding.
     unit = np.where(whole > 0, whole, 1.0)[:, None]

@@ -71,6 +71,8 @@ class Sources:
         if self.targets is not None:
             found.append(as_targets(self.targets, options, classes, columns))
         for by, totals, name in self.further:
+            for column in by or ():  # Or a slip in the flag would be blamed on the file.
+                find_column(table, columns, column, "a margin")
             own = as_targets(totals, replace(options, by=by or STACKED), None, columns, name)
             found += [own] if by else unstacked(own, columns)
         first, *others = found

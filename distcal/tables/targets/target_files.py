@@ -273,6 +273,8 @@ def _figure(name: str, amount: Amount, mark: Mark, options: Options) -> float:
     entry, value = amount
     if 0 <= value < math.inf or is_blank(entry.text):
         return value
+    if entry.column == "low" and value < 0:  # a small share, less its margin of error
+        return 0.0
     remedy = "Give a number that is not negative, such as 1250, 0.25 or 25%."
     if math.isnan(value) and is_numeral(entry.text):
         remedy = f"Other totals there have the decimal mark {mark!r}. Write them all alike."

@@ -22,7 +22,7 @@ _NO_VALUE = re.compile(r"(?i)\W*(n/?a|nan|null|none|inf|infinity|x)?\W*$|#")
 _UNITS, _LIMITS = ("total", "share"), ("low", "high")
 _UNCERTAINTY = re.compile(
     r"(^|[\W_])(se|sd|moe|std\w*|err\w*|ci|cv|var(iance)?|uncertainty|lo|hi|low(er)?|high|upper"
-    r"|min|max)([\W\d_]|$)|±|\+/-"
+    r"|min|max|[lu]cl|[lu]b|sigma|sem|\w*(lower|upper|error|stdev)\w*)([\W\d_]|$)|±|\+/-"
 )
 
 
@@ -122,6 +122,7 @@ class _TargetsSheet:
         self.by: list[int] = []  # An error in finding them looks here.
         self.by += map(self._place, options.by or ())
         self.notes: list[str] = []
+        self._has_ranged_totals = False
 
     def body(self, records: Iterable[Record]) -> Iterator[Record]:
         width = len(self._names)
@@ -187,11 +188,15 @@ class _TargetsSheet:
         line, cells = record
         texts = {name: cells[k] for name, k in figures.items()}
         ends = {name: texts[name] for name in _LIMITS if not is_blank(texts.get(name, ""))}
-        total = "" if ends else texts.get("total", texts.get("share", ""))
+        total = texts.get("total", texts.get("share", ""))
+        if ends and not is_blank(total) and not self._has_ranged_totals:
+            words = f"In {self._name}, a line that gives a range is held to it, not to its total"
+            self.notes.append(Note("targets_unused", f"{words}, starting with line {line:,}."))
+            self._has_ranged_totals = True
         key = self._key(cells)
         return [
             Entry(line, key, label, text, column, "share" in figures or "%" in text)
-            for column, text in ({"total": total} | ends).items()
+            for column, text in ({"total": "" if ends else total} | ends).items()
         ]
 
     def _unused(self, used: list[int]) -> list[int]:
@@ -282,7 +287,12 @@ def is_blank(cell: str) -> bool:
 
 
 def _of_uncertainty(names: Sequence[str]) -> list[str]:
-    return [name for name in names if _UNCERTAINTY.search(folded(name))]
+    parted = (re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name) for name in names)  # as in totalSE
+    return [
+        name
+        for name, words in zip(names, parted, strict=True)
+        if any(_UNCERTAINTY.search(folded(own)) for own in (name, words))
+    ]
 
 
 def _remedy(options: Options) -> str:
@@ -294,5 +304,5 @@ def _remedy(options: Options) -> str:
     row = f"a row for each {','.join(by)}" if by else "one row of totals"
     return (
         f"Give it the header {','.join([*by, 'class', 'total'])} and a row for each class, or "
-        f"a column for each class and {row}."
+        f"a column for each class and {row}. Leave a total blank if it is not known."
     )

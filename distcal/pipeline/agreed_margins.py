@@ -1,0 +1,139 @@
+"""Each margin in turn is compared with those before it, and is fitted to them or refused."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from distcal.errors import InputError
+from distcal.kernels.arrays import Matrix, Vector
+from distcal.notes import Note
+from distcal.options import Options
+from distcal.report.wording import points
+from distcal.solvers.agreement import AGREED, SharedBlocks, fitted
+from distcal.solvers.margins import Margin
+from distcal.tables.targets.limits import ROUNDING
+from distcal.tables.targets.reconcile import some
+from distcal.tables.targets.targets import Targets
+from distcal.tables.validation.check import Checked
+
+_MOST_ROUNDING = 0.005  # of the weight, so that few digits cannot excuse a real difference
+_WORTH_A_NOTE = 1e-9
+
+
+class _Source(NamedTuple):
+    name: str
+    margin: Margin
+    digits: Vector
+    """The weight that each level's last digit stands for."""
+    targets: Targets | None
+    """None for what two margins imply together."""
+    unfitted: Margin
+
+    def grown(self, cell_weights: Vector) -> "_Source":
+        """With the shares that it stated, of these weights."""
+        levels, weights, low, high = self.unfitted
+        new = self.margin.sums(cell_weights[:, None])[:, 0]
+        growth = np.divide(new, weights, out=np.ones(len(new)), where=weights > 0)[:, None]
+        return self._replace(margin=Margin(levels, new, low * growth, high * growth))
+
+
+class _Comparison(NamedTuple):
+    blocks: SharedBlocks
+    digits: Vector
+
+    @classmethod
+    def of(cls, earlier: _Source, later: _Source, cell_weights: Vector) -> "_Comparison":
+        blocks = SharedBlocks.of(earlier.margin, later.margin, cell_weights)
+        first, second = blocks
+        digits = first.sums(earlier.digits[:, None]) + second.sums(later.digits[:, None])
+        return cls(blocks, digits[:, 0])
+
+    @property
+    def unexplained(self) -> Matrix:
+        """The differences, less what rounding explains."""
+        rounding = self.blocks.earlier.as_shares(self.digits[:, None])
+        excess: Matrix = self.blocks.differences - rounding.clip(ROUNDING, _MOST_ROUNDING)
+        return excess
+
+
+class AgreedMargins:
+    def __init__(
+        self, checked: Checked, classes: Sequence[str], options: Options, own: Callable[[], Matrix]
+    ) -> None:
+        """`own` gives the table's totals in each cell."""
+        self._classes, self._rescale, self._own = classes, options.rescale_targets, own
+        self._weights = checked.scan.stratum_weights
+        self._losses = checked.skipped.losses if checked.skipped else None
+        self._sources: list[_Source] = []
+
+    def add(
+        self, targets: Targets, margin: Margin, digits: Vector
+    ) -> tuple[Margin, float, list[str]]:
+        """The margin as it will be met, the most by which a share moved, and notes."""
+        later = _Source(targets.name, margin, digits, targets, margin)
+        reasons = [why for earlier in self._sources if (why := self._excuse(earlier, later))]
+        earlier = [source.margin for source in self._sources]
+        moved = fitted(margin, earlier, self._own()) if reasons else margin
+        self._keep(later._replace(margin=moved))
+
+        highs = (np.nan_to_num(own.high, posinf=0) for own in (moved, margin))
+        shifts = margin.as_shares(np.maximum(abs(moved.low - margin.low), abs(np.subtract(*highs))))
+        if (most := float(shifts.max())) <= _WORTH_A_NOTE:
+            return moved, most, []
+        s, j = divmod(int(shifts.argmax()), len(self._classes))
+        largest = targets.about(s, f"class {self._classes[j]!r} moved by {points(most)}")
+        words = f"{targets.name} was fitted to the margins before it, as {min(reasons)}."
+        return moved, most, [Note("margin_fitted", f"{words} At most, {largest}.")]
+
+    def _keep(self, new: _Source) -> None:
+        """Some counties' totals and the other counties' precincts fix the state's between them."""
+        for old in list(self._sources):
+            blocks, digits = _Comparison.of(old, new, self._weights)
+            if old.targets is not None and (both := blocks.implied(old.margin.levels)):
+                name = f"{old.name} with {new.name}"
+                self._sources.append(_Source(name, both, digits, None, both))
+        self._sources.append(new)
+
+    def _excuse(self, earlier: _Source, later: _Source) -> str | None:
+        """Why the later one may move, or None if it need not."""
+        comparison = _Comparison.of(earlier, later, self._weights)
+        if comparison.unexplained.max() <= 0:
+            return "rounding explains" if comparison.blocks.differences.max() > AGREED else None
+        if self._agree_with_skipped_rows(earlier, later):
+            return "it counts skipped rows too"
+        if self._rescale:
+            return "--rescale-targets asks"
+        raise self._disagreement(earlier, later, comparison)
+
+    def _agree_with_skipped_rows(self, earlier: _Source, later: _Source) -> bool:
+        """Totals that cover those were scaled level by level, which sets margins at odds."""
+        if (losses := self._losses) is None:
+            return False
+        gross = self._weights + losses.weights
+        earlier, later = earlier.grown(gross), later.grown(gross)
+        comparison = _Comparison.of(earlier, later, gross)
+        unknown = earlier.margin.sums(losses.unweighed[:, None].astype(float) * losses.heaviest)
+        blocks = comparison.blocks.earlier
+        return bool((comparison.unexplained <= blocks.as_shares(blocks.sums(unknown))).all())
+
+    def _disagreement(self, earlier: _Source, later: _Source, found: _Comparison) -> InputError:
+        block, j = divmod(int(found.unexplained.argmax()), len(self._classes))
+        sums = [_span(side.low[block, j], side.high[block, j]) for side in found.blocks]
+        where = "over the whole table"
+        if np.count_nonzero(found.blocks.earlier.weights) > 1:
+            sides = zip((earlier.targets, later.targets), found.blocks, strict=True)
+            members = [(own, np.flatnonzero(side.levels == block)) for own, side in sides if own]
+            own, levels = min(members, key=lambda m: (m[1].max() >= len(m[0].strata), len(m[1])))
+            where = "in " + some([own.describe(s) for s in levels[levels < len(own.strata)]])
+        return InputError(
+            f"The margins disagree: {where}, class {self._classes[j]!r} sums to {sums[0]} in "
+            f"{earlier.name}, but to {sums[1]} in {later.name}. Correct one, or give it ranges "
+            "with low and high, or add --rescale-targets to fit later margins to the first."
+        )
+
+
+def _span(low: float, high: float) -> str:
+    return (
+        f"{low:,.8g}" if np.isclose(low, high, 1e-9, 0) else f"between {low:,.8g} and {high:,.8g}"
+    )
