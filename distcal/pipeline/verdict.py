@@ -12,6 +12,7 @@ from distcal.options import Options
 from distcal.pipeline.audit import broken
 from distcal.pipeline.job import Job
 from distcal.pipeline.summary import Status
+from distcal.problem import DISTANCES
 from distcal.projections import order_for
 from distcal.solvers.certificate import relative_gap, require_consistent
 from distcal.solvers.methods import as_path
@@ -31,7 +32,7 @@ class Verdict:
         allowance = (
             evidence["row_sensitivity"] * (audits["max_row_error"] + audits["storage_noise"])
             + evidence["share_sensitivity"] * audits["max_share_error"]
-            + evidence["lent_weight"]
+            + evidence["lent_weight"] * DISTANCES[job.options.distance].dearest_row
         )
         self.raked = np.isnan(evidence["gap_goal"])
         require_consistent(cost, np.where(self.raked, -np.inf, bound), allowance, weight)

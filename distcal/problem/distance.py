@@ -23,6 +23,8 @@ RELAXATION = 1.8
 class Distance(ABC):
     by_factors: ClassVar[bool] = False
     """Whether a multiplier scales a value, as in raking, rather than adding to it."""
+    dearest_row: ClassVar[float] = 1.0
+    """The most that a row of weight 1 can cost."""
 
     @abstractmethod
     def cost(self, p: Matrix, q: Matrix, weight: Vector) -> float: ...

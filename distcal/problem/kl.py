@@ -24,6 +24,7 @@ _LARGEST_STEP = 20.0
 
 class KullbackLeibler(Distance):
     by_factors = True
+    dearest_row = float(-np.log(FLOOR))
 
     def cost(self, p: Matrix, q: Matrix, weight: Vector) -> float:
         return factors.divergence(p, q, weight)

@@ -43,7 +43,7 @@ class Problem:
         self.moments, weightless_rows = self.scores.sum(_first_pass).get()
         self.row_count, self.total_weight = self.moments.rows, self.moments.weight
         self.lent_weight = LEAST_WEIGHT * weightless_rows
-        """What rows of weight 0 were lent. It bounds their cost too."""
+        """What rows of weight 0 were lent."""
         self.totals = shares * self.total_weight
         self.affine = affine_map(self.moments, shares)
         self.rows, self._rows_kept = self.scores.view(rows_of, self.affine), False

@@ -301,6 +301,18 @@ def test_a_total_that_a_range_replaces_gets_a_note(table):
     assert any("not to its total, starting with line 2" in note for note in notes)
 
 
+@pytest.mark.parametrize("seed", [1, 12])
+def test_weightless_rows_whose_zeros_rise_do_not_break_the_certificate(seed):
+    rng = np.random.default_rng(seed)
+    table = voters(int(rng.integers(60, 200)), seed)
+    p = table[P].to_numpy() * (rng.random((len(table), 3)) > 0.25)
+    p[p.sum(axis=1) == 0] = 1
+    table[P] = p / p.sum(axis=1, keepdims=True)
+    table["w"] *= rng.random(len(table)) > 0.2
+    margins = {name: sums(table, name, weight="w") for name in ("precinct", "age", "sex")}
+    assert distcal.calibrate(table, margins=margins, weights="w", distance="kl", bands=5).converged
+
+
 def test_whole_counts_may_differ_by_their_rounding():
     table = voters(3000)
     margins = {name: lines.round() for name, lines in margins_of(table).items()}
