@@ -53,9 +53,9 @@ def _terminate(number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
-    # These log, with tracebacks, the same failures that distcal's own errors explain.
-    for library in "distributed", "distributed.client", "tornado":
-        logging.getLogger(library).setLevel(logging.CRITICAL)
+    # Dask logs, with tracebacks, the same failures that distcal's own errors explain. Setting its
+    # loggers' levels would not last, because it resets them when it is imported.
+    logging.disable(logging.ERROR)
     for number in _SIGNALS:
         signal.signal(number, _terminate)
     try:

@@ -115,7 +115,7 @@ def test_the_demo_runs_when_installed_from_git(tmp_path):
     demo = [site / "bin" / "distcal", "demo", "--keep", "kept"]
     done = subprocess.run(demo, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "converged: 500 rows, 3 classes, admm on Dask" in done.stdout
+    assert "converged: 500 rows, 3 classes, newton on Dask" in done.stdout
     assert "and 0 people have a probability of 0" in done.stdout
     assert re.search(r"gives 1\.29[89] and 4\.", done.stdout)  # Rounding decides the last digit.
     assert list(site.rglob("*.pyc")), "the installed copy, not the checkout, must have run"
