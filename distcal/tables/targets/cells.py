@@ -60,7 +60,8 @@ def distinct_cells(table: Table, by: Sequence[str]) -> tuple[list[Key], Integers
         return [()], np.array([sum(table.sizes)])
     found = table.pieces.sum(_CellCounts.of, list(by), table.name).get().counts
     *columns, rows = found.columns
-    merged = _CellCounts.pooled([*map(_spelled_alike, columns), rows], by, table.name).counts
+    copies = [*map(_spelled_alike, columns), pa.concat_arrays(rows.chunks)]
+    merged = _CellCounts.pooled(copies, by, table.name).counts
     *columns, rows = merged.sort_by([(name, "ascending") for name in merged.column_names]).columns
     return list(zip(*(column.to_pylist() for column in columns), strict=True)), rows.to_numpy()
 
@@ -92,7 +93,8 @@ class _CellCounts:
         return cls(counts, by, table)
 
     def __add__(self, other: "_CellCounts") -> "_CellCounts":
-        both = pa.concat_tables([self.counts, other.counts])
+        # Tables that Dask has sent are misaligned, which Arrow warns of unless they are copied.
+        both = pa.concat_tables([self.counts, other.counts]).combine_chunks()
         return self.pooled(both.columns, self.by, self.table)
 
 
