@@ -112,16 +112,25 @@ def _solve(
     admm = AdmmSolver(Incumbent(problem, whole.goal), ignore)
     bound = bound_at(np.zeros_like(sums))
     gaps = [relative_gap(whole.cost, bound.value, whole.weight)]
-    while gaps[-1] > whole.goal.gap and admm.best.sweeps_left:
-        begun = len(gaps) > _PATIENCE and admm.best.sweeps >= _LEAST_SWEEPS
-        if begun and gaps[-1] > _PROGRESS * gaps[-1 - _PATIENCE]:
+    while min(gaps) > whole.goal.gap and admm.best.sweeps_left:
+        if admm.best.sweeps >= _LEAST_SWEEPS and has_stalled(gaps):
             break
         admm.rebalance(admm.run_epoch())
         found = bound_at(admm.u.sum(np.multiply, problem.weight_unit).get())
         bound = max(bound, found, key=attrgetter("value"))
-        gaps.append(relative_gap(whole.cost, bound.value, whole.weight))
-        observe(Progress("solving the sample", admm.best.sweeps, gaps[-1]))
+        gaps.append(relative_gap(whole.cost, found.value, whole.weight))
+        observe(Progress("solving the sample", admm.best.sweeps, min(gaps)))
     return bound
+
+
+def has_stalled(gaps: list[float]) -> bool:
+    """Whether more epochs are unlikely to pay, given the gap that each has proved.
+
+    The multipliers swing, so an early gap can be low by luck. Gaps that still fall may pass it.
+    """
+    if len(gaps) <= _PATIENCE or gaps[-1] <= _PROGRESS * gaps[-2]:
+        return False
+    return min(gaps) > _PROGRESS * min(gaps[:-_PATIENCE])
 
 
 def _points(sampled: Scores, j: int, marks: Marks, bins: Matrix) -> Scores:

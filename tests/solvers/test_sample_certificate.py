@@ -19,6 +19,7 @@ from distcal.projections.orders import Strict
 from distcal.solvers import sample, sampling
 from distcal.solvers.certificate import lower_bound
 from distcal.solvers.incumbent import Goal, Incumbent
+from distcal.solvers.sample import has_stalled
 from tests import oracles, samples
 from tests.samples import SHARES, TIES, chunked, scores
 
@@ -161,3 +162,11 @@ def test_threads_change_no_bit(monkeypatch):
         results.append(distcal.calibrate(p, SHARES, gap=0.2))
     assert results[0].iterations > 0
     assert_array_equal(results[0].q, results[1].q)
+
+
+def test_a_lucky_early_gap_does_not_end_the_sample_while_gaps_still_fall():
+    swing = [0.61, 1.14, 2.92, 1.64, 0.61, 0.032, 0.178, 0.24, 0.166, 0.055]  # of 1 million rows
+    assert not has_stalled(swing)
+    assert has_stalled([*swing, 0.054])
+    assert not has_stalled([*swing, 0.019, 0.019])
+    assert has_stalled([*swing, *[0.019] * 5])
