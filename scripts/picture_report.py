@@ -19,9 +19,10 @@ def main() -> None:
     executable = shutil.which("chromium") or sys.exit("Put chromium on the PATH.")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         path = Path(folder) / "report.html"
-        with chdir(Path(distcal.__file__).parent):  # so that the page shows a short path
-            job = "demo/anes96.csv", "demo/anes96.targets.csv", Path(folder) / "out"
-            distcal.run(*job, report=path, label="label", distance="kl", bands=10)
+        shutil.copytree(Path(distcal.__file__).parent / "demo", folder, dirs_exist_ok=True)
+        with chdir(folder):  # so that the page shows short paths
+            job = "anes96.csv", "anes96.targets.csv", "calibrated.csv"
+            distcal.run(*job, report=path.name, label="label", distance="kl", bands=10)
         arguments = [f"--disable-{name}" for name in QUIET]
         browser = playwright.chromium.launch(executable_path=executable, args=arguments)
         page = browser.new_page(viewport={"width": WIDTH, "height": 800})
