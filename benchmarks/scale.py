@@ -109,7 +109,8 @@ def strata() -> None:
     """1,000 strata of 1,000 rows, against a loop of Clarabel QPs timed on ten of them."""
     with workspace() as folder, two_workers() as client:
         table, targets = distcal.synth(folder / "in", 1_000_000, strata=1_000)
-        ours = time_run(table, targets, folder, client=client, by=["stratum"]).seconds
+        for _ in range(2):  # The first run compiles the loop over small strata.
+            ours = time_run(table, targets, folder, client=client, by=["stratum"]).seconds
         rows, totals = pd.read_parquet(table), pd.read_csv(targets)
     samples = [
         (
