@@ -58,6 +58,7 @@ def _solve_together(
 ) -> tuple[Matrix, PerStratum, NDArray[np.bool_]]:
     """The results and evidence, and which strata must be solved again by themselves."""
     options, classes = setting.options, shares.shape[1]
+    near_affine = (options.promise, options.distance) == ("strict", "euclidean")
     asked = small_strata.Asked(
         by_factors=DISTANCES[options.distance].by_factors,
         raking=options.method == "rake",
@@ -67,9 +68,7 @@ def _solve_together(
         gap=setting.gap or 0.0,
         tol=Goal(0.0, options.tol, 0).working_tol,
         max_iter=options.max_iter,
-        pace=pace_for(
-            setting.gap or 0.0, 1, (options.promise, options.distance) == ("strict", "euclidean")
-        ),
+        pace=pace_for(setting.gap or 0.0, 1, classes, near_affine),
     )
     keys, ends = scores.keys, sizes.cumsum()
     group: Integers = np.arange(len(scores.weight))

@@ -137,7 +137,8 @@ class Incumbent:
         """Few distinct scores are as loose as bands, so their optimum is far from affine."""
         problem = self.problem
         strict = problem.order.promise == "strict" and not problem.distance.by_factors
-        return pace_for(self.goal.gap, len(problem.rows), strict and problem.engine.banding is None)
+        near_affine = strict and problem.engine.banding is None
+        return pace_for(self.goal.gap, len(problem.rows), len(problem.affine.shares), near_affine)
 
     @cached_property
     def raking(self) -> Raking:

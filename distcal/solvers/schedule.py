@@ -19,6 +19,7 @@ _PROGRESS = 0.3
 _LOOSE_GAP = 3e-3
 _HELD_SWEEPS, _DAMPED_SWEEPS = 200, 1_000  # After both, the iteration is plain ADMM.
 _DAMPING, _MOST_IMBALANCE = 0.8, 0.3
+_MOST_DAMPED_CLASSES = 20  # With more, damping takes more sweeps than it saves.
 
 
 class Pace(NamedTuple):
@@ -40,9 +41,9 @@ STEADY, BRISK = Pace(20, (_RHO_STEP, _RHO_STEP), 5), Pace(10, (1.0, 3.0), 2)
 DAMPED = Pace(10, (1.0, 1.25), 5, near_affine=True)
 
 
-def pace_for(gap: float, chunks: int, near_affine: bool) -> Pace:
+def pace_for(gap: float, chunks: int, classes: int, near_affine: bool) -> Pace:
     """The quick paces suit a loose gap. Across chunks, their measuring costs too much."""
-    if gap < _LOOSE_GAP or chunks > 1:
+    if gap < _LOOSE_GAP or chunks > 1 or (near_affine and classes > _MOST_DAMPED_CLASSES):
         return STEADY
     return DAMPED if near_affine else BRISK
 

@@ -179,3 +179,13 @@ def test_damped_sweeps_keep_a_true_bound_and_are_fewer(monkeypatch, seed):
     assert max(damped.lower_bound, steady.lower_bound) <= min(damped.cost, steady.cost)
     sweeps = [found.iterations + found.feasibility_sweeps for found in (damped, steady)]
     assert sweeps[0] < sweeps[1]
+
+
+@pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
+def test_many_classes_take_fewer_sweeps_than_damping_would(monkeypatch):
+    p, shares = samples.softmax(1_000, 60), samples.shares(60, 0)
+    plain = distcal.calibrate(p, shares, gap=0.01, min_spread=0)
+    monkeypatch.setattr(schedule, "STEADY", schedule.DAMPED)
+    damped = distcal.calibrate(p, shares, gap=0.01, min_spread=0)
+    assert plain.converged
+    assert plain.iterations < damped.iterations
