@@ -21,6 +21,7 @@ QUICK = [
     "tables/output/test_replacing.py",
     "report/test_pages.py",
     "pipeline/test_reuse.py",
+    "pipeline/weighting/test_against_r.py",
     "api/test_run_and_verify.py",
     "cli/test_job_files.py",
     "airflow/test_child.py",

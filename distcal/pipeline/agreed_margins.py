@@ -21,7 +21,7 @@ _MOST_ROUNDING = 0.005  # of the weight, so that few digits cannot excuse a real
 _WORTH_A_NOTE = 1e-9
 
 
-class _Source(NamedTuple):
+class _KnownMargin(NamedTuple):
     name: str
     margin: Margin
     digits: Vector
@@ -30,7 +30,7 @@ class _Source(NamedTuple):
     """None for what two margins imply together."""
     unfitted: Margin
 
-    def grown(self, cell_weights: Vector) -> "_Source":
+    def grown(self, cell_weights: Vector) -> "_KnownMargin":
         """With the shares that it stated, of these weights."""
         levels, weights, low, high = self.unfitted
         new = self.margin.sums(cell_weights[:, None])[:, 0]
@@ -38,12 +38,12 @@ class _Source(NamedTuple):
         return self._replace(margin=Margin(levels, new, low * growth, high * growth))
 
 
-class _Comparison(NamedTuple):
+class _Overlap(NamedTuple):
     blocks: SharedBlocks
     digits: Vector
 
     @classmethod
-    def of(cls, earlier: _Source, later: _Source, cell_weights: Vector) -> "_Comparison":
+    def of(cls, earlier: _KnownMargin, later: _KnownMargin, cell_weights: Vector) -> "_Overlap":
         blocks = SharedBlocks.of(earlier.margin, later.margin, cell_weights)
         first, second = blocks
         digits = first.sums(earlier.digits[:, None]) + second.sums(later.digits[:, None])
@@ -65,13 +65,13 @@ class AgreedMargins:
         self._classes, self._rescale, self._own = classes, options.rescale_targets, own
         self._weights = checked.scan.stratum_weights
         self._losses = checked.skipped.losses if checked.skipped else None
-        self._sources: list[_Source] = []
+        self._sources: list[_KnownMargin] = []
 
     def add(
         self, targets: Targets, margin: Margin, digits: Vector
     ) -> tuple[Margin, float, list[str]]:
         """The margin as it will be met, the most by which a share moved, and notes."""
-        later = _Source(targets.name, margin, digits, targets, margin)
+        later = _KnownMargin(targets.name, margin, digits, targets, margin)
         reasons = [why for earlier in self._sources if (why := self._excuse(earlier, later))]
         earlier = [source.margin for source in self._sources]
         moved = fitted(margin, earlier, self._own()) if reasons else margin
@@ -86,38 +86,40 @@ class AgreedMargins:
         words = f"{targets.name} was fitted to the margins before it, as {min(reasons)}."
         return moved, most, [Note("margin_fitted", f"{words} At most, {largest}.")]
 
-    def _keep(self, new: _Source) -> None:
+    def _keep(self, new: _KnownMargin) -> None:
         """Some counties' totals and the other counties' precincts fix the state's between them."""
         for old in list(self._sources):
-            blocks, digits = _Comparison.of(old, new, self._weights)
+            blocks, digits = _Overlap.of(old, new, self._weights)
             if old.targets is not None and (both := blocks.implied(old.margin.levels)):
                 name = f"{old.name} with {new.name}"
-                self._sources.append(_Source(name, both, digits, None, both))
+                self._sources.append(_KnownMargin(name, both, digits, None, both))
         self._sources.append(new)
 
-    def _excuse(self, earlier: _Source, later: _Source) -> str | None:
+    def _excuse(self, earlier: _KnownMargin, later: _KnownMargin) -> str | None:
         """Why the later one may move, or None if it need not."""
-        comparison = _Comparison.of(earlier, later, self._weights)
-        if comparison.unexplained.max() <= 0:
-            return "rounding explains" if comparison.blocks.differences.max() > AGREED else None
+        overlap = _Overlap.of(earlier, later, self._weights)
+        if overlap.unexplained.max() <= 0:
+            return "rounding explains" if overlap.blocks.differences.max() > AGREED else None
         if self._agree_with_skipped_rows(earlier, later):
             return "it counts skipped rows too"
         if self._rescale:
             return "--rescale-targets asks"
-        raise self._disagreement(earlier, later, comparison)
+        raise self._disagreement(earlier, later, overlap)
 
-    def _agree_with_skipped_rows(self, earlier: _Source, later: _Source) -> bool:
+    def _agree_with_skipped_rows(self, earlier: _KnownMargin, later: _KnownMargin) -> bool:
         """Totals that cover those were scaled level by level, which sets margins at odds."""
         if (losses := self._losses) is None:
             return False
         gross = self._weights + losses.weights
         earlier, later = earlier.grown(gross), later.grown(gross)
-        comparison = _Comparison.of(earlier, later, gross)
+        overlap = _Overlap.of(earlier, later, gross)
         unknown = earlier.margin.sums(losses.unweighed[:, None].astype(float) * losses.heaviest)
-        blocks = comparison.blocks.earlier
-        return bool((comparison.unexplained <= blocks.as_shares(blocks.sums(unknown))).all())
+        blocks = overlap.blocks.earlier
+        return bool((overlap.unexplained <= blocks.as_shares(blocks.sums(unknown))).all())
 
-    def _disagreement(self, earlier: _Source, later: _Source, found: _Comparison) -> InputError:
+    def _disagreement(
+        self, earlier: _KnownMargin, later: _KnownMargin, found: _Overlap
+    ) -> InputError:
         block, j = divmod(int(found.unexplained.argmax()), len(self._classes))
         sums = [_span(side.low[block, j], side.high[block, j]) for side in found.blocks]
         where = "over the whole table"

@@ -23,7 +23,7 @@ def optimum(p, shares, w, ties="free", **bands):
         i, k, _ = relaxed_oracles._pairs(column, w, ties, **bands)
         constraints += [x[i, j] <= x[k, j]] if len(i) else []
     problem = cp.Problem(cp.Minimize(mass @ cp.sum(cp.kl_div(x, p), axis=1)), constraints)
-    problem.solve(cp.CLARABEL)
+    problem.solve(cp.CLARABEL, max_step_fraction=0.8)  # Longer steps can stall near the cone.
     assert problem.status == cp.OPTIMAL
     return x.value, problem.value
 
