@@ -57,7 +57,9 @@ class S3:
 def local_s3():
     """This process, and any that it starts meanwhile, can reach no other S3."""
     import s3fs
+    from moto.s3.models import s3_backends
 
+    s3_backends.reset()  # Moto keeps buckets for the whole process, and not for one server.
     with serving(store := S3()) as host, pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
             patch.delenv(name)

@@ -21,7 +21,7 @@ _MOST_ROUNDING = 0.005  # of the weight, so that few digits cannot excuse a real
 _WORTH_A_NOTE = 1e-9
 
 
-class _KnownMargin(NamedTuple):
+class _AcceptedMargin(NamedTuple):
     name: str
     margin: Margin
     digits: Vector
@@ -30,7 +30,7 @@ class _KnownMargin(NamedTuple):
     """None for what two margins imply together."""
     unfitted: Margin
 
-    def grown(self, cell_weights: Vector) -> "_KnownMargin":
+    def grown(self, cell_weights: Vector) -> "_AcceptedMargin":
         """With the shares that it stated, of these weights."""
         levels, weights, low, high = self.unfitted
         new = self.margin.sums(cell_weights[:, None])[:, 0]
@@ -43,7 +43,9 @@ class _Overlap(NamedTuple):
     digits: Vector
 
     @classmethod
-    def of(cls, earlier: _KnownMargin, later: _KnownMargin, cell_weights: Vector) -> "_Overlap":
+    def of(
+        cls, earlier: _AcceptedMargin, later: _AcceptedMargin, cell_weights: Vector
+    ) -> "_Overlap":
         blocks = SharedBlocks.of(earlier.margin, later.margin, cell_weights)
         first, second = blocks
         digits = first.sums(earlier.digits[:, None]) + second.sums(later.digits[:, None])
@@ -65,13 +67,13 @@ class AgreedMargins:
         self._classes, self._rescale, self._own = classes, options.rescale_targets, own
         self._weights = checked.scan.stratum_weights
         self._losses = checked.skipped.losses if checked.skipped else None
-        self._sources: list[_KnownMargin] = []
+        self._sources: list[_AcceptedMargin] = []
 
     def add(
         self, targets: Targets, margin: Margin, digits: Vector
     ) -> tuple[Margin, float, list[str]]:
         """The margin as it will be met, the most by which a share moved, and notes."""
-        later = _KnownMargin(targets.name, margin, digits, targets, margin)
+        later = _AcceptedMargin(targets.name, margin, digits, targets, margin)
         reasons = [why for earlier in self._sources if (why := self._excuse(earlier, later))]
         earlier = [source.margin for source in self._sources]
         moved = fitted(margin, earlier, self._own()) if reasons else margin
@@ -86,16 +88,16 @@ class AgreedMargins:
         words = f"{targets.name} was fitted to the margins before it, as {min(reasons)}."
         return moved, most, [Note("margin_fitted", f"{words} At most, {largest}.")]
 
-    def _keep(self, new: _KnownMargin) -> None:
+    def _keep(self, new: _AcceptedMargin) -> None:
         """Some counties' totals and the other counties' precincts fix the state's between them."""
         for old in list(self._sources):
             blocks, digits = _Overlap.of(old, new, self._weights)
             if old.targets is not None and (both := blocks.implied(old.margin.levels)):
                 name = f"{old.name} with {new.name}"
-                self._sources.append(_KnownMargin(name, both, digits, None, both))
+                self._sources.append(_AcceptedMargin(name, both, digits, None, both))
         self._sources.append(new)
 
-    def _excuse(self, earlier: _KnownMargin, later: _KnownMargin) -> str | None:
+    def _excuse(self, earlier: _AcceptedMargin, later: _AcceptedMargin) -> str | None:
         """Why the later one may move, or None if it need not."""
         overlap = _Overlap.of(earlier, later, self._weights)
         if overlap.unexplained.max() <= 0:
@@ -106,7 +108,7 @@ class AgreedMargins:
             return "--rescale-targets asks"
         raise self._disagreement(earlier, later, overlap)
 
-    def _agree_with_skipped_rows(self, earlier: _KnownMargin, later: _KnownMargin) -> bool:
+    def _agree_with_skipped_rows(self, earlier: _AcceptedMargin, later: _AcceptedMargin) -> bool:
         """Totals that cover those were scaled level by level, which sets margins at odds."""
         if (losses := self._losses) is None:
             return False
@@ -118,7 +120,7 @@ class AgreedMargins:
         return bool((overlap.unexplained <= blocks.as_shares(blocks.sums(unknown))).all())
 
     def _disagreement(
-        self, earlier: _KnownMargin, later: _KnownMargin, found: _Overlap
+        self, earlier: _AcceptedMargin, later: _AcceptedMargin, found: _Overlap
     ) -> InputError:
         block, j = divmod(int(found.unexplained.argmax()), len(self._classes))
         sums = [_span(side.low[block, j], side.high[block, j]) for side in found.blocks]
