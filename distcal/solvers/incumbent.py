@@ -138,7 +138,7 @@ class Incumbent:
         problem = self.problem
         strict = problem.order.promise == "strict" and not problem.distance.by_factors
         near_affine = strict and problem.engine.banding is None
-        return pace_for(self.goal.gap, len(problem.rows), len(problem.affine.shares), near_affine)
+        return pace_for(self.goal.gap, len(problem.rows), len(problem.shares), near_affine)
 
     @cached_property
     def raking(self) -> Raking:
