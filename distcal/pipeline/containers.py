@@ -196,10 +196,11 @@ def frame_to_arrow(frame: pd.DataFrame, names: Sequence[str]) -> pa.Table:
     labels = {str(label): label for label in frame.columns}
     arrays = {}
     for name in names:
+        column = frame[labels[name]]
         try:
-            arrays[name] = pa.array(frame[labels[name]])
+            arrays[name] = pa.array(column)
         except pa.ArrowException:  # mixed types: as text, the bad cells get named
-            arrays[name] = pa.array(frame[labels[name]].astype(str))
+            arrays[name] = pa.array(column.astype(str).mask(column.isna()))
     return pa.table(arrays)
 
 

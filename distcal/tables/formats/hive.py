@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distcal.tables.formats.level_text import is_period_or_interval, with_levels_as_text
 from distcal.tables.formats.tags import tag, tagged
 
 NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -31,7 +32,7 @@ def folder_name(key: str, text: str | None) -> str:
 
 def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Print a key's values in the form from which readers infer their type."""
-    text = column.cast(pa.large_string())
+    text = with_levels_as_text(column).cast(pa.large_string())
     if pa.types.is_timestamp(column.type):
         return pc.replace_substring_regex(text, r"\.0+($|[Z+-])", r"\1")
     return text
@@ -59,7 +60,7 @@ def with_columns(
             schema = schema.set(schema.get_field_index(key), field)
             continue
         field, values[key] = pa.field(key, pa.string()), pa.scalar(text, pa.string())
-        if key in known.names:
+        if key in known.names and not is_period_or_interval(known.field(key).type):
             with suppress(pa.ArrowException):  # A folder that was renamed is text, as any other.
                 values[key], field = values[key].cast(known.field(key).type), known.field(key)
         schema = schema.append(tagged(field, kept_in="folders"))

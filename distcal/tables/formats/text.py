@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distcal.errors import InputError
+from distcal.tables.formats.level_text import is_period_or_interval, with_levels_as_text
 from distcal.tables.formats.numerals import parse_numbers
 from distcal.tables.formats.tags import tag
 
@@ -38,7 +39,8 @@ def numbers_in(table: pa.Table, name: str) -> pa.ChunkedArray:
     field = table.schema.field(name)
     numbers = parse_numbers(table[name], tag(field, "decimal"))
     for low, high in tag(field, "missing", []):
-        coded = pc.and_(pc.greater_equal(numbers, low), pc.less_equal(numbers, high))
+        stored = table[name] if isinstance(low, str) else numbers
+        coded = pc.and_(pc.greater_equal(stored, low), pc.less_equal(stored, high))
         numbers = pc.if_else(coded, None, numbers)
     return numbers
 
@@ -67,6 +69,8 @@ def with_types(table: pa.Table, types: dict[str, pa.DataType], decimal: str) -> 
 
 
 def is_printable(kind: pa.DataType) -> bool:
+    if is_period_or_interval(kind):
+        return True
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     kind = getattr(kind, "storage_type", kind)
     try:
@@ -116,7 +120,7 @@ def csv_lines(table: pa.Table, style: Style = _PLAIN) -> bytes:
 
 
 def _printed(column: pa.ChunkedArray, decimal: str) -> pa.ChunkedArray:
-    text = column.cast(pa.large_string())
+    text = with_levels_as_text(column).cast(pa.large_string())
     if column.type != pa.float64():
         return text
     size = pc.abs(column)

@@ -44,7 +44,7 @@ def find_cells(table: Table, targets: Targets, options: Options) -> Targets:
     if not isinstance(targets, Cells) or not table.sizes:
         return targets
     indices = [_index(table, margin) for margin in targets.margins]
-    keys, rows = distinct_cells(table, targets.by)
+    keys, rows = distinct_cells(table, targets.by, indices)
     labels = pa.table(dict(zip(targets.by, zip(*keys, strict=True), strict=True)))
     levels = [
         _levels(table, margin, index, labels, rows, options.missing_strata == "free")
@@ -54,13 +54,19 @@ def find_cells(table: Table, targets: Targets, options: Options) -> Targets:
     return replace(targets, strata=keys, totals=totals, levels=levels)
 
 
-def distinct_cells(table: Table, by: Sequence[str]) -> tuple[list[Key], Integers]:
-    """The combinations of values in these columns, in order, and the rows that each has."""
+def distinct_cells(
+    table: Table, by: Sequence[str], indices: Sequence[StratumIndex] = ()
+) -> tuple[list[Key], Integers]:
+    """The combinations of values in these columns, in order, and the rows that each has.
+
+    A code that is a missing value to all of the margins' `indices` counts as a blank.
+    """
     if not by:
         return [()], np.array([sum(table.sizes)])
     found = table.pieces.sum(_CellCounts.of, list(by), table.name).get().counts
     *columns, rows = found.columns
-    copies = [*map(_spelled_alike, columns), pa.concat_arrays(rows.chunks)]
+    alike = (_spelled_alike(own, name, indices) for own, name in zip(columns, by, strict=True))
+    copies = [*alike, pa.concat_arrays(rows.chunks)]
     merged = _CellCounts.pooled(copies, by, table.name).counts
     *columns, rows = merged.sort_by([(name, "ascending") for name in merged.column_names]).columns
     return list(zip(*(column.to_pylist() for column in columns), strict=True)), rows.to_numpy()
@@ -98,9 +104,11 @@ class _CellCounts:
         return self.pooled(both.columns, self.by, self.table)
 
 
-def _spelled_alike(column: pa.ChunkedArray) -> pa.Array:
+def _spelled_alike(column: pa.ChunkedArray, name: str, indices: Sequence[StratumIndex]) -> pa.Array:
     """Values that look the same take one spelling, so that they share a cell."""
     labels, places = as_labels(column)
+    if read := [index.without_missing_codes(name, labels) for index in indices if name in index.by]:
+        labels = [max(readings) for readings in zip(*read, strict=True)]
     spelling = {as_seen(label): label for label in sorted(labels)}
     return pa.array([spelling[as_seen(label)] for label in labels]).take(places)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from distcal.errors import InputError
 from distcal.options import Options
+from distcal.tables.formats.level_text import split_levels
 from distcal.tables.formats.names import Names, find_column, folded, listed
 from distcal.tables.targets.cells import Cells
 from distcal.tables.targets.given import as_targets
@@ -116,7 +117,7 @@ def unstacked(stacked: Targets, columns: Sequence[str]) -> list[Targets]:
 def _levels(name: str, by: Sequence[str], lines: list[Key]) -> Iterator[Key]:
     seen = set()
     for *stratum, _, level in lines:
-        key = _columns(level) if by[1:] else (level,)[: len(by)]
+        key = split_levels(level) if by[1:] else (level,)[: len(by)]
         if len(key) != len(by):
             raise InputError(
                 f"{name} has the level {level!r}. Give a value for each of {listed(by)}, with "

@@ -12,6 +12,12 @@ import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, Positions
+from distcal.tables.formats.level_text import (
+    is_missing_code,
+    is_period_or_interval,
+    plain_interval,
+    with_levels_as_text,
+)
 from distcal.tables.formats.names import as_seen, folded, listed
 from distcal.tables.formats.tags import tag
 from distcal.tables.formats.text import is_printable, is_text
@@ -36,13 +42,13 @@ class StratumIndex:
             return
         self._table, self._targets = table, targets.name
         self._codes: list[dict[str, int]] = []
+        self._fields = [schema.field(name) for name in self.by]
         codes = []
-        for name, labels in zip(self.by, zip(*targets.strata, strict=True), strict=True):
-            field = schema.field(name)
+        for field, labels in zip(self._fields, zip(*targets.strata, strict=True), strict=True):
             if not is_printable(field.type):
                 raise InputError(
-                    f"Column {name!r} of {table} is of type {field.type}. Give --by text or "
-                    "numbers."
+                    f"Column {field.name!r} of {table} is of type {field.type}. Give --by text "
+                    "or numbers."
                 )
             exact = {label: code for code, label in enumerate(sorted(set(labels)))}
             self._codes.append(self._as_stored(exact, field) | self._labelled(exact, field))
@@ -58,10 +64,19 @@ class StratumIndex:
         codes = []
         for name, known, size in zip(self.by, self._codes, self._shape, strict=True):
             labels, indices = as_labels(table[name])
+            labels = self.without_missing_codes(name, labels)
             codes.append(np.array([known.get(label, size - 1) for label in labels])[indices])
         cells = np.ravel_multi_index(tuple(codes), self._shape)
         found = np.searchsorted(self._cells, cells).clip(max=self.unknown - 1)
         return np.where(self._cells[found] == cells, found, self.unknown).astype(np.uint32)
+
+    def without_missing_codes(self, name: str, labels: list[str]) -> list[str]:
+        """SPSS's codes for "missing" become blanks, except any that the targets name."""
+        place = self.by.index(name)
+        if not tag(field := self._fields[place], "missing"):
+            return labels
+        named = set(map(_loose, self._codes[place]))
+        return ["" if is_missing_code(field, x) and _loose(x) not in named else x for x in labels]
 
     def unknown_strata(self, table: pa.Table, numbers: Positions) -> list[Key]:
         """The first few strata that have rows here and no targets."""
@@ -135,7 +150,7 @@ class StratumIndex:
 
 def as_labels(column: pa.ChunkedArray) -> tuple[list[str], Integers]:
     """The distinct values as text, with a missing one as "", and each row's place among them."""
-    values = column.combine_chunks()
+    values = with_levels_as_text(column).combine_chunks()
     if not pa.types.is_dictionary(values.type):
         values = values.dictionary_encode()
     labels = [(text or "").strip() for text in values.dictionary.cast("large_string").to_pylist()]
@@ -146,7 +161,9 @@ def _all_printed(labels: list[str], kind: pa.DataType) -> list[str]:
     if pa.types.is_integer(kind):
         with suppress(pa.ArrowException):
             return list(pa.array(labels).cast(kind).cast("string").to_pylist())
-    return labels if is_text(kind) else [_printed(label, kind) for label in labels]
+    if is_text(kind) or is_period_or_interval(kind):
+        return labels
+    return [_printed(label, kind) for label in labels]
 
 
 def _printed(label: str, kind: pa.DataType) -> str:
@@ -161,7 +178,7 @@ def _printed(label: str, kind: pa.DataType) -> str:
 def _loose(label: str) -> str:
     """Without letter case, or the zeros that a spreadsheet or a float adds or drops."""
     whole = re.fullmatch(r"(-?)0*([0-9]+)([.,]0{1,2})?", label)
-    return whole[1] + whole[2] if whole else folded(label)
+    return whole[1] + whole[2] if whole else folded(plain_interval(label))
 
 
 def _alike(labels: Iterable[str]) -> dict[str, list[str]]:

@@ -19,6 +19,7 @@ from distcal.storage.paths import Location, PathName, locate, shown
 from distcal.tables.formats import caps
 from distcal.tables.formats.detect import format_of
 from distcal.tables.formats.header import SEARCHED_ROWS, filled, given_mark, score_header
+from distcal.tables.formats.level_text import with_levels_as_text
 from distcal.tables.formats.names import folded, is_total, listed
 from distcal.tables.formats.numerals import (
     Mark,
@@ -155,7 +156,7 @@ def _from_parquet(given: PathName, name: str, options: Options) -> Iterator[Reco
             f"{name} is over the limit of {_MOST_PARQUET_CELLS:,} cells for targets. Check that it "
             "is not the table, or give a column to each class."
         )
-    columns = ([column.to_pylist() for column in piece.read().columns] for piece in pieces)
+    columns = ([with_levels_as_text(c).to_pylist() for c in p.read().columns] for p in pieces)
     return as_records(source.schema.names, (r for own in columns for r in zip(*own, strict=True)))
 
 

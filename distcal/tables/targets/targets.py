@@ -15,6 +15,7 @@ from distcal.kernels.arrays import Matrix, Vector
 from distcal.notes import Note
 from distcal.options import Options
 from distcal.tables.formats import caps
+from distcal.tables.formats.level_text import level_text
 from distcal.tables.formats.names import folded, listed, without_prefix
 
 Key = tuple[str, ...]
@@ -65,7 +66,7 @@ class Targets:
         """Each line is a stratum's values, a class and its total, which may be missing."""
         found: dict[Key, dict[str, float]] = {}
         for *values, label, total in lines:
-            key, label = tuple(map(_as_text, values)), str(label).strip()
+            key, label = tuple(map(level_text, values)), str(label).strip()
             cell = f"class {label!r}{_in_stratum(by, key)}"
             if label in found.setdefault(key, {}):
                 raise InputError(f"{name} gives {cell} twice. Keep one total for it.")
@@ -213,10 +214,6 @@ def _named(labels: Iterable[str], columns: Iterable[str], prefix: str) -> set[st
 
 def describe(by: Sequence[str], key: Key) -> str:
     return ", ".join(f"{column}={value[:60]!r}" for column, value in zip(by, key, strict=True))
-
-
-def _as_text(value: Any) -> str:
-    return "" if pd.isna(value) else str(value).strip()
 
 
 def _in_stratum(by: Sequence[str], key: Key) -> str:
