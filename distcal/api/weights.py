@@ -70,8 +70,10 @@ def weights(
         output: Where a path's result goes.
         margin: More margins, as a list of COLS=FILE.
         method: By default `raking`, and `logit` with `bounds`.
-        bounds: The least and the greatest ratio of a weight to its starting weight.
+        bounds: The least and the greatest ratio of a weight to its starting weight. With no
+            `weight`, rows start at their stratum's mean weight.
         replicates: A pattern such as `rw_*` for the columns of replicate weights, or several.
+            They need `weight`, and must hold whole weights.
         **options: The command's other flags, such as `weight`, `by` and `workers`, and `client`.
 
     Returns:

@@ -2,7 +2,15 @@
 
 from distcal.cli.closing import aligned, notes
 from distcal.pipeline.weighting.summary import WeightsSummary
-from distcal.report.weights import LevelChange, amount, margin_title, moves, relative, times
+from distcal.report.weights import (
+    LevelChange,
+    amount,
+    margin_title,
+    moves,
+    relative,
+    start_name,
+    times,
+)
 
 _MOST_LEVELS, _MOST_DRIVERS = 20, 3
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -42,7 +50,7 @@ def describe_weights(summary: WeightsSummary) -> str:
             f"precision    Kish's design effect is {summary.design_effect:.3f}, and was "
             f"{summary.design_effect_before:.3f}",
             f"             the effective sample size is {amount(summary.effective_rows)}",
-            f"factors      {least} {_bars(summary)} {most}",
+            f"factors      {least} {_bars(summary)} {most} times {start_name(record)}",
             *_at_bounds(summary),
             "weights      {} to {}".format(*map(amount, summary.weight_range)),
             *[f"driven by    {causes}"] * bool(drivers),

@@ -19,16 +19,23 @@ from distcal.storage.paths import shown
 @click.option("--keep-unconverged", is_flag=True, help="Write OUT whatever the status.")
 @click.option("--report", metavar="FILE.html", help="Write a page that shows the result.")
 @flags.margins
-@flags.option("--weight", "The starting weights. By default, each row starts at 1.", metavar="COL")
+@flags.option("--weight", "The starting weights. By default, all are equal.", metavar="COL")
 @flags.option("--by", "Weight each of these strata alone.", metavar="COL,COL", callback=flags.names)
 @click.option(
     "--method",
     type=click.Choice(get_args(WeightingMethod)),
     help="How factors are formed.  [default: raking; logit with --bounds]",
 )
-@click.option("--bounds", metavar="LOW,HIGH", help="On each weight over its starting weight.")
 @click.option(
-    "--replicates", multiple=True, metavar="PATTERN", help="Replicate weights, such as 'rw_*'."
+    "--bounds",
+    metavar="LOW,HIGH",
+    help="On each weight over its starting weight, or over the mean weight with no --weight.",
+)
+@click.option(
+    "--replicates",
+    multiple=True,
+    metavar="PATTERN",
+    help="Whole replicate weights, such as 'rw_*'.",
 )
 @flags.option("--rescale-targets", "Scale later margins to the first one's sum.", is_flag=True)
 @flags.option("--tol", "The largest error in a total, as a part of it.", metavar="E")

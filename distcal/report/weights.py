@@ -49,6 +49,13 @@ def times(factor: float | None) -> str:
     return wording.ABSENT if factor is None else f"×{amount(factor)}"
 
 
+def start_name(summary: Fields) -> str:
+    """What factors and bounds are multiples of."""
+    if summary["options"]["weight"] is not None:
+        return "the starting weight"
+    return "the stratum's mean weight" if summary["strata"] else "the mean weight"
+
+
 def relative(error: float) -> str:
     return f"{error:.1%}" if error >= 0.001 else f"{error:.1e}" if error else "0"
 
@@ -108,7 +115,7 @@ def _verdict(summary: Fields) -> Headline:
 
 def _histogram(summary: Fields) -> Plot:
     edges, rows = summary["factor_histogram"]["edges"], summary["factor_histogram"]["rows"]
-    x = Axis.linear("Factor: a weight over its starting weight", edges[0], edges[-1], ",g", 8)
+    x = Axis.linear(f"Factor: a weight over {start_name(summary)}", edges[0], edges[-1], ",g", 8)
     shares = [count / sum(rows) for count in rows]
     plot = Plot("Rows by factor", x, Axis.linear("Share of rows", 0, max(shares), ".0%"), 940, 260)
     outline = [edge for edge in edges for _ in range(2)]

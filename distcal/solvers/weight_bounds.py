@@ -27,7 +27,7 @@ def room_needed(
     in order, and `reach` is about the size of the factors.
     """
     (start,), of_unit = units.start, wanted.stratum[units.levels[0]][units.cell]
-    kept = np.flatnonzero((start > 0) & np.isin(of_unit, strata))
+    kept = np.flatnonzero((start != 0) & np.isin(of_unit, strata))
     kept = kept[np.argsort(of_unit[kept], kind="stable")]
     binds = wanted.binds[np.argsort(wanted.stratum[wanted.binds], kind="stable")]
     binds = binds[np.isin(wanted.stratum[binds], strata)]

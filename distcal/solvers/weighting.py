@@ -2,7 +2,8 @@
 
 There is a multiplier for each *total*: a margin's level, or a numeric column in a stratum. Rows
 that share all their levels form a *cell*, which can stand for them if no column is numeric.
-Weights have the shape (columns, rows): the main weight, and then each replicate.
+Weights have the shape (columns, rows): the main weight, and then each replicate. Only a
+replicate may have negative starting weights.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Vector
 from distcal.kernels.sums import sums_by
 from distcal.solvers.dual_newton import Constraints, Sparse, meet_constraints
+from distcal.solvers.signed_newton import find_root
 
 _LARGEST_LOG = 60.0  # A trial step may overshoot, but must not overflow.
 
@@ -110,6 +112,10 @@ class Units:
         return link(self.transposed @ multipliers)[0][self.cell]
 
     @property
+    def signed(self) -> bool:
+        return bool((self.start < 0).any())
+
+    @property
     def columns(self) -> Iterator["Units"]:
         """The same units, with one column of weights at a time."""
         return (replace(self, start=own[None]) for own in self.start)
@@ -171,8 +177,14 @@ class Fit(NamedTuple):
     """Of the main weight's factors."""
 
 
-def fit_together(ask: Callable[[Matrix], Reply], wanted: Goals, start: Matrix, tol: float) -> Fit:
-    """Solve for all columns of weights and all strata at once, so that they share each `ask`."""
+def fit_together(
+    ask: Callable[[Matrix], Reply], wanted: Goals, start: Matrix, tol: float, signed: bool
+) -> Fit:
+    """Solve for all columns of weights and all strata at once, so that they share each `ask`.
+
+    If `signed`, some starting weights are negative, and neither solver is sure to succeed: one can
+    stop where bounds cut factors off, and the other cannot reach a saddle point.
+    """
     columns, count = start.shape
     binds = (np.arange(columns)[:, None] * count + wanted.binds).ravel()
     low, high, scale = (np.tile(own, columns)[binds] for own in wanted[:3])
@@ -183,16 +195,21 @@ def fit_together(ask: Callable[[Matrix], Reply], wanted: Goals, start: Matrix, t
         spans.append((found.least, found.most))
         return found.totals, found.slopes
 
-    best = meet_constraints(respond, Constraints(design, low, high, scale), tol, start.flat[binds])
+    constraints, tries = Constraints(design, low, high, scale), []
+    for solver in (find_root, meet_constraints) if signed else (meet_constraints,):
+        tries.append(found := solver(respond, constraints, tol, start.flat[binds]))
+        if np.abs(found.errors).max(initial=0.0) <= tol:
+            break
+    best = min(tries, key=lambda own: np.abs(own.errors).max(initial=0.0))
     multipliers, errors = (
         (design.T @ own).reshape(start.shape) for own in (best.multipliers, best.errors)
     )
-    return Fit(multipliers, errors, best.passes, spans[-1])
+    return Fit(multipliers, errors, len(spans), spans[-1])
 
 
 def fit_in_turn(cells: Units, link: Link, wanted: Goals, tol: float) -> Iterator[Fit]:
     """For units in memory. Each replicate starts from the main weight's multipliers."""
     start = np.zeros((1, cells.totals))
     for k, own in enumerate(cells.columns):
-        yield (fit := fit_together(partial(reply, own, link), wanted, start, tol))
+        yield (fit := fit_together(partial(reply, own, link), wanted, start, tol, own.signed))
         start = start if k else fit.multipliers

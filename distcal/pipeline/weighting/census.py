@@ -15,6 +15,7 @@ from distcal.kernels.hashing import DistinctCounter, fingerprint, group_identica
 from distcal.kernels.sums import sums_by
 from distcal.notes import coded
 from distcal.options import OnBadRow
+from distcal.solvers.replicates import are_multipliers
 from distcal.solvers.weighting import Units
 from distcal.tables.formats import caps
 from distcal.tables.formats.parquet_source import with_codes
@@ -29,6 +30,7 @@ from distcal.tables.validation.faults import Faults
 from distcal.tables.validation.survey import RowReader, SurveyColumns, SurveyRows, is_missing
 
 MOST_SUMS = 100_000_000  # cells × columns of weights, which one process holds
+_ROWS_JUDGED = 4_000  # to tell whole replicate weights from multipliers
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ class _Count(Mergeable):
     distinct: DistinctCounter
     faults: Faults
     strays: Annotated[tuple[_Strays, ...], add_each]
+    signed: Annotated[bool, max]
+    judged: Annotated[Matrix, lambda a, b: np.hstack([a, b])]
+    """Every column of weights, in evenly spaced rows."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,8 @@ class Census:
     fingerprint: int
     distinct_rows: int
     notes: list[str]
+    signed: bool
+    """Whether some replicate weight is negative."""
 
     @property
     def cells(self) -> Units:
@@ -101,6 +108,14 @@ class Census:
     def moments(self) -> Matrix:
         """2 × numeric margins × cells: the sums of the main weight times x, and times x²."""
         return self.sums[1 + len(self.columns.results) :].reshape(2, -1, self.levels.shape[1])
+
+    @property
+    def before(self) -> Vector:
+        """Each total, under the main starting weight."""
+        totals = self.by_total(self.sums[1])
+        for own, moment in zip(self.levels[len(self.cells.levels) :], self.moments[0], strict=True):
+            totals[own] = self.by_total(moment)[own]
+        return totals
 
     def by_total(self, of_cells: Matrix) -> Matrix:
         """Sum a value of each cell into each of its totals."""
@@ -116,11 +131,12 @@ def take_census(
     require_numeric(table.name, table.schema, columns.plain.numbers)
     levels = [name for name in columns.categories if name not in columns.plain.numbers]
     inputs = table.pieces.view(with_codes, levels).view(read_piece, columns.plain.inputs)
+    spacing = (sum(table.sizes) // _ROWS_JUDGED) | 1
 
     def counted(reader: RowReader) -> tuple[Partitions[SurveyRows], _Count]:
         rows = inputs.view(reader.rows)
         rows = rows.kept() if len(rows) == 1 or not table.cheap_to_reread else rows
-        return rows, rows.sum(_count, table.pieces, table.first_rows, reader).get()
+        return rows, rows.sum(_count, table.pieces, table.first_rows, reader, spacing).get()
 
     # A clean table takes one pass. Only one whose levels are spelled otherwise pays for more.
     reader = RowReader.of(table.name, table.schema, columns, margins)
@@ -145,16 +161,20 @@ def take_census(
             f"The weights of {table.name} sum to 0, or its numbers are too large to add up. Check "
             "--weight."
         )
+    if columns.replicates:
+        _require_whole_weights(columns, found.judged)
     notes = coded("file_layout", tag(table.schema, "notes", []))
     notes += [note for margin in margins for note in margin.notes]
     if kept < every:
         notes.append(faults.as_note(every - kept, every))
     cells = found.cells.keys.astype(np.int64), found.cells.sums
     seen = found.fingerprint, found.distinct.estimate
-    return Census(table, columns, inputs, rows, reader.offsets, *cells, *seen, notes)
+    return Census(table, columns, inputs, rows, reader.offsets, *cells, *seen, notes, found.signed)
 
 
-def _count(rows: SurveyRows, piece: Piece, first_row: int, reader: RowReader) -> _Count:
+def _count(
+    rows: SurveyRows, piece: Piece, first_row: int, reader: RowReader, spacing: int
+) -> _Count:
     units, faults = rows.units, Faults()
     strays = [_Strays(0, [])] * len(reader.indices)
     kept = np.bincount(units.cell, None if rows.bad is None else ~rows.bad)
@@ -179,7 +199,22 @@ def _count(rows: SurveyRows, piece: Piece, first_row: int, reader: RowReader) ->
         DistinctCounter.of(hashes),
         faults,
         tuple(strays),
+        units.signed,
+        units.start[:, -first_row % spacing :: spacing].copy(),
     )
+
+
+def _require_whole_weights(columns: SurveyColumns, weights: Matrix) -> None:
+    main, replicates = weights[0], weights[1:]
+    if (found := are_multipliers(main, replicates)).any():
+        names = [repr(columns.replicates[k]) for k in np.flatnonzero(found)]
+        raise InputError(
+            f"These replicates hold multipliers of {columns.weight!r}, and not whole weights: "
+            f"{some(names)}. They average {replicates[found].mean():.3g} and do not follow "
+            f"{columns.weight!r}, which averages {main.mean():.3g}, so they would give wrong "
+            f"standard errors. Multiply each by {columns.weight!r}, row by row. If they are whole "
+            "weights on another scale, scale them to its sum instead."
+        )
 
 
 def _require_listed(table: str, margins: Sequence[KnownMargin], strays: Sequence[_Strays]) -> None:

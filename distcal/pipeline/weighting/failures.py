@@ -20,6 +20,7 @@ from distcal.tables.validation.survey import SurveyRows
 
 MOST_EXACT_ROWS = 20_000
 _CLEARANCE = 2e-4  # A logit's factors only approach their bounds.
+_WIDENING, _MOST_WIDENINGS = 1.2, 20
 _WORTH_NAMING = 0.3  # of the worst miss
 
 
@@ -45,7 +46,7 @@ class Failure:
 
     def _advice(self) -> str | None:
         """None if the bounds turn out not to be the cause."""
-        link, about = self.link, "about " * (not self._is_exact)
+        link, about = self.link, "about " * (self.census.signed or not self._is_exact)
         (higher, culprit), (lower, other) = self._widened(link, 1), self._widened(link, -1)
         if link in (higher, lower):
             return None
@@ -66,7 +67,7 @@ class Failure:
         remedies = [own for own in (higher, lower) if own] or [self._both_widened()]
         flags = " or ".join(f"--bounds {own.low:g},{own.high:g}" for own in remedies)
         place = culprit if higher or not lower else other
-        unweighted = " With no --weight, each row starts at 1." * (
+        unweighted = " With no --weight, bounds are multiples of the mean weight." * (
             self.census.columns.weight is None
         )
         return (
@@ -102,7 +103,22 @@ class Failure:
                     link._replace(low=min(link.low, limit), high=max(link.high, limit)),
                     own,
                 )
+            if units.signed:
+                if (wider := self._until_solved(units, link, side)) is None:
+                    return None, own
+                link, place = wider, own
         return link, place
+
+    def _until_solved(self, units: Units, link: Link, side: int) -> Link | None:
+        """With negative weights, the programme's factors may be none that the method can give."""
+        for _ in range(_MOST_WIDENINGS):
+            if np.abs(self._errors(units, link)).max() <= self.allowed:
+                return link
+            if side > 0:
+                link = link._replace(high=_outward(link.high * _WIDENING, side))
+            else:
+                link = link._replace(low=_outward(link.low / _WIDENING, side))
+        return None
 
     def _errors(self, units: Units, link: Link) -> Matrix:
         errors: Matrix = next(fit_in_turn(units, link, self.wanted, self.allowed / 10)).errors[0]
@@ -142,8 +158,12 @@ class Failure:
             for t in worst[:MOST_NAMED]
         ]
         kind = "weights" if self.link.method == "linear" else "positive weights"
+        place = self._place(column)
+        if self.census.cells.start[column].min() < 0:
+            kind = "factors were found that"
+            place += ", whose weights have a negative sum in some cells"
         return InputError(
-            f"No {kind} meet all the margins at once{self._place(column)}. These conflict, even at "
+            f"No {kind} meet all the margins at once{place}. These conflict, even at "
             f"the nearest: {some(cases + [''] * len(worst[MOST_NAMED:]))}. Correct or blank one "
             "of those totals, or merge levels that have few rows."
         )

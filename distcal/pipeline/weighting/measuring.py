@@ -15,12 +15,13 @@ NEAR_A_BOUND = 0.01  # of the way back to a factor of 1
 
 @dataclass(frozen=True)
 class Weighed(Mergeable):
-    """The first three have a row for each column of weights. The rest are of the main weight."""
+    """The first four have a row for each column of weights. The rest are of the main weight."""
 
     totals: Matrix
     least_factor: Annotated[Vector, np.minimum]
     most_factor: Annotated[Vector, np.maximum]
     negative: Integers
+    """Those that did not start so."""
     kish: Matrix
     """Before and then after, for each stratum: the rows with a weight, and its sum of squares."""
     least: Annotated[float, min]
@@ -41,7 +42,7 @@ def weigh(rows: SurveyRows, weights: Matrix, strata: int, link: Link, edges: Vec
     weights = weights if rows.bad is None else np.where(rows.bad, 0.0, weights)
     extremes = []
     for start, own in zip(units.start[::-1], weights[::-1], strict=True):  # The main one is last.
-        used = slice(None) if start.min() > 0 else start > 0
+        used = slice(None) if start.min() > 0 else start != 0
         factors = own[used] / start[used]
         extremes.append((factors.min(initial=np.inf), factors.max(initial=-np.inf)))
     least, most = np.array(extremes[::-1]).T
@@ -61,7 +62,7 @@ def weigh(rows: SurveyRows, weights: Matrix, strata: int, link: Link, edges: Vec
         totals=np.array([units.sums(own) for own in weights]),
         least_factor=least,
         most_factor=most,
-        negative=np.array([np.count_nonzero(own < 0) for own in weights]),
+        negative=np.count_nonzero((weights < 0) & (units.start >= 0), axis=1),
         kish=np.array(kish),
         least=float(main[used].min(initial=np.inf)),
         largest=largest,

@@ -41,6 +41,7 @@ def _as_bounds(given: Any) -> tuple[float, float]:
     if not 0 <= low < high < math.inf:
         raise InputError(
             "--bounds must be two finite numbers LOW,HIGH with 0 ≤ LOW < HIGH, such as 0.5,2, and "
-            f"not {given!r}. They limit the ratio of each weight to its starting weight."
+            f"not {given!r}. They limit the ratio of each weight to its starting weight, or "
+            "without --weight to the mean weight."
         )
     return low, high

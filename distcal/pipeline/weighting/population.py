@@ -266,7 +266,7 @@ class _Settlement:
         if not known.sizes.any():
             raise InputError("Every total is 0. Give totals with a positive sum.")
         for name, start in zip([None, *census.columns.replicates], cells.start, strict=True):
-            if len(lost := np.flatnonzero(needed & (census.by_total(start * is_open) == 0))):
+            if len(lost := np.flatnonzero(needed & (census.by_total(abs(start) * is_open) == 0))):
                 cause = f"weighs 0 in the replicate {name!r}" if name else "starts at a weight of 0"
                 if (census.by_total(start)[lost] > 0).any():
                     cause += ", or lies in another level whose total is 0"

@@ -120,7 +120,7 @@ def solve(
         observe(Progress("meeting the numeric totals"))
         return census.rows.sum(_reply, basis, link, trial).get()
 
-    fit = fit_together(ask, wanted, multipliers, goal)
+    fit = fit_together(ask, wanted, multipliers, goal, census.signed)
     failure.explain(fit.errors, 0, observe)
     return Calibration(basis, link, fit.multipliers, fit.span, steps + fit.steps, fit.steps)
 
@@ -130,7 +130,9 @@ def _reply(rows: SurveyRows, basis: Basis, link: Link, multipliers: Matrix) -> R
 
 
 def _shut_with_weight(census: Census, known: Known) -> NDArray[np.intp]:
-    return np.flatnonzero(known.shut & (census.by_total(census.cells.start.sum(axis=0)) > 0))
+    return np.flatnonzero(
+        known.shut & (census.by_total(np.abs(census.cells.start).sum(axis=0)) > 0)
+    )
 
 
 def _reach(census: Census, known: Known) -> float:

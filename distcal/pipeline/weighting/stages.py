@@ -9,6 +9,7 @@ from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Matrix
 from distcal.options import Options
 from distcal.pipeline.weighting.census import take_census
+from distcal.pipeline.weighting.mean_weight import at_mean_weight
 from distcal.pipeline.weighting.measuring import histogram_edges, weigh
 from distcal.pipeline.weighting.method import Weighting
 from distcal.pipeline.weighting.population import as_known
@@ -66,6 +67,8 @@ def weight_survey(
 
     # 2. Turn the margins into counts that agree, and 3. solve.
     known = as_known(survey.margins, census, options.rescale_targets)
+    if survey.columns.weight is None:
+        census = at_mean_weight(census, known, survey.asked.bounds is not None)
     solved = solve(census, known, survey.asked, options.tol, observe)
 
     # 4. Measure and 5. write, in one pass. Weights that are not written are kept for the caller.

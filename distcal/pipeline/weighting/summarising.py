@@ -27,9 +27,7 @@ def summarise_weights(
     seconds: float,
 ) -> WeightsSummary:
     columns, table, strata = census.columns, census.table, known.spans[0]
-    before, rows = census.by_total(census.sums[1]), census.by_total(census.sums[0]).astype(int)
-    for own, moment in zip(known.spans[len(census.cells.levels) :], census.moments[0], strict=True):
-        before[own] = census.by_total(moment)[own]
+    before, rows = census.before, census.by_total(census.sums[0]).astype(int)
     errors, after = np.abs(known.wanted.errors(found.totals)), found.totals[0]
     worst, off_before = errors.max(axis=0), np.abs(known.wanted.errors(before))
     status, cause = _status(census, known, solved, found, errors, options["tol"])

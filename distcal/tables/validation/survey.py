@@ -29,6 +29,11 @@ from distcal.tables.validation.scan import (
 )
 
 _MISSING = ["", "NA", "nan"]  # as R and NumPy write it
+_BAD_REPLICATE = Cause(
+    "a replicate weight that is missing, infinite or not a number",
+    "Fill them in. A row that a replicate leaves out weighs 0 in it.",
+    skippable=True,
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,13 @@ class SurveyColumns:
                     f"the margins'. It has {listed(names)}. In a shell, quote a pattern: 'rw_*'."
                 )
             matched |= own
+        if matched and weight is None:
+            raise InputError(
+                "--replicates needs --weight, since standard errors come from how far each "
+                "replicate lies from the full sample's weight. Give that column to --weight. It "
+                f"is one of those of {table}: {listed(names)}. If all rows weigh the same, add a "
+                "column that holds that weight."
+            )
         if "weight" in matched:
             raise InputError(
                 f"The replicate 'weight' and the main weight would both be {prefix}weight. Rename "
@@ -121,11 +133,9 @@ class RowReader:
         if columns.weight is None:
             start = np.vstack([np.ones(len(table)), start])
         bad = None
-        if unlisted.any() or not (
-            0 <= start.min() <= start.max() < np.inf and np.isfinite(x).all()
-        ):
-            bad = unlisted.any(axis=0)[cell] | bad_weights(start).any(axis=0)
-            bad |= ~np.isfinite(x).all(axis=0)
+        finite = np.isfinite(start).all(axis=0) & np.isfinite(x).all(axis=0)
+        if unlisted.any() or not finite.all() or start[0].min() < 0:
+            bad = unlisted.any(axis=0)[cell] | ~finite | (start[0] < 0)
             start[:, bad], x[:, bad] = 0.0, 0.0
         return SurveyRows(
             Units(int(self.offsets[-1]), levels, cell, start, x), bad, firsts, unlisted
@@ -143,12 +153,13 @@ class RowReader:
 
         for name in columns.plain.numbers:
             (values,) = as_matrix(table, [name])
-            is_weight = name in columns.weights
+            is_weight = name == columns.weight
             bad = bad_weights(values) if is_weight else ~np.isfinite(values)
             if bad.any() and is_text(table[name].type):
                 add(DOUBTFUL_MARK, doubtful := np.isnan(values) & are_numerals(table[name]), name)
                 bad &= ~doubtful
-            add(BAD_WEIGHT if is_weight else _no_number(name), bad, name)
+            cause = _BAD_REPLICATE if name in columns.replicates else _no_number(name)
+            add(BAD_WEIGHT if is_weight else cause, bad, name)
         missing = {name: np.zeros(len(rows.firsts), np.bool_) for name in columns.categories}
         for index, unlisted in zip(self.indices, rows.unlisted, strict=True):
             for name in index.by if unlisted.any() else ():
