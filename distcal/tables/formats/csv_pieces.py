@@ -28,6 +28,11 @@ class CsvLayout:
     fields: int
     """Each record has this many fields. Any beyond the schema's are empty."""
 
+    @property
+    def keeps_blanks(self) -> bool:
+        """In a table of one column, a blank line is how programs write a missing value."""
+        return self.fields == 1
+
     @classmethod
     def of(
         cls, names: Sequence[str], marks: Sequence[Mark | None], separator: str, fields: int
@@ -60,7 +65,9 @@ class CsvPiece:
                 use_threads=False,
                 block_size=caps.LINE_BYTES + 2,
             ),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator, newlines_in_values=True, ignore_empty_lines=False
+            ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted
             ),
@@ -76,6 +83,14 @@ def write_rows(rows: Iterable[Sequence[str]], file: IO[bytes], separator: str) -
         file.write(text.getvalue().encode())
 
 
+def _end_of_rows(path: Location, start: int) -> int:
+    """Find where the last line's text ends, before any empty lines."""
+    start = max(start, path.stat().st_size - (1 << 16))
+    with path.open("rb") as file:
+        file.seek(start)
+        return start + len(file.read().rstrip(b"\r\n"))
+
+
 class Splitter:
     """Finds the pieces in one pass over UTF-8 rows, and refuses what a task could not read."""
 
@@ -89,8 +104,9 @@ class Splitter:
     def split(self, path: Location, start: int, most_rows: int) -> list[CsvPiece]:
         starts: list[int] = []
         with_blanks: set[int] = set()
-        for offset, data, records in self._blocks(path, start):
-            is_row = records.extents > 0
+        stop = _end_of_rows(path, start)
+        for offset, data, records in self._blocks(path, start, stop):
+            is_row = (records.extents > 0) | self._layout.keeps_blanks
             numbers = self._rows + np.cumsum(is_row) - 1  # A blank has that of the row before.
             self._check(data, records, numbers)
             starts += (records.starts[is_row & (numbers % most_rows == 0)] + offset).tolist()
@@ -101,18 +117,20 @@ class Splitter:
                 last = io.StringIO(data[records.starts[is_row][-1] : records.rest].decode(), "")
                 self.last_row = next(csv.reader(last, delimiter=self._layout.separator))
         sizes = [min(most_rows, self._rows - first) for first in range(0, self._rows, most_rows)]
-        spans = pairwise([*starts, path.stat().st_size])
+        spans = pairwise([*starts, stop])
         return [
             CsvPiece(path, self._layout, *span, sizes[k], k in with_blanks)
             for k, span in enumerate(spans)
         ]
 
-    def _blocks(self, path: Location, offset: int) -> Iterator[tuple[int, bytes, Records]]:
-        rest, ended = b"", False
+    def _blocks(
+        self, path: Location, offset: int, stop: int
+    ) -> Iterator[tuple[int, bytes, Records]]:
+        rest, ended = b"", offset == stop
         with path.open("rb") as file:
             file.seek(offset)
             while not ended:
-                block = file.read(self._block_bytes)
+                block = file.read(min(self._block_bytes, stop - offset - len(rest)))
                 data, ended = rest + (block or b"\n"), not block
                 records = find_records(data, self._layout.separator)
                 yield offset, data, records

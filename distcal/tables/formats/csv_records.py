@@ -12,7 +12,7 @@ _FIELD_START, _BARE, _QUOTED, _AFTER_QUOTE = range(4)
 
 
 class Records(NamedTuple):
-    """The records that a line ending completes. An empty line is not a record."""
+    """The records that a line ending completes. An empty line is a blank record."""
 
     starts: Integers
     fields: Integers
@@ -36,7 +36,7 @@ def without_blanks(data: bytes, separator: str) -> bytes:
 
 @compiled
 def _records(data: NDArray[np.uint8], separator: int) -> tuple[Integers, int]:
-    found = np.empty((len(data) // 2 + 1, 3), np.int64)
+    found = np.empty((len(data), 3), np.int64)
     count = start = extent = 0
     fields, state = 1, _FIELD_START
     for k, byte in enumerate(data):
@@ -46,10 +46,11 @@ def _records(data: NDArray[np.uint8], separator: int) -> tuple[Integers, int]:
         elif state == _QUOTED:
             state = _AFTER_QUOTE if byte == _QUOTE else _QUOTED
             extent = extent if byte in (_QUOTE, _SPACE) else fields
+        elif byte == _CR and (k + 1 == len(data) or data[k + 1] == _LF):
+            continue  # The ending may go on, perhaps in the next block.
         elif byte in (_LF, _CR):
-            if k > start:
-                found[count, 0], found[count, 1], found[count, 2] = start, fields, extent
-                count += 1
+            found[count, 0], found[count, 1], found[count, 2] = start, fields, extent
+            count += 1
             start, fields, extent, state = k + 1, 1, 0, _FIELD_START
         elif byte == separator:
             fields, state = fields + 1, _FIELD_START

@@ -26,17 +26,12 @@ class CsvSource:
 
     def __init__(self, path: Location, name: str, options: Options) -> None:
         self.name = name
-        recognise = header.score_header(options)
-        self._file = file = TextFile(path, name, options, recognise)
+        self._file = file = TextFile(path, name, options, header.score_header(options))
         records = list(islice(file.records(file.head), header.SAMPLED_ROWS))
         rows = [record.cells for record in records]
-        at = header.find_header(rows, recognise) if rows else 0
-        if not rows or len(rows[at]) < 2:
-            found = f"the single column {rows[at][0][:80]!r}" if rows else "nothing"
-            raise InputError(
-                f"{name} holds {found}. Give a table with a column for each class, and if its "
-                "separator is unusual, name that with --separator."
-            )
+        if not rows:
+            raise InputError(f"{name} holds nothing. Check the step that wrote it.")
+        at = header.table_header(rows, options)
         self._header_lines, self._sample = records[at].line, rows[at + 1 :]
         self._layout = self._laid_out(rows[at], options)
         self._notes = file.notes + header.title_note(name, rows[:at])

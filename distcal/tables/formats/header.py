@@ -36,6 +36,16 @@ def find_header(rows: Sequence[Row], recognise: Recognise) -> int:
     return next(index for index, count in enumerate(counts) if count >= most)
 
 
+def table_header(rows: Sequence[Row], options: Options) -> int:
+    """Find a table's header. Above a single column, only --score tells it from a title."""
+    at = find_header(rows, score_header(options))
+    if options.score is None or filled(rows[at]) > 1:
+        return at
+    wanted = folded(options.score), folded(options.input_prefix + options.score)
+    named = (k for k, row in enumerate(rows[:SEARCHED_ROWS]) if folded("".join(row)) in wanted)
+    return max((k for k in named if not is_numeral("".join(rows[k]))), default=at)
+
+
 def score_header(options: Options) -> Recognise:
     def recognise(row: Row) -> bool:
         return len(score_columns(row, options)) > 1 and not any(map(is_numeral, row))

@@ -67,8 +67,19 @@ def find_column(table: str, names: Sequence[str], wanted: str, flag: str) -> str
     """Return the table's own name for a column that `flag` asks for."""
     found = Names(table, names).find(wanted)
     if found is None:
-        raise InputError(f"{table} has no column {wanted!r} for {flag}. It has {listed(names)}.")
+        raise InputError(f"{table} has no column {wanted!r} for {flag}. {its_columns(names)}")
     return found
+
+
+def its_columns(names: Sequence[str]) -> str:
+    """Say what a table has, in a message about a column that it lacks."""
+    return f"It has {listed(names)}.{if_unsplit(names)}"
+
+
+def if_unsplit(names: Sequence[str]) -> str:
+    """A text file with an unusual separator, or one column below a title, has one odd name."""
+    hint = " If that single column is several, give --separator. If it is a title, delete it."
+    return hint * (len(names) == 1)
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:

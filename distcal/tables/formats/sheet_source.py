@@ -30,7 +30,7 @@ class SheetSource:
         if not records:
             raise InputError(f"The sheet {self._title!r} of {name} holds nothing. Check --sheet.")
         rows = [record.cells for record in records]
-        at = header.find_header(rows, header.score_header(options))
+        at = header.table_header(rows, options)
         self._header_line = records[at].line
         self._used = sorted({k for row in rows[at:] for k, cell in enumerate(row) if cell.strip()})
         names, *self._sample = map(self._cells, records[at:])
@@ -58,8 +58,12 @@ class SheetSource:
 
     def _rows(self, book: Workbook) -> Iterator[list[str]]:
         commas = [k for k, field in enumerate(self.schema) if tag(field, "decimal") == ","]
+        line = self._header_line
         for record in book.records(self._title):
             if record.line > self._header_line:
+                if self._layout.keeps_blanks:
+                    yield from [[""]] * (record.line - line - 1)
+                line = record.line
                 cells = self._cells(record)
                 for k in commas:  # Numbers join the text around them, which has decimal commas.
                     cells[k] = cells[k].replace(".", ",") if type(cells[k]) is Typed else cells[k]

@@ -16,7 +16,7 @@ from distcal.options import Options
 from distcal.storage.paths import Location
 from distcal.tables.formats import caps
 from distcal.tables.formats.header import SEARCHED_ROWS, Recognise, filled, find_header
-from distcal.tables.formats.numerals import Mark
+from distcal.tables.formats.numerals import Mark, is_numeral
 
 UTF8 = "utf-8-sig"
 _WESTERN = "cp1252"
@@ -116,13 +116,27 @@ class TextFile:
         for separator in dict.fromkeys(named + _SEPARATORS):
             self.separator = separator
             rows = [r.cells for r in islice(self.records(self.head[:300]), SEARCHED_ROWS)]
-            rows = rows[find_header(rows, recognise) :] if rows else [[""]]
-            header = rows[0]
+            at = find_header(rows, recognise) if rows else 0
+            header, *_ = rows = rows[at:] or [[""]]
+            if (at or rows[1:]) and not recognise(header) and _is_within_cells(rows, separator):
+                best[separator, False] = False, False, 0, 0
+                continue
             alike = sum(len(row) == len(header) for row in rows) if len(header) > 1 else 0
             padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
             preferred = separator in named and alike > 1
             best[separator, padded] = recognise(header), preferred, alike, len(header)
         self.separator, self.is_padded = max(best, key=best.__getitem__)
+
+
+def _is_within_cells(rows: list[list[str]], separator: str) -> bool:
+    """Say whether these lines, from the first that the separator splits, are just one column.
+
+    They are if it splits only one value or scattered ones, or if it is their decimal comma.
+    """
+    split = [separator.join(row) for row in rows if len(row) > 1]
+    is_scattered = 2 * len(split) <= len(rows) and any(len(r) == 1 for r in rows[: len(split)])
+    is_decimal = len(rows[0]) > 1 and all(map(is_numeral, split))
+    return len(set(split)) == 1 or is_scattered or is_decimal
 
 
 def _given_separator(options: Options) -> str | None:

@@ -8,7 +8,15 @@ import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.options import Options
-from distcal.tables.formats.names import Names, find_column, folded, listed, without_prefix
+from distcal.tables.formats.names import (
+    Names,
+    find_column,
+    folded,
+    if_unsplit,
+    its_columns,
+    listed,
+    without_prefix,
+)
 from distcal.tables.formats.text import is_text, safe_cell
 from distcal.tables.targets.targets import TO_WEIGHT_ROWS, Targets, score_classes
 
@@ -59,7 +67,9 @@ def match_columns(table: str, names: Sequence[str], targets: Targets, options: O
             raise InputError(
                 f"{targets.name} has a total for class {label!r}, but {place} has no column "
                 f"{prefix + label!r} or {label!r} for it, only {listed(offered)}. Make the names "
-                "agree, or set --input-prefix." + f" {TO_WEIGHT_ROWS}" * (not class_of)
+                "agree, or set --input-prefix."
+                + if_unsplit(names)
+                + f" {TO_WEIGHT_ROWS}" * (not class_of)
             )
         if class_of.setdefault(column, label) != label:
             raise InputError(
@@ -91,7 +101,7 @@ def single_score(
     classes = score_classes(options)
     if (column := _column_for(classes[0], Names(table, offered), options.input_prefix)) is None:
         raise InputError(
-            f"{table} has no column {options.score!r} for --score. It has {listed(names)}."
+            f"{table} has no column {options.score!r} for --score. {its_columns(names)}"
         )
     return Columns(
         classes, [column], [_result_for(column, classes[0], set(names), options)], weight, by
@@ -106,9 +116,7 @@ def chosen_columns(
     for name in wanted:
         column = name if name in exact else _column_for(name, lookup, prefix)
         if column is None:
-            raise InputError(
-                f"{table} has no column {name!r} for --columns. It has {listed(names)}."
-            )
+            raise InputError(f"{table} has no column {name!r} for --columns. {its_columns(names)}")
         chosen.add(column)
     return chosen
 
