@@ -1,7 +1,8 @@
 """Bad rows: how many for each cause, and the first few, in mergeable form."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from distcal.kernels.arrays import Integers
 from distcal.notes import Note
 
 _EXAMPLES = 5
+MOST_VALUES = 20
 
 RowNumbers = int | Integers
 """From 0: that of a piece's first row if the others follow it, or else every row's."""
@@ -23,9 +25,15 @@ class Cause:
     skippable: bool = False
 
 
+Rule = Callable[[Collection[str]], Cause | None]
+"""Such a function says what is wrong with all of a column's distinct values, if anything is."""
+
+
 @dataclass(frozen=True)
 class Faults:
     found: dict[Cause, tuple[int, list[str]]] = field(default_factory=dict)
+    seen: dict[Rule, dict[str, str]] = field(default_factory=dict)
+    """For a rule that no piece can judge alone: the first values, with an example of each."""
 
     @classmethod
     def where(
@@ -47,7 +55,11 @@ class Faults:
         for cause, (count, examples) in other.found.items():
             earlier_count, earlier = found.get(cause, (0, []))
             found[cause] = (earlier_count + count, (earlier + examples)[:_EXAMPLES])
-        return Faults(found)
+        seen = dict(self.seen)
+        for rule, values in other.seen.items():
+            known = seen.get(rule, {})
+            seen[rule] = dict(islice((known | values | known).items(), MOST_VALUES))
+        return Faults(found, seen)
 
     @property
     def skippable(self) -> bool:
@@ -71,7 +83,11 @@ class Faults:
             lines.append(f"{table} has {count:,} row{'s' * (count > 1)} with {cause.problem}:")
             lines += [f"  {example}" for example in examples]
             lines.append(cause.remedy)
-        if lines and self.skippable:
+        for rule, values in self.seen.items():
+            if broken := rule(values):
+                examples = [f"  {example}" for example in values.values()]
+                lines += [f"{table} has {broken.problem}:", *examples, broken.remedy]
+        if self.found and self.skippable:
             lines.append("Or add --on-bad-row skip, to keep such rows with empty results.")
         if lines:
             raise InputError("\n".join(lines))

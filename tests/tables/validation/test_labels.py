@@ -2,12 +2,15 @@
 
 import pyarrow as pa
 import pytest
+from pyarrow import csv
 
+import distcal
 from distcal import InputError, Options
 from distcal.pipeline.request import Request
 from distcal.progress import ignore
 from distcal.tables.formats.tags import tagged
 from distcal.tables.validation.check import check
+from distcal.tables.validation.faults import Faults
 from distcal.tables.validation.labels import MISSING, LabelIndex, read_labels, scored_columns
 
 
@@ -75,3 +78,69 @@ def test_an_unknown_label_is_refused_by_name_and_row(table, tmp_path):
             read_labels(checked, "y", columns.classes)
         with pytest.raises(InputError, match="no column 'z' for --label"):
             read_labels(checked, "z", columns.classes)
+
+
+def outcomes(score, cells, **tags):
+    """Each row is checked as a piece of its own, so none sees the others' labels."""
+    table = pa.table(
+        [cells], schema=pa.schema([tagged(pa.field("y", pa.array(cells).type), **tags)])
+    )
+    index = LabelIndex("t", table.schema, "y", [score, f"not {score}"])
+    pieces = [table.slice(k, 1) for k in range(len(table))]
+    faults = (index.faults(piece, index.numbers(piece), k) for k, piece in enumerate(pieces))
+    sum(faults, Faults()).refuse("t")
+    return index.numbers(table).tolist()
+
+
+@pytest.mark.parametrize(
+    ("score", "event", "rest"),
+    [
+        *(("vote", *pair) for pair in [(1, 0), (1, -1), (1.0, -1.0), ("+1", "−1"), (True, False)]),
+        *(("vote", *pair) for pair in [("Yes", "No"), ("Y", "N"), ("positive", "negative")]),
+        ("vote", "vote", "not vote"),
+        ("spam", "Spam", "ham"),
+        ("1", 1, -1),
+        ("1", 1, 2),
+        ("yes", "yes", "no"),
+        ("no", "no", "yes"),
+        ("0", 0, 1),
+        ("-1", -1, 1),
+        ("False", False, True),
+    ],
+)
+def test_one_score_takes_any_clear_pair_of_labels(score, event, rest):
+    assert outcomes(score, [rest, event, None, rest]) == [1, 0, MISSING, 1]
+
+
+@pytest.mark.parametrize(
+    ("score", "cells"),
+    [
+        ("vote", [1, 0, -1]),
+        ("vote", [1, 2]),
+        ("vote", ["a", "b"]),
+        ("vote", ["voted", None]),
+        ("vote", ["yes", "no", "maybe"]),
+        ("spam", ["spam", "ham", "spma"]),
+        ("2", [1, 2]),
+        ("no", [1, 0]),
+    ],
+)
+def test_labels_that_leave_the_event_in_doubt_are_refused(score, cells):
+    with pytest.raises(InputError, match=f"score's event:\n  row 1: y is {cells[0]!r}"):
+        outcomes(score, cells)
+
+
+def test_one_score_follows_value_labels_and_missing_values():
+    tags = {"value_labels": [(1.0, "No"), (2.0, "Yes")], "missing": [[-1, -1]]}
+    assert outcomes("vote", [1.0, 2.0, -1.0], **tags) == [1, 0, MISSING]
+    assert outcomes("spam", ["spam", "NA", "ham"]) == [0, MISSING, 1]
+
+
+@pytest.mark.parametrize(("score", "y"), [("p", "1 -1 1"), ("p", "y n y"), ("p_no", "no yes no")])
+def test_evaluate_measures_one_score_against_its_event(score, y, tmp_path):
+    csv.write_csv(pa.table({score: [0.9, 0.2, 0.6], "y": y.split()}), tmp_path / "t.csv")
+    (found,) = distcal.evaluate(tmp_path / "t.csv", label="y", score=score).sets.values()
+    assert found.brier == pytest.approx(2 * (0.1**2 + 0.2**2 + 0.4**2) / 3)
+    csv.write_csv(pa.table({score: [0.9, 0.2, 0.6], "y": [1, 0, -1]}), tmp_path / "t.csv")
+    with pytest.raises(InputError, match="row 3: y is '-1'"):
+        distcal.evaluate(tmp_path / "t.csv", label="y", score=score)
