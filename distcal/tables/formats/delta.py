@@ -8,7 +8,7 @@ import re
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.storage.paths import Location, entries, for_each
-from distcal.tables.formats.listing import DELTA_LOG, Listed
+from distcal.tables.formats.listing import DELTA_LOG, Listed, log_places
 
 _LOGS = {
     "a Delta": re.compile(f"(^|/){DELTA_LOG}/"),
@@ -39,13 +39,8 @@ def require_no_log(
 
     Unless `files` are the whole folder, a log may also lie unlisted beside any of them.
     """
-    names, others = [file.name for file in files], []
-    if not is_whole:
-        above = {up for name in names for up in PurePosixPath(name).parents if "=" not in up.name}
-        others = [folder / str(up) if up.name else folder for up in above]
-    while ("=" in folder.name or folder.name == "data") and folder.parent != folder:
-        others.append(folder := folder.parent)
-    for other in others:
+    names = [file.name for file in files]
+    for other, _, _ in log_places(folder, [] if is_whole else names):
         with suppress(InputError, PermissionError):  # Access may end at the folder that was given.
             for log in DELTA_LOG, "metadata", ".hoodie":
                 names += [f"{log}/{entry.name}" for entry in entries(other / log)]
@@ -84,6 +79,8 @@ def live_files(
                 )
             schema = pa.schema(table.schema().to_arrow())
             added = pa.table(table.get_add_actions())
+    except InputError:
+        raise
     except (DeltaError, ValueError, KeyError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"The Delta log of {name} cannot be read ({reason}). {_EXPORT}") from error

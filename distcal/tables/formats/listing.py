@@ -2,14 +2,17 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import compress
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from distcal.errors import InputError
-from distcal.storage.paths import Location
+from distcal.storage.paths import Location, for_each
 from distcal.storage.patterns import Pattern
 from distcal.storage.urls import Url
+from distcal.tables.formats.spark_log import SPARK_LOG, committed
 
 DELTA_LOG = "_delta_log"
 _LOGS = (DELTA_LOG, "_sidecars", ".hoodie")  # These say which rows a table has.
@@ -27,16 +30,57 @@ class Listed(NamedTuple):
 
 def list_files(root: Location) -> list[Listed]:
     """List a table's files in the order of their paths, reading numbers in them as numbers."""
-    if pattern := Pattern.of(root):
-        files = _matched(pattern)
-    elif isinstance(root, Url):
-        found = (Listed(root / file[0] if file[0] else root, *file) for file in root.files())
-        files = [file for file in found if _is_visible(file.name)]
-    elif root.is_dir():
-        files = [_on_disk(path, path.relative_to(root).as_posix()) for path in _walk(root, set())]
-    else:
-        files = [_on_disk(root, "")]
+    pattern = Pattern.of(root)
+    files = _matched(pattern) if pattern else _below(root)
+    if files and files[0].name:
+        files = _committed(pattern.base if pattern else root, files, is_whole=not pattern)
     return sorted(files, key=_natural_key)
+
+
+def log_places(folder: Location, names: Iterable[str]) -> list[tuple[Location, str, str]]:
+    """Find the folders that could have a log of these files: their own, and a partition's table.
+
+    Each comes with the way down to it from `folder`, and the way down from it to `folder`.
+    """
+    parents = {up for name in names for up in PurePosixPath(name).parents if "=" not in up.name}
+    places = [(folder / str(up), f"{up}/", "") if up.name else (folder, "", "") for up in parents]
+    way = ""
+    while ("=" in folder.name or folder.name == "data") and folder.parent != folder:
+        way, folder = f"{folder.name}/{way}", folder.parent
+        places.append((folder, "", way))
+    return places
+
+
+def _committed(folder: Location, files: list[Listed], is_whole: bool) -> list[Listed]:
+    """Leave out the files that a Spark stream wrote but did not commit."""
+    places = log_places(folder, (file.name for file in files))
+    are_streams = for_each(_is_stream, [place for place, _, _ in places], at=folder)
+    for place, down, up in compress(places, are_streams):
+        own = {up + f.name.removeprefix(down): f for f in files if f.name.startswith(down)}
+        left_out = own.keys() - committed(place, own, is_whole and not up)
+        stray = {own[name].name for name in left_out}
+        files = [file for file in files if file.name not in stray]
+        if not files:
+            raise InputError(
+                f"{place / SPARK_LOG} lists none of these files, so Spark never committed them. "
+                "Let the stream finish a batch, or copy the files to another folder."
+            )
+    return files
+
+
+def _is_stream(folder: Location) -> bool:
+    with suppress(InputError, PermissionError):  # Access may end at the folder that was given.
+        return (folder / SPARK_LOG).is_dir()
+    return False
+
+
+def _below(root: Location) -> list[Listed]:
+    if isinstance(root, Url):
+        found = (Listed(root / file[0] if file[0] else root, *file) for file in root.files())
+        return [file for file in found if _is_visible(file.name)]
+    if root.is_dir():
+        return [_on_disk(path, path.relative_to(root).as_posix()) for path in _walk(root, set())]
+    return [_on_disk(root, "")]
 
 
 def digest(root: Location, most_bytes: int, this_copy: bool = False) -> str:
@@ -66,7 +110,7 @@ def digest(root: Location, most_bytes: int, this_copy: bool = False) -> str:
 
 def _matched(pattern: Pattern) -> list[Listed]:
     if isinstance(base := pattern.base, Url):
-        return [f for f in list_files(base) if pattern.covers(f.name)] if base.is_dir() else []
+        return [f for f in _below(base) if pattern.covers(f.name)] if base.is_dir() else []
     files: dict[str, Listed] = {}  # `**` matches a file, and also the folders above it.
     for match in map(Path, map(str, pattern.matches())):
         if _is_visible(match.relative_to(base).as_posix()):

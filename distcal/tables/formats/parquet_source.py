@@ -201,7 +201,26 @@ def _read_span(reader: pq.ParquetFile, span: _Span, schema: pa.Schema) -> pa.Tab
         else:
             column = pa.repeat(pa.scalar(value, schema.field(name).type), span.length)
         table = table.append_column(name, column)
-    return table.select(schema.names).cast(schema)
+    if not len(schema):  # It keeps its number of rows.
+        return table.select([]).cast(schema)
+    return pa.table([_widened(table[field.name], field.type) for field in schema], schema=schema)
+
+
+def _widened(values: Any, kind: pa.DataType) -> Any:
+    """Cast to the table's type. A struct may have gained fields, which Arrow 18 does not fill."""
+    if values.type == kind or not values.type.num_fields:
+        return values.cast(kind)
+    if isinstance(values, pa.ChunkedArray):
+        return pa.chunked_array([_widened(chunk, kind) for chunk in values.chunks], kind)
+    if pa.types.is_struct(kind) and pa.types.is_struct(values.type):
+        own = dict(zip(values.type.names, values.flatten(), strict=True))
+        fields = [_widened(own.get(f.name, pa.nulls(len(values), f.type)), f.type) for f in kind]
+        return pa.StructArray.from_arrays(fields, fields=list(kind), mask=values.is_null())
+    if type(values.type) is not type(kind):
+        return values.cast(kind)
+    items = _widened(values.values, kind.field(0).type)  # of a list or a map
+    buffers = values.buffers()[: kind.num_buffers]
+    return pa.Array.from_buffers(kind, len(values), buffers, -1, values.offset, [items])
 
 
 def _batches_in(

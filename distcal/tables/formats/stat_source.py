@@ -4,6 +4,7 @@ Values stay as they are stored. Their labels, and the codes that mean "missing",
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import IO, Any, Literal
 
@@ -13,9 +14,11 @@ import pyarrow.parquet as pq
 
 from distcal.errors import InputError
 from distcal.storage.paths import Location
+from distcal.tables.formats.names import listed
 from distcal.tables.formats.parquet_source import ParquetSource
 from distcal.tables.formats.source import Piece, Spooled
-from distcal.tables.formats.tags import tagged
+from distcal.tables.formats.tags import tag, tagged
+from distcal.tables.formats.text import are_missing_codes
 
 Program = Literal["Stata", "SPSS"]
 
@@ -45,6 +48,8 @@ class StatSource:
         self._encoding = None if says else encoding
         self._described = described = self._read(metadataonly=True)[1]
         self.schema = pa.schema([self._field(column) for column in described.column_names])
+        self._coded: Counter[str] = Counter()
+        """This counts each column's codes for "missing", once the file has been copied."""
         self._copy = Spooled(".parquet", self._convert)
         self.stored_bytes = path.stat().st_size
         self.row_bytes = sum(
@@ -55,13 +60,21 @@ class StatSource:
         return 4 * most_rows >= _GROUP_ROWS
 
     def split(self, most_rows: int, spool: Callable[[], Location]) -> Sequence[Piece]:
-        return ParquetSource(self._copy.location(spool)).split(most_rows, spool)
+        copy = self._copy.location(spool)
+        if count := sum(self._coded.values()):
+            note = (
+                f"SPSS marks {count:,} of the values in {self.name} as missing, in "
+                f"{listed(list(+self._coded), 5)}. They count as missing, except for a level that "
+                "the totals name."
+            )
+            self.schema = tagged(self.schema, notes=[note])
+        return ParquetSource(copy).split(most_rows, spool)
 
     def _field(self, name: str) -> pa.Field:
         described = self._described
         stored = described.readstat_variable_types[name]
         kind, unit = self._moment(name) or (_TYPES.get(stored, pa.int32()), 0)
-        ranges = described.missing_ranges.get(name, []) if stored != "string" and not unit else []
+        ranges = described.missing_ranges.get(name, []) if not unit else []
         return tagged(
             pa.field(name, kind),
             value_labels=list(described.variable_value_labels.get(name, {}).items()),
@@ -78,11 +91,15 @@ class StatSource:
     def _convert(self, copy: IO[bytes]) -> None:
         step = max(1, _CELLS_AT_ONCE // len(self.schema))
         done, stated = 0, self._described.number_rows
+        self._coded.clear()
         with pq.ParquetWriter(copy, self.schema) as writer:
             while stated is None or done < stated:  # SPSS need not say how many rows there are.
                 cells = self._read(row_offset=done, row_limit=step)[0]
                 columns = [self._column(field, cells[field.name]) for field in self.schema]
                 writer.write_table(pa.table(columns, schema=self.schema), _GROUP_ROWS)
+                for field, column in zip(self.schema, columns, strict=True):
+                    if tag(field, "missing"):
+                        self._coded[field.name] += are_missing_codes(field, column).true_count
                 done += len(columns[0])
                 if len(columns[0]) < step:
                     break

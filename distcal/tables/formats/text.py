@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import reduce
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -38,11 +39,18 @@ def numbers_in(table: pa.Table, name: str) -> pa.ChunkedArray:
     """Read a column as float64, as its file means it, with null for whatever is not a number."""
     field = table.schema.field(name)
     numbers = parse_numbers(table[name], tag(field, "decimal"))
-    for low, high in tag(field, "missing", []):
-        stored = table[name] if isinstance(low, str) else numbers
-        coded = pc.and_(pc.greater_equal(stored, low), pc.less_equal(stored, high))
-        numbers = pc.if_else(coded, None, numbers)
+    if tag(field, "missing"):
+        return pc.if_else(are_missing_codes(field, table[name]), None, numbers)
     return numbers
+
+
+def are_missing_codes(field: pa.Field, values: pa.Array | pa.ChunkedArray) -> pa.BooleanArray:
+    """Find the values that SPSS declared to mean "missing", in a column that has such codes."""
+    within = (
+        pc.and_(pc.greater_equal(values, low), pc.less_equal(values, high))
+        for low, high in tag(field, "missing")
+    )
+    return reduce(pc.or_, within)
 
 
 def lossless_types(table: pa.Table, decimal: str) -> dict[str, set[pa.DataType]]:
@@ -120,6 +128,8 @@ def csv_lines(table: pa.Table, style: Style = _PLAIN) -> bytes:
 
 
 def _printed(column: pa.ChunkedArray, decimal: str) -> pa.ChunkedArray:
+    if column.type == pa.float16():  # Its fewest digits would be read back as another number.
+        column = column.cast(pa.float64())
     text = with_levels_as_text(column).cast(pa.large_string())
     if column.type != pa.float64():
         return text

@@ -105,7 +105,9 @@ class SurveyRows(NamedTuple):
     firsts: Integers
     """A row of each cell."""
     unlisted: NDArray[np.bool_]
-    """Margins × cells: where a level has no line."""
+    """Margins × cells: where a level has no line, and is not a missing value."""
+    missing: dict[str, NDArray[np.bool_]]
+    """For some columns, the cells that have a missing value, and no line for it."""
 
 
 @dataclass(frozen=True)
@@ -137,9 +139,15 @@ class RowReader:
         if unlisted.any() or not finite.all() or start[0].min() < 0:
             bad = unlisted.any(axis=0)[cell] | ~finite | (start[0] < 0)
             start[:, bad], x[:, bad] = 0.0, 0.0
-        return SurveyRows(
-            Units(int(self.offsets[-1]), levels, cell, start, x), bad, firsts, unlisted
-        )
+        missing: dict[str, NDArray[np.bool_]] = {}
+        for index, own in zip(self.indices, unlisted, strict=True):
+            if index.by and own.any():
+                blanks = [own & is_missing(cells[name], index, name) for name in index.by]
+                for name, blank in zip(index.by, blanks, strict=True):
+                    missing[name] = blank | missing.get(name, False)
+                own &= ~np.any(blanks, axis=0)
+        units = Units(int(self.offsets[-1]), levels, cell, start, x)
+        return SurveyRows(units, bad, firsts, unlisted, missing)
 
     def faults(self, rows: SurveyRows, table: pa.Table, first_row: int) -> Faults:
         """Why the bad rows are bad."""
@@ -160,17 +168,16 @@ class RowReader:
                 bad &= ~doubtful
             cause = _BAD_REPLICATE if name in columns.replicates else _no_number(name)
             add(BAD_WEIGHT if is_weight else cause, bad, name)
-        missing = {name: np.zeros(len(rows.firsts), np.bool_) for name in columns.categories}
-        for index, unlisted in zip(self.indices, rows.unlisted, strict=True):
-            for name in index.by if unlisted.any() else ():
-                missing[name] |= unlisted & is_missing(table[name].take(rows.firsts))
-        for name, own in missing.items():
+        for name, own in rows.missing.items():
             add(_no_level(name), own[cell], name)
         return found
 
 
-def is_missing(column: pa.ChunkedArray) -> NDArray[np.bool_]:
+def is_missing(
+    column: pa.ChunkedArray, index: StratumIndex | None = None, name: str = ""
+) -> NDArray[np.bool_]:
     labels, places = as_labels(column)
+    labels = index.without_missing_codes(name, labels) if index else labels
     return np.isin(labels, _MISSING)[places]
 
 

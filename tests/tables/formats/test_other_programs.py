@@ -112,7 +112,87 @@ def test_a_delta_feature_that_changes_a_file_s_meaning_is_refused(feature):
         protocol = {"minReaderVersion": 2, "minWriterVersion": 5}
         actions = [{"protocol": protocol}, {"metaData": described}]
     commit("t", *actions)
-    with pytest.raises(InputError, match=f"{feature}.*plain Parquet"):
+    with pytest.raises(InputError, match=f"{feature}.*plain Parquet") as refusal:
+        ids("t")
+    if feature != "somethingNew":  # deltalake itself cannot parse that one.
+        assert str(refusal.value).startswith(f"t is a Delta table with {feature}, which")
+        assert str(refusal.value).count("Export") == 1
+
+
+@pytest.mark.parametrize("rows_at_once", [1, 100])
+def test_a_delta_struct_may_gain_a_field(rows_at_once):
+    def nested(value, kind):
+        return {
+            "plain": [value, None],
+            "deep": [{"inner": None}, {"inner": value}],
+            "listed": [None, [value, None]],
+            "mapped": pa.array([[], [("k", value)]], pa.map_(pa.string(), kind)),
+        }
+
+    old, new = pa.scalar({"y": 1}), pa.scalar({"x": "a", "y": 2})
+    write_deltalake("t", rows([0, 1], **nested(old.as_py(), old.type)))
+    later = rows([2, 3], **nested(new.as_py(), new.type))
+    write_deltalake("t", later, mode="append", schema_mode="merge")
+    pieces = open_table("t", Options()).split(rows_at_once, None)
+    found = sorted((row for p in pieces for row in p.read().to_pylist()), key=lambda r: r["id"])
+    filled = rows([0, 1], **nested({"x": None, "y": 1}, new.type))
+    assert found == filled.to_pylist() + later.to_pylist()
+    assert ids("t") == [0, 1, 2, 3]
+
+
+def stream(folder, batches, written_at="file:///some%20where/x=1"):
+    """Each batch commits a file of two rows, and leaves another behind, as a failed task does."""
+    (log := Path(folder, "_spark_metadata")).mkdir(parents=True)
+    lines = []
+    for k in range(batches):
+        (part := Path(folder, f"town=New York%3A{k % 2}")).mkdir(exist_ok=True)
+        for name in f"part-{k}-good.parquet", f"part-{k}-lost.parquet":
+            pq.write_table(rows([2 * k, 2 * k + 1]), part / name)
+        path = f"{written_at}/town=New%20York%253A{k % 2}/part-{k}-good.parquet"
+        lines.append(json.dumps({"path": path, "size": 1, "isDir": False, "action": "add"}))
+        name, own = (f"{k}.compact", lines) if k % 10 == 9 else (str(k), lines[-1:])
+        (log / name).write_text("\n".join(["v1", *own]))
+    (log / f".{batches}.5c1f.tmp").write_text("v1\n{cut")
+    return log
+
+
+def test_a_spark_stream_gives_only_its_committed_rows(tmp_path):
+    log = stream("lake/t", 12)
+    for k in range(9):  # Spark deletes the batches before a compact one, in time.
+        (log / str(k)).unlink()
+    for path in filter(Path.is_file, Path("lake").rglob("*")):
+        with written_whole(locate(f"memory://{tmp_path.name}/{path}")) as file:
+            file.write(path.read_bytes())
+    for root in "lake", f"memory://{tmp_path.name}/lake":
+        for given in "", "/t", "/t/*/*.parquet", "/*/*":
+            assert ids(root + given) == list(range(24))
+        assert ids(f"{root}/t/town=New York%3A1") == [k for k in range(24) if k % 4 > 1]
+
+
+def test_a_commit_alone_makes_a_stream_another_input():
+    log = stream("t", 2)
+    batch = (log / "1").rename("held")
+    assert distcal.run("t", TOTALS, "out").rows == 2
+    batch.rename(log / "1")
+    assert distcal.run("t", TOTALS, "out", reuse=True, overwrite=True).rows == 4
+
+
+@pytest.mark.parametrize(
+    ("damaged", "content", "message"),
+    [
+        ("_spark_metadata/1", None, "batch 1 is missing"),
+        ("_spark_metadata/1", "", "batch 1 is damaged"),
+        ("_spark_metadata/1", 'v1\n{"path', "batch 1 is damaged"),
+        ("_spark_metadata/1", "v2", "not of version 1"),
+        ("_spark_metadata/*", None, "never committed"),
+        ("*/part-1-good.parquet", None, "lists part-1-good.parquet, which is not in"),
+    ],
+)
+def test_a_stream_whose_log_and_files_disagree_is_refused(damaged, content, message):
+    stream("t", 3)
+    for path in list(Path("t").glob(damaged)):
+        path.unlink() if content is None else path.write_text(content)
+    with pytest.raises(InputError, match=message):
         ids("t")
 
 
@@ -212,6 +292,70 @@ def test_an_spss_code_for_missing_is_no_date(shown):
     pyreadstat.write_sav(table, "in.sav", variable_format={"day": shown}, missing_ranges=missing)
     first = date(2024, 1, 31) if shown == "DATE11" else datetime(2024, 1, 31)
     assert calibrated("in.sav")["day"].to_pylist() == [first, None, None, None]
+
+
+@pytest.fixture(params=["numbers", "text"])
+def codes(request):
+    """Two levels, and then two codes for "missing" and a blank, in in.sav."""
+    is_text = request.param == "text"
+    values = ["a", "b", "DK", "RF", ""] if is_text else [1, 2, 98, 99, None]
+    missing = {"g": ["DK", "RF"] if is_text else [{"lo": 90, "hi": np.inf}]}
+    table = pd.DataFrame({"g": values, "p": [0.1, 0.2, 0.3, 0.4, 0.5]})
+    pyreadstat.write_sav(table, "in.sav", missing_ranges=missing)
+    return values
+
+
+def test_spss_codes_for_missing_are_missing_levels(codes):
+    a, b, unsure, _, _ = codes
+
+    def weights(totals, **options):
+        summary = distcal.weights("in.sav", {"g": totals}, "o.parquet", overwrite=True, **options)
+        assert any("SPSS marks 2 of the values in in.sav as missing" in n for n in summary.warnings)
+        found = pq.read_table("o.parquet").to_pydict()
+        assert found["g"] == codes
+        return found["calibrated_weight"]
+
+    with pytest.raises(InputError, match="3 rows with a missing value of 'g'"):
+        weights({a: 10, b: 20})
+    assert weights({a: 10, b: 20}, on_bad_row="skip") == pytest.approx([10, 20, None, None, None])
+    assert weights({a: 10, b: 20, None: 9}) == pytest.approx([10, 20, 3, 3, 3])
+    assert weights({a: 10, b: 20, unsure: 7, None: 8}) == pytest.approx([10, 20, 7, 4, 4])
+
+
+@pytest.mark.parametrize("crossed", [False, True])
+def test_spss_codes_for_missing_are_one_stratum(codes, crossed):
+    shares = {codes[0]: 0.2, codes[1]: 0.3, None: 0.5}
+    job = {"score": "p"} | ({"margins": {"g": shares}} if crossed else {"by": "g"})
+    totals = 0.4 if crossed else shares
+    summary = distcal.run("in.sav", totals, "out.parquet", **job)
+    assert len(summary.strata) == 3
+    assert any("SPSS marks 2" in note for note in summary.warnings)
+    q = pd.read_parquet("out.parquet")["q_p"]
+    assert [q[0], q[1], q[2:].mean()] == pytest.approx([0.2, 0.3, 0.5])
+    assert distcal.verify("out.parquet", totals, **job).holds
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.parquet"])
+def test_scores_and_weights_in_float16(output):
+    p = samples.softmax(300, 3) ** 4
+    half = (p / p.sum(axis=1, keepdims=True)).astype(np.float16)
+    half[0] = 1e-6, 0, 0.9995
+    table = samples.frame(half).astype(np.float16).assign(w=np.float16(0.1))
+    exact = half / half.sum(axis=1, keepdims=True, dtype=np.float64)
+    totals = dict(zip("abc", exact.mean(axis=0), strict=True))  # so that nothing need move
+    table.to_parquet("in.parquet")
+    table.to_csv("in.csv", index=False)
+    for given, error in ("in.parquet", 1e-9), ("in.csv", 1e-3):
+        found = calibrated(given, output, totals, weight="w")
+        found = np.array([np.asarray(found[f"q_{c}"], float) for c in "abc"]).T
+        assert found == pytest.approx(exact, abs=error)
+        assert distcal.verify(output, totals, weight="w").holds
+    assert distcal.calibrate(table, totals, "w").q.to_numpy() == pytest.approx(exact, abs=1e-9)
+    assert distcal.calibrate(half, list(totals.values())).q == pytest.approx(exact, abs=1e-9)
+    assert distcal.calibrate(half[:, 0], 0.25).q.mean() == pytest.approx(0.25)
+    half[5] *= np.float16(0.99)
+    with pytest.raises(InputError, match="row 6: the sum is"):
+        distcal.calibrate(half, list(totals.values()))
 
 
 def test_stata_s_leap_seconds_are_taken_out():
