@@ -117,8 +117,9 @@ class TextFile:
             self.separator = separator
             rows = [r.cells for r in islice(self.records(self.head[:300]), SEARCHED_ROWS)]
             at = find_header(rows, recognise) if rows else 0
-            header, *_ = rows = rows[at:] or [[""]]
-            if (at or rows[1:]) and not recognise(header) and _is_within_cells(rows, separator):
+            rows = rows[at:] or [[""]]
+            header = rows[0]
+            if not recognise(header) and _is_within_cells(rows, separator, at == 0):
                 best[separator, False] = False, False, 0, 0
                 continue
             alike = sum(len(row) == len(header) for row in rows) if len(header) > 1 else 0
@@ -128,15 +129,16 @@ class TextFile:
         self.separator, self.is_padded = max(best, key=best.__getitem__)
 
 
-def _is_within_cells(rows: list[list[str]], separator: str) -> bool:
+def _is_within_cells(rows: list[list[str]], separator: str, is_top: bool) -> bool:
     """Say whether these lines, from the first that the separator splits, are just one column.
 
     They are if it splits only one value or scattered ones, or if it is their decimal comma.
     """
     split = [separator.join(row) for row in rows if len(row) > 1]
     is_scattered = 2 * len(split) <= len(rows) and any(len(r) == 1 for r in rows[: len(split)])
-    is_decimal = len(rows[0]) > 1 and all(map(is_numeral, split))
-    return len(set(split)) == 1 or is_scattered or is_decimal
+    if is_top:  # This is a header such as 0,1, unless it is a title above one column.
+        return len(split) == 1 < len(rows)
+    return len(set(split)) == 1 or is_scattered or (bool(split) and all(map(is_numeral, split)))
 
 
 def _given_separator(options: Options) -> str | None:

@@ -80,3 +80,9 @@ def test_a_single_column_that_is_not_the_one_wanted_is_explained(saved):
     Path("in.csv").write_text(saved)
     with pytest.raises(InputError, match=r"give --separator\. If it is a title"):
         distcal.weights("in.csv", {"g": {"f": 50, "m": 30}}, "out.csv")
+
+
+def test_classes_named_0_and_1_are_not_a_decimal_comma():
+    Path("totals.csv").write_text("0,1\n3,1\n")
+    table = pd.DataFrame({"p_0": [0.5] * 4, "p_1": [0.5] * 4})
+    assert distcal.calibrate(table, "totals.csv").q.sum().tolist() == pytest.approx([3, 1])
