@@ -16,7 +16,7 @@ def file_seconds(cells: int, strata: int) -> float:
 def solving_seconds(table: Profile, compiled: bool) -> float:
     """If the first solver succeeds. Sweeps grow about as the root of 1 / gap."""
     options, solvers = table.options, solvers_for(table)
-    first = solvers[-1] if compiled and solvers[0].name == "newton" else solvers[0]
+    first = next(solver for solver in solvers if not (compiled and solver.name == "newton"))
     per_cell, fixed = first.seconds
     if first.name in ("admm", "dykstra"):
         harder = (_USUAL_GAP / table.gap) ** 0.5 * (_KL_FACTOR if options.distance == "kl" else 1)

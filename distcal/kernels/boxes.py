@@ -25,7 +25,10 @@ class BandRanges(Mergeable):
         return cls(*band_ranges(values, bands, count))
 
     def cuts(self) -> Cuts:
-        return cuts_between(self.lowest, self.highest)
+        """A class that is all 0 is held there: even its last cut is 0."""
+        return np.where(
+            self.highest.any(axis=1)[:, None], cuts_between(self.lowest, self.highest), 0.0
+        )
 
 
 @compiled
@@ -172,14 +175,16 @@ def widened(cuts: Cuts, bands: Bands, sums: Vector, by_factors: bool) -> Cuts:
                 for j in range(len(bands)):
                     cut = cuts[j, bands[j, i] + side]
                     reach += cut
-                    rate += cut if by_factors else 1.0 * (cut > 0 or side == 1)
+                    rate += (
+                        cut if by_factors else 1.0 * (cut > 0 or (side == 1 and cuts[j, -1] > 0))
+                    )
                 lacking = sign * (sums[i] - reach)
                 if not (lacking > 0 and rate > 0):
                     continue
                 moved, step = True, sign * (_OVERSHOOT * lacking + 1e-14) / rate
                 for j in range(len(bands)):
                     own, at = cuts[j], int(bands[j, i]) + side
-                    cut = max(own[at] + step * (own[at] if by_factors else 1.0), 0.0)
+                    cut = min(max(own[at] + step * (own[at] if by_factors else 1.0), 0.0), own[-1])
                     while (
                         0 < at < len(own) and sign * (cut - own[at]) > 0
                     ):  # Cuts keep their order.

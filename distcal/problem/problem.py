@@ -8,6 +8,7 @@ from typing import Annotated
 import numpy as np
 
 from distcal.kernels.arrays import Matrix, Mergeable, Vector, shared
+from distcal.kernels.knots import Flags
 from distcal.kernels.sums import Moments, weighted_sums
 from distcal.problem.chunks import Chunked, Rows, Scores
 from distcal.problem.distance import Distance
@@ -78,6 +79,23 @@ class Problem:
         """The worst miss of a row's sum or a class's share."""
         share_error = np.abs(residuals.totals - self.totals).max() / self.total_weight
         return max(residuals.row_error, float(share_error))
+
+
+def emptied(
+    table: Chunked[Matrix], shares: Vector, distance: Distance | None = None
+) -> Chunked[Matrix]:
+    """With 0 in each class that has no total, or given a distance, the link of 0.
+
+    The total alone is a poor guard: its multiplier has no limit, and a light row hardly counts.
+    """
+    if shares.all():
+        return table
+    zero = np.zeros((1, 1))
+    return table.view(_filled, shares == 0, zero if distance is None else distance.link(zero))
+
+
+def _filled(table: Matrix, classes: Flags, value: Matrix) -> Matrix:
+    return np.where(classes[:, None], value, table)
 
 
 def rows_of(scores: Scores, affine: AffineMap) -> Rows:

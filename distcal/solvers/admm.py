@@ -12,7 +12,7 @@ from distcal.kernels.threads import spread
 from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.distance import RowStep
 from distcal.problem.engine import Projection, Use
-from distcal.problem.problem import Problem
+from distcal.problem.problem import Problem, emptied
 
 
 def admm_iteration(
@@ -45,14 +45,15 @@ def run_sweeps(
     Given `falls`, x may fall only as that table does, in place of the problem's order.
     """
     rows, engine, mass = problem.rows, problem.engine, problem.rows.view(_metric, m)
+    fit = engine.column_step(mass, Use.SWEEP) if falls is None else engine.falling_as(falls, mass)
     steps = (
-        engine.column_step(mass, Use.SWEEP) if falls is None else engine.falling_as(falls, mass),
+        lambda y: emptied(fit(y), problem.shares, problem.distance),
         problem.distance.row_step(problem.totals, rows, m),
     )
     for _ in range(count - 1):  # A handle on x would keep it alive through the next sweep.
         state = admm_iteration(rows, near, state, m, *steps)[0]
     state, x = admm_iteration(rows, near, state, m, *steps)
-    return state, x.view(problem.distance.inverse_link)
+    return state, emptied(x.view(problem.distance.inverse_link), problem.shares)
 
 
 @shared

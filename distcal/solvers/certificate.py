@@ -5,7 +5,8 @@ For any row multipliers u and class multipliers c, no feasible table costs less 
     min over ordered x ≥ 0 of  cost(x) + Σᵢ uᵢ·(sumᵢ − Σⱼ xᵢⱼ) + Σⱼ cⱼ·(totalⱼ − Σᵢ wᵢ xᵢⱼ),
 
 and the minimiser is inverse_link(isotonic(link(p) + u/w) + c). So a bound is one column step, and
-it holds however u was found. With slack, c must go in before the projection.
+it holds however u was found. With slack, c must go in before the projection. A class with no
+total is 0 in every feasible table, and so in x too.
 """
 
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from distcal.kernels.sums import dot, weighted_sums
 from distcal.problem.chunks import Chunked, Rows
 from distcal.problem.distance import Distance
 from distcal.problem.engine import Projection, Use
-from distcal.problem.problem import Problem, row_shortfall
+from distcal.problem.problem import Problem, emptied, row_shortfall
 
 _ROUNDING_PER_WEIGHT = 1e-14
 _ROUNDING_PER_COST = 1e-12
@@ -70,9 +71,9 @@ def dual_bound(
     weight: float,
 ) -> tuple[Bound, Chunked[Matrix]]:
     """The bound at u and the best c, with its minimiser."""
-    fit = column_step(rows.view(_tilted, u, distance))
+    fit = emptied(column_step(rows.view(_tilted, u, distance)), shares, distance)
     c = distance.shifts_to_meet(shares * weight, rows, fit)
-    x = fit.view(np.add, c[:, None]).view(distance.inverse_link)
+    x = emptied(fit.view(np.add, c[:, None]).view(distance.inverse_link), shares)
     return rows.sum(_dual_value, x, u, c, shares, distance).get(), x
 
 
@@ -105,7 +106,7 @@ def _bound_with_slack(problem: Problem, u: Chunked[Vector], column_step: Project
     slope, best = np.full(len(c), weight), Bound(-np.inf, 0.0, 0.0)
     step = last_excess = np.zeros_like(c)
     for _ in range(_SECANT_STEPS):
-        x = column_step(tilted.view(np.add, c[:, None]))
+        x = emptied(column_step(tilted.view(np.add, c[:, None])), problem.shares)
         bound = rows.sum(_dual_value, x, u, c, problem.shares, problem.distance)
         excess = x.sum(weighted_sums, w).get() - problem.totals
         best = max(best, bound.get(), key=attrgetter("value"))

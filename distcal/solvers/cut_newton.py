@@ -40,36 +40,38 @@ def solve(best: Incumbent, observe: Observer) -> None:
     observe(Progress("moving the cuts"))
     bands, tol = problem.engine.bands, best.goal.working_tol / 2
     cuts = cuts_of(problem.affine_table(), bands, problem.engine.banding.count)
-    point = _Point(problem, FixedCuts(cuts, link(problem.shares) - link(problem.affine.means)))
+    last = best.passes + min(_MOST_PASSES, best.sweeps_left)
+    point = _Point(best, FixedCuts(cuts, link(problem.shares) - link(problem.affine.means)))
     constraints = _CutLimits(problem, cuts, tol)
     longest = _OF_THE_WAY if problem.distance.by_factors else 1.0
-    aim, damping, passes = best.goal.gap, _FIRST_DAMPING, 1
-    while passes < _MOST_PASSES and (step := point.step(constraints, damping)) is not None:
+    aim, damping = best.goal.gap, _FIRST_DAMPING
+    while best.passes < last and (step := point.step(constraints, damping)) is not None:
         if (unsettled := abs(step.gain) + point.correction) <= aim * point.cost:
             best.offer_multipliers(point.u.map(_with_excess, problem.rows.numbers(), *step.excess))
-            if not best.certified and best.gap_at(point.cost - step.gain) <= best.goal.gap:
-                if met := _meeting_totals(problem, point.along(step, longest), constraints, tol):
-                    best.offer_table(met.solve_rows(problem, bands)[0], "newton")
-                passes += _TOTAL_PASSES // 2
+            close = not best.certified and best.gap_at(point.cost - step.gain) <= best.goal.gap
+            if close and (
+                met := _meeting_totals(best, point.along(step, longest), constraints, tol)
+            ):
+                best.offer_table(met.solve_rows(problem, bands)[0], "newton")
             if best.certified:
                 return
             aim = unsettled / max(point.cost, FLOOR) / 3
-        for halvings in range(_HALVINGS):
-            trial, passes = _Point(problem, point.along(step, longest / 2**halvings)), passes + 1
+        for halvings in range(min(_HALVINGS, best.steps_left)):
+            trial = _Point(best, point.along(step, longest / 2**halvings))
             if trial.cost + trial.correction <= (point.cost + point.correction) * (1 + 1e-12):
                 point, damping = trial, damping * (2**halvings if halvings else 1 / 3)
                 break
         else:
             damping *= 30
-        observe(Progress("moving the cuts", passes, best.gap))
+        observe(Progress("moving the cuts", best.passes, best.gap))
 
 
 def _meeting_totals(
-    problem: Problem, fixed: FixedCuts, constraints: "_CutLimits", tol: float
+    best: Incumbent, fixed: FixedCuts, constraints: "_CutLimits", tol: float
 ) -> FixedCuts | None:
     """The cuts move too, because a class that shrinks much has all its values at cuts."""
-    for _ in range(_TOTAL_PASSES):
-        point = _Point(problem, fixed, _LAST_RIDGE)
+    for _ in range(min(_TOTAL_PASSES, best.steps_left)):
+        point = _Point(best, fixed, _LAST_RIDGE)
         if point.share_error <= tol:
             return fixed
         if (step := point.step(constraints, _LAST_DAMPING, descending=False)) is None:
@@ -91,7 +93,8 @@ class _Step(NamedTuple):
 class _Point:
     """The cost near some cuts, from one pass. The class multipliers are eliminated from it."""
 
-    def __init__(self, problem: Problem, fixed: FixedCuts, ridge: float = _RIDGE) -> None:
+    def __init__(self, best: Incumbent, fixed: FixedCuts, ridge: float = _RIDGE) -> None:
+        problem, best.passes = best.problem, best.passes + 1
         self._fixed, weight, size = fixed, problem.total_weight, fixed.cuts.size
         by_factors, bands = problem.distance.by_factors, problem.engine.bands
         found = problem.rows.map(_expand, problem.linked_p, bands, fixed, by_factors)
@@ -139,7 +142,9 @@ class _CutLimits:
 
     def __init__(self, problem: Problem, cuts: Cuts, tol: float) -> None:
         self._problem, self._tol = problem, tol
-        self._moves = (np.isfinite(cuts) & (np.arange(cuts.shape[1]) > 0)).ravel()
+        self._moves = (
+            np.isfinite(cuts) & (np.arange(cuts.shape[1]) > 0) & (cuts[:, -1:] > 0)
+        ).ravel()
         self.moving = np.flatnonzero(self._moves)
         """The cuts between bands, flattened. The others are 0 or infinite."""
         count = len(self.moving)

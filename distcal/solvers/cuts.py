@@ -19,7 +19,6 @@ from distcal.problem.chunks import Rows, Scores
 from distcal.problem.distance import Distance
 from distcal.problem.engine import OpenEngine
 from distcal.problem.maps import AffineMap
-from distcal.problem.problem import Problem
 from distcal.progress import Observer, Progress
 from distcal.projections.orders import Strict
 from distcal.solvers.epochs import AdmmSolver
@@ -43,6 +42,7 @@ class _SampleSolution(NamedTuple):
     excess: Vector
     """Each sampled row's multiplier, less what the cuts alone explain."""
     rho: float
+    steps: int
 
 
 class _SampleTask(NamedTuple):
@@ -90,16 +90,15 @@ class _Rounds:
             self._least_margin(
                 BandRanges.of(start, _bands(sample.scores), count).cuts(), random_rows
             )
-        whole = _SampleTask(
-            problem.affine,
-            problem.distance,
-            count,
-            Goal(max(gap, _LEAST_GAP), goal.tol / 2, goal.max_iter),
-        )
         for _ in range(_ROUNDS):
+            if not self._best.sweeps_left:
+                break
+            own_goal = Goal(max(gap, _LEAST_GAP), goal.tol / 2, self._best.sweeps_left)
+            whole = _SampleTask(problem.affine, problem.distance, count, own_goal)
             task = *_with_tight_rows(sample, rate, self._tight), whole, self._solved
             rough = self._solved is None
             self._solved = problem.engine.alone(_solve, observe, *task).get()
+            self._best.passes += self._solved.steps
             margin = self._least_margin(self._solved.fixed.cuts, random_rows)
             if margin >= -goal.working_tol and not rough:
                 return self._solved
@@ -117,7 +116,7 @@ class _Rounds:
 def _offer(best: Incumbent, solved: _SampleSolution, observe: Observer) -> None:
     problem, rows = best.problem, best.problem.rows
     observe(Progress("meeting the totals"))
-    if (fixed := _meeting_totals(problem, solved.fixed, best.goal.working_tol / 2)) is None:
+    if (fixed := _meeting_totals(best, solved.fixed, best.goal.working_tol / 2)) is None:
         return
     table, u = fixed.solve_rows(problem, problem.engine.bands)
     best.offer_table(table, "cuts")
@@ -127,16 +126,17 @@ def _offer(best: Incumbent, solved: _SampleSolution, observe: Observer) -> None:
     best.warm_start = None if best.certified else start
 
 
-def _meeting_totals(problem: Problem, fixed: FixedCuts, tol: float) -> FixedCuts | None:
+def _meeting_totals(best: Incumbent, fixed: FixedCuts, tol: float) -> FixedCuts | None:
     """Narrow bands may leave the totals out of reach. The affine table's cuts never do."""
-    if met := fixed.meeting_totals(problem, tol):
+    if met := fixed.meeting_totals(best, tol):
         return met
+    problem = best.problem
     assert problem.engine.banding is not None
     table = problem.rows.view(attrgetter("p")).view(problem.affine.apply)
     affine = cuts_of(table, problem.engine.bands, problem.engine.banding.count)
     for step in _STEPS_TO_AFFINE:
         nearer = fixed._replace(cuts=(1 - step) * fixed.cuts + step * affine)
-        if met := nearer.meeting_totals(problem, tol):
+        if met := nearer.meeting_totals(best, tol):
             return met
     return None
 
@@ -178,7 +178,9 @@ def _solve(
     excess = unit * admm.u.sum(np.subtract, fixed.solve_rows(problem, bands)[1]).get()
     margins = rows.sum(_margins, bands, fixed.cuts).get()
     excess[margins > _LOOSE * np.median(margins)] = 0.0  # There it is the solver's noise.
-    return _SampleSolution(fixed, ids, excess, admm.schedule.rho)
+    return _SampleSolution(
+        fixed, ids, excess, admm.schedule.rho, best.iterations + best.feasibility_sweeps
+    )
 
 
 def _bands(scores: Scores) -> Bands:

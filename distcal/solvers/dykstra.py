@@ -15,7 +15,7 @@ from distcal.kernels.normalise import thresholds
 from distcal.kernels.sums import dot, weighted_sums
 from distcal.problem.chunks import Chunked, Rows
 from distcal.problem.engine import Projection
-from distcal.problem.problem import Problem
+from distcal.problem.problem import Problem, emptied
 from distcal.progress import Observer, Progress
 from distcal.solvers.incumbent import SWEEPS_BETWEEN_CHECKS, Incumbent
 from distcal.solvers.journal import as_parts, from_parts
@@ -51,7 +51,7 @@ def algorithm_2(problem: Problem, pav: Projection, W: Chunked[Matrix]) -> Chunke
     y = pav(W)  # 1
     # PAV keeps a column's total, so the shift comes from W and need not wait for y.
     c = problem.rows.sum(_missing_share, W, problem.shares, problem.total_weight)  # 2
-    return y.view(np.add, c)  # 3
+    return emptied(y.view(np.add, c), problem.shares)  # 3
 
 
 def solve(best: Incumbent, momentum: bool, observe: Observer) -> None:
@@ -64,16 +64,16 @@ def solve(best: Incumbent, momentum: bool, observe: Observer) -> None:
         problem.rows.view(no_correction) if saved is None else from_parts(Correction, saved.parts)
     )
     while True:
-        count = max(1, min(SWEEPS_BETWEEN_CHECKS, best.sweeps_left))
+        count = max(1, min(SWEEPS_BETWEEN_CHECKS, best.steps_left))
         state, q, u = run_sweeps(problem, state, momentum, count)
         best.sweeps += count
         residuals = problem.residuals(q)
         feasible = problem.error(residuals) <= best.goal.working_tol
         observe(Progress("solving with dykstra", best.sweeps, None, residuals.row_error))
-        if feasible or not best.sweeps_left:
+        if feasible or not best.steps_left:
             best.offer_multipliers(u)
             best.impose_table(q, "dykstra")
-            if best.certified or not best.sweeps_left:
+            if best.certified or not best.steps_left:
                 return
         state = from_parts(Correction, best.save({}, as_parts(Correction, state)))
 

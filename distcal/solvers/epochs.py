@@ -50,7 +50,7 @@ class AdmmSolver:
         self._observe = observe
         if (saved := best.take_resumed()) is None:
             rho = first_rho(best.problem.row_count, best.problem.affine.slope, best.pace)
-            self.schedule = _Schedule(first_aim(best.goal.gap, best.pace), rho)
+            self.schedule = _Schedule(first_aim(best.goal.gap, best.pace), rho, best.sweeps)
             self.state = best.table.view(best.problem.distance.link).view(start_at)
             self.u = best.problem.rows.view(zero_per_row)
             """The rows' multipliers, smoothed. They set the penalties and give the bound."""
@@ -83,7 +83,7 @@ class AdmmSolver:
                 reached = 0 if close else best.gap_at(likely_cost(epoch) + epoch.infeasibility)
                 gap = max(best.goal.gap, reached)
                 budget = budget_inside(gap, epoch, best.bound.value, best.pace)
-                x = self.next_x() if best.problem.order.is_soft else None
+                x = self.next_x() if best.problem.order.is_soft and best.steps_left else None
                 z = self.state.view(attrgetter("z")).view(best.problem.distance.as_values)
                 failures = self.schedule.failures
                 make_feasible(best, z, x, budget, "admm", self._observe, failures, self.c)
@@ -96,8 +96,9 @@ class AdmmSolver:
     def _try_cuts(self, epoch: EpochEnd) -> bool:
         """Whether the cuts of the iterate gave a table. After a failure, the next try waits."""
         best = self.best
-        due = best.sweeps >= self.schedule.next_cuts and has_cuts(best.problem)
-        if not due or best.gap_at(likely_cost(epoch)) > best.goal.gap:
+        close = best.gap_at(likely_cost(epoch)) <= best.goal.gap
+        due = (close and best.sweeps >= self.schedule.next_cuts) or not best.sweeps_left
+        if not (due and has_cuts(best.problem) and best.steps_left):
             return False
         self._observe(Progress("making feasible", best.sweeps, best.gap, epoch.row_error))
         if not (found := offer_within_cuts(best, self.next_x(), self.c)):
@@ -107,7 +108,7 @@ class AdmmSolver:
     def run_epoch(self) -> EpochEnd:
         """Sweep under fixed penalties, then offer the bound."""
         best, problem, start = self.best, self.best.problem, self.schedule.epoch_start
-        end = epoch_end(start, best.goal.max_iter, best.pace)
+        end = epoch_end(start, best.sweeps + best.sweeps_left, best.pace)
         while True:
             count = min(end - best.sweeps, _MOST_UNSAVED_SWEEPS)
             m = penalties(problem, self.u, self.schedule.rho)
@@ -134,7 +135,7 @@ class AdmmSolver:
         return EpochEnd(residuals.cost, residuals.row_error, bound.value, correction, infeasibility)
 
     def next_x(self) -> Chunked[Matrix]:
-        problem = self.best.problem
+        problem, self.best.passes = self.best.problem, self.best.passes + 1
         m = penalties(problem, self.u, self.schedule.rho)
         return run_sweeps(problem, problem.linked_p, self.state, m, 1)[1]
 

@@ -60,15 +60,15 @@ def make_feasible(
         state = z.view(_between, interior, step).view(distance.link).map(start_at)
         errors: list[float] = []
         while not stalled(errors, failures, best.pace):
+            if not (sweeps := min(best.pace.sweeps, best.steps_left)):
+                return
             m = penalties(problem, state.view(attrgetter("u")), FEASIBILITY_PENALTY)
-            state, x = run_sweeps(
-                problem, state.view(attrgetter("z")), state, m, best.pace.sweeps, falls
-            )
-            best.feasibility_sweeps += best.pace.sweeps
+            state, x = run_sweeps(problem, state.view(attrgetter("z")), state, m, sweeps, falls)
+            best.feasibility_sweeps += sweeps
             errors.append(problem.error(problem.residuals(x)))
             observe(Progress("making feasible", best.sweeps, best.gap, errors[-1]))
             if errors[-1] <= best.goal.working_tol:
-                best.offer_table(_under_own_cuts(best, x, c), source)
+                best.offer_table(under_own_cuts(best, x, c), source)
                 return
             parts = best.journal.anchor(
                 as_parts(Iterate, state) | ({} if falls is None else {"x": falls})
@@ -95,21 +95,20 @@ def offer_within_cuts(best: Incumbent, x: Chunked[Matrix], c: Vector) -> bool:
         if cuts := padded.widened(problem, problem.rows.map(_zeros_apart, engine.bands, x)):
             cuts = cuts._replace(cuts=cuts.cuts[:, 1:].copy())
     cuts = cuts or near.widened(problem, engine.bands)
-    if cuts is None or (cuts := cuts.meeting_totals(problem, best.goal.working_tol / 2)) is None:
+    if cuts is None or (cuts := cuts.meeting_totals(best, best.goal.working_tol / 2)) is None:
         return False
     best.offer_table(cuts.solve_rows(problem, engine.bands)[0], "admm")
     return True
 
 
-def _under_own_cuts(best: Incumbent, x: Chunked[Matrix], c: Vector | None) -> Chunked[Matrix]:
+def under_own_cuts(best: Incumbent, x: Chunked[Matrix], c: Vector | None) -> Chunked[Matrix]:
     """The best table under the cuts of x, which is feasible. It is x if the search for it fails."""
     problem, engine = best.problem, best.problem.engine
     if c is None or not has_cuts(problem):
         return x
     assert engine.banding is not None
     near = FixedCuts(cuts_of(x, engine.bands, engine.banding.count), c)
-    met = near.meeting_totals(problem, best.goal.working_tol, MOST_PASSES)
-
+    met = near.meeting_totals(best, best.goal.working_tol, MOST_PASSES)
     return met.solve_rows(problem, engine.bands)[0] if met else x
 
 

@@ -13,6 +13,7 @@ from distcal.kernels.newton import Response, meet_totals
 from distcal.kernels.sums import weighted_sums
 from distcal.problem.chunks import Chunked, Rows
 from distcal.problem.problem import Problem
+from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.sampling import TightRows
 
 TOTAL_PASSES = 30
@@ -49,12 +50,16 @@ class FixedCuts(NamedTuple):
         return None
 
     def meeting_totals(
-        self, problem: Problem, tol: float, passes: int = TOTAL_PASSES
+        self, best: Incumbent, tol: float, passes: int = TOTAL_PASSES
     ) -> "FixedCuts | None":
         """With the multipliers at which every share is within `tol`, if there are any."""
+        if not best.steps_left:
+            return None
+        problem, passes = best.problem, min(passes, best.steps_left - 1)
         rows, bands, by_factors = problem.rows, problem.engine.bands, problem.distance.by_factors
 
         def respond(c: Vector) -> Response:
+            best.passes += 1
             return rows.sum(_response, bands, self._replace(c=c), by_factors).get()
 
         tolerance, largest_step = tol * problem.total_weight, LARGEST_STEPS[by_factors]

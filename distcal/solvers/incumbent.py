@@ -10,7 +10,7 @@ from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.factors import FLOOR
 from distcal.problem.chunks import Chunked
 from distcal.problem.maps import RisingMap
-from distcal.problem.problem import Problem
+from distcal.problem.problem import Problem, emptied
 from distcal.solvers.certificate import (
     Bound,
     bound_from_means,
@@ -23,8 +23,9 @@ from distcal.solvers.rake import Raking
 from distcal.solvers.schedule import FIRST_RHO, Pace, pace_for
 
 SWEEPS_BETWEEN_CHECKS = 20
-_PLAIN_FIELDS = ("cost", "source", "sweeps", "feasibility_sweeps", "sample_rows", "path")
+_PLAIN_FIELDS = ("cost", "source", "sweeps", "feasibility_sweeps", "passes", "sample_rows", "path")
 _RAKING_PASSES = 100
+_LAST_PHASE_STEPS = 2_000
 _WILD = 1e6  # No unverified number beyond this is worth starting from.
 
 
@@ -66,6 +67,8 @@ class Incumbent:
         self.u: Chunked[Vector] | None = None
         """The rows' multipliers that last raised the bound."""
         self.sweeps = self.feasibility_sweeps = self.sample_rows = 0
+        self.passes = 0
+        """Every other step: of Newton's method, of an interior-point method, or on a sample."""
         self.path = ["affine"]
         """Every method begun, in order."""
         self.warm_start: WarmStart | None = None
@@ -85,7 +88,8 @@ class Incumbent:
             return
         facts, parts, verified = saved
         self.problem.keep_rows()
-        self.resumed_at = self.sweeps = facts["sweeps"]
+        self.sweeps, self.passes = facts["sweeps"], facts.get("passes", 0)
+        self.resumed_at = self.iterations
         self.feasibility_sweeps = facts["feasibility_sweeps"]
         if not verified:
             self._start_near({name: part.map(_tamed) for name, part in parts.items()}, facts)
@@ -154,8 +158,19 @@ class Incumbent:
         return self.gap <= self.goal.gap
 
     @property
+    def iterations(self) -> int:
+        """All steps but the last phase's sweeps."""
+        return self.sweeps + self.passes
+
+    @property
+    def steps_left(self) -> int:
+        """Every solver and phase draws on the one budget."""
+        return max(self.goal.max_iter - self.iterations - self.feasibility_sweeps, 0)
+
+    @property
     def sweeps_left(self) -> int:
-        return max(self.goal.max_iter - self.sweeps, 0)
+        """What ADMM may spend before it must turn to making its table feasible."""
+        return max(self.steps_left - min(self.goal.max_iter // 2, _LAST_PHASE_STEPS), 0)
 
     def gap_at(self, cost: float) -> float:
         return relative_gap(cost, self.bound.value, self.problem.total_weight)
@@ -172,12 +187,14 @@ class Incumbent:
 
     def offer_table(self, table: Chunked[Matrix], source: str) -> None:
         """Keep an ordered, non-negative table if it measures feasible and cheaper."""
+        table = emptied(table, self.problem.shares)
         residuals = self.problem.residuals(table)
         if self.problem.error(residuals) <= self.goal.working_tol and residuals.cost < self.cost:
             self.table, self.cost, self.source, self.map = table, residuals.cost, source, None
 
     def impose_table(self, table: Chunked[Matrix], source: str) -> None:
         """Make an ordered, non-negative table the result, feasible or not."""
+        table = emptied(table, self.problem.shares)
         self.table, self.cost, self.source = table, self.problem.residuals(table).cost, source
         self.map = None
 

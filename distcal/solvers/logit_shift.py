@@ -5,9 +5,9 @@ from operator import attrgetter
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix
+from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.factors import FLOOR
-from distcal.problem.chunks import Chunked
+from distcal.problem.chunks import Chunked, Rows
 from distcal.problem.maps import LogitShift
 from distcal.progress import Observer, Progress
 from distcal.solvers.certificate import bound_without_order
@@ -19,16 +19,26 @@ _MOST_REPAIRS = 200
 def solve(best: Incumbent, observe: Observer) -> None:
     """Make the shifted table the result."""
     observe(Progress("shifting the logits"))
-    problem, raking = best.problem, best.raking
+    problem = best.problem
+    if not problem.shares.all():  # The other class takes everything, as in the affine table.
+        u = problem.rows.view(_raising_to_one, int(problem.shares.argmax()))
+        best.offer_bound(bound_without_order(problem, u))
+        return
+    raking = best.raking
     best.offer_bound(bound_without_order(problem, raking.u))
     for floor in 0.0, FLOOR:  # Zeros rise only if the totals need them to.
         shift = LogitShift(math.exp(raking.c[0] - raking.c[1]), floor)
         table = problem.engine.scores.view(attrgetter("p")).view(shift.apply)
         if problem.error(problem.residuals(table)) <= best.goal.working_tol:
             best.impose_table(table, "logit_shift")
-            best.map = shift if problem.shares.min() > 0 else None
+            best.map = shift
             return
     _repair_noise(best)
+
+
+def _raising_to_one(rows: Rows, j: int) -> Vector:
+    """The multipliers at which class j fills every row."""
+    return -rows.w * np.log(np.maximum(rows.p[j], FLOOR))
 
 
 def _repair_noise(best: Incumbent) -> None:

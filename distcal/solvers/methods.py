@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -28,6 +28,8 @@ _SWEEPING_GAP = 1e-3  # the tightest gap that sweeps reach dependably
 MOST_CELLS_SWEPT_TIGHTLY = 500_000
 _QP_QUICK_ROWS, _QP_QUICK_CELLS = 2_500, 25_000  # its time grows with about rows^2.5
 _QP_MOST_CELLS = 250_000
+_INTERIOR_CELLS, _INTERIOR_DENSE = 100_000, 1_200  # Its time grows with the second's cube.
+_PATIENCE = 300
 _COMPILED_ROWS, _COMPILED_BAND_ROWS = 5_000, 100
 _LEAST_SAMPLE_ROWS = 1_000
 _SAMPLE_PAYS_ROWS, _SAMPLE_PAYS_GAP = 210_000, 5e-3  # even in one task
@@ -100,6 +102,38 @@ def _solve_qp(best: Incumbent, table: Profile, observe: Observer) -> None:
     qp.solve(best, observe)
 
 
+def _dense_unknowns(table: Profile) -> int:
+    """About how many unknowns an interior-point step must solve for all at once."""
+    bands = table.options.bands if table.options.ties == "free" else None
+    return min(table.rows, table.classes * (bands or table.rows))
+
+
+def _interior_applies(table: Profile) -> bool:
+    small = (
+        table.rows * table.classes <= _INTERIOR_CELLS and _dense_unknowns(table) <= _INTERIOR_DENSE
+    )
+    return table.whole and small and table.options.promise in ("strict", "bands")
+
+
+def _solve_admm(best: Incumbent, table: Profile, observe: Observer) -> None:
+    """Where `interior` comes next, sweeps get about as long as it would take."""
+    goal = best.goal
+    if table.options.solver == "auto" and _interior_applies(table):
+        patience = _PATIENCE + table.rows * table.classes // 30 + _dense_unknowns(table) ** 2 // 100
+        best.goal = replace(goal, max_iter=min(patience, goal.max_iter // 2))
+    AdmmSolver(best, observe).solve()
+    best.goal = goal
+
+
+def _solve_interior(best: Incumbent, table: Profile, observe: Observer) -> None:
+    from distcal.solvers import interior  # as for `qp`
+
+    if not best.interrupted:
+        interior.solve(best, observe)
+    if not best.certified:  # Sweeps get what is left of the budget.
+        AdmmSolver(best, observe).solve()
+
+
 def shifts_logits(options: Options, classes: int) -> bool:
     return options.distance == "kl" and classes == 2 and options.solver == "auto"
 
@@ -145,11 +179,13 @@ SOLVERS = (
         lambda best, table, observe: dykstra.solve(best, table.options.momentum, observe),
         seconds=(10e-6, 0.05),
     ),
+    Solver("admm", "sweep with admm", lambda table: True, _solve_admm),
     Solver(
-        "admm",
-        "sweep with admm",
-        lambda table: True,
-        lambda best, _, observe: AdmmSolver(best, observe).solve(),
+        "interior",
+        "solve by an interior-point method",
+        _interior_applies,
+        _solve_interior,
+        seconds=(60e-6, 0.1),
     ),
     Solver(
         "rake",
@@ -262,7 +298,7 @@ def solve(problem: Problem, table: Profile, journal: Journal, observe: Observer)
         )
     evidence = Evidence(
         as_bits(best.path),
-        best.sweeps,
+        best.iterations,
         table.gap,
         bound=best.bound.value * unit,
         row_sensitivity=best.bound.row_sensitivity * unit,
@@ -294,6 +330,8 @@ def _try_in_turn(best: Incumbent, table: Profile, journal: Journal, observe: Obs
             continue
         if best.interrupted and solver.name != best.path[-1]:  # The saved job had no such step.
             continue
+        if not best.steps_left:
+            break
         best.path = [*finished, solver.name]
         solver.run(best, table, observe)
         if best.warm_start is None and best.sweeps_left:  # At the limit, its own state must stay.

@@ -19,6 +19,7 @@ from distcal.solvers.order_constraints import OrderConstraints
 
 _TOLERANCE = 1e-12  # Clarabel's defaults leave duals too rough to certify a gap of 1e-8.
 _ROUNDING = 1e-10
+_MOST_STEPS = 200
 _LARGE_PENALTY = 100.0
 # Scores that differ by float32 noise need little; redundant constraints, as of ties, need more.
 _REGULARISATIONS = (1e-12, 1e-10, 1e-14, 1e-8)
@@ -34,17 +35,18 @@ def solve(best: Incumbent, observe: Observer) -> None:
     strict = [Strict(order.ties)] * (order.penalty >= _LARGE_PENALTY)
     for regularisation, posed in product(_REGULARISATIONS, [*strict, order]):
         _attempt(best, posed, regularisation, observe)
-        if best.certified:
+        if best.certified or not best.steps_left:
             return
 
 
 def _attempt(best: Incumbent, posed: Order, regularisation: float, observe: Observer) -> None:
     problem = best.problem
     typical_move = math.sqrt(best.cost / problem.row_count)
-    engine = problem.engine
+    engine, most = problem.engine, min(_MOST_STEPS, best.steps_left)
     answer = problem.rows.map(
-        _solve_whole, engine.scores, problem.totals, posed, typical_move, regularisation
+        _solve_whole, engine.scores, problem.shares, posed, typical_move, regularisation, most
     )
+    best.passes += answer.sum(itemgetter(2)).get()
     raw = answer.view(itemgetter(0))
     best.offer_multipliers(answer.view(itemgetter(1)))
     # Under a penalty, masses this heavy make the prox close only the falls that rounding left.
@@ -57,26 +59,28 @@ def _attempt(best: Incumbent, posed: Order, regularisation: float, observe: Obse
 
 
 def _solve_whole(
-    rows: Rows, scores: Scores, totals: Vector, order: Order, scale: float, regularisation: float
-) -> tuple[Matrix, Vector]:
-    """The table and the rows' multipliers. The unknowns are (q − p) / scale, then the order's."""
+    rows: Rows,
+    scores: Scores,
+    shares: Vector,
+    order: Order,
+    scale: float,
+    regularisation: float,
+    most_steps: int,
+) -> tuple[Matrix, Vector, int]:
+    """The table, the rows' multipliers and the steps taken.
+
+    The unknowns are (q − p) / scale, and then the order's.
+    """
     classes, count = rows.p.shape
     cells = classes * count
-    constraints = OrderConstraints(scores, order)
+    constraints = OrderConstraints(scores, order, np.ones(classes, np.bool_))
     origin = np.concatenate([rows.p.ravel(), constraints.origins])
     unknowns = len(origin)
 
-    row_sums = sparse.hstack([sparse.eye_array(count)] * classes)
-    # The last class's total follows from the rest, and would make the system singular.
-    class_means = sparse.kron(sparse.eye_array(classes - 1, classes), rows.w[None, :] / count)
-    sums = sparse.vstack([row_sums, class_means], format="csr")
-    sums.resize((sums.shape[0], unknowns))
-    equalities = sparse.vstack([sums, constraints.equalities()])
+    equalities, wanted = constraints.equalities(rows, shares)
     inequalities, allowed = constraints.inequalities()
     matrix = sparse.csc_matrix(sparse.vstack([equalities, inequalities]))
-    limits = np.zeros(matrix.shape[0])
-    limits[: sums.shape[0]] = np.concatenate([rows.sums, totals[:-1] / count])
-    limits[equalities.shape[0] :] = allowed
+    limits = np.concatenate([wanted, allowed])
 
     curvature = np.concatenate([np.tile(rows.w, classes), np.zeros(unknowns - cells)])
     solution = clarabel.DefaultSolver(
@@ -85,15 +89,16 @@ def _solve_whole(
         matrix,
         (limits - matrix @ origin) / scale,
         [clarabel.ZeroConeT(equalities.shape[0]), clarabel.NonnegativeConeT(inequalities.shape[0])],
-        _settings(regularisation),
+        _settings(regularisation, most_steps),
     ).solve()
     move = np.nan_to_num(np.array(solution.x[:cells])).reshape(classes, count)
-    return rows.p + scale * move, -scale * np.nan_to_num(np.array(solution.z[:count]))
+    u = -scale * np.nan_to_num(np.array(solution.z[:count]))
+    return rows.p + scale * move, u, solution.iterations
 
 
-def _settings(regularisation: float) -> clarabel.DefaultSettings:
+def _settings(regularisation: float, most_steps: int) -> clarabel.DefaultSettings:
     settings = clarabel.DefaultSettings()
-    settings.verbose = False
+    settings.verbose, settings.max_iter = False, most_steps
     settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = _TOLERANCE
     settings.static_regularization_constant = regularisation
     settings.max_threads = 1  # the same bits on any worker

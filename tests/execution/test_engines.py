@@ -131,5 +131,5 @@ def test_no_task_holds_a_whole_column(monkeypatch, solver, ties):
     options = {"solver": solver, "ties": ties, "max_iter": 2, "tol": 1e-2, "min_spread": 0}
     result = distcal.calibrate(p, [0.2, 0.8], partition_rows=rows // 20, **options)
     assert result.partitions >= 20
-    assert result.iterations == 2
+    assert result.iterations + result.feasibility_sweeps == 2
     assert max(largest) < rows / 2

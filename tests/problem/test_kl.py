@@ -103,7 +103,7 @@ def test_a_huge_table_takes_the_cuts_of_a_sample(monkeypatch):
         {"distance": "kl", "bands": 10},
     )
     result = distcal.calibrate(p, SHARES, w, partition_rows=20_000, gap=0.02, **options)
-    assert (result.status, result.path, result.iterations) == ("converged", ["affine", "cuts"], 0)
+    assert (result.status, result.path) == ("converged", ["affine", "cuts"])
     exact = distcal.calibrate(p, SHARES, w, solver="admm", **options)
     assert result.lower_bound <= exact.cost
     assert exact.lower_bound <= result.cost

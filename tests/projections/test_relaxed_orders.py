@@ -232,7 +232,7 @@ def as_if_huge(monkeypatch):
 def test_a_huge_table_takes_the_cuts_of_a_sample_with_no_sort(dtype):
     p, w = samples.softmax(40_000).astype(dtype), samples.weights(40_000)
     result = distcal.calibrate(p, SHARES, w, bands=20, partition_rows=20_000, gap=0.02)
-    assert (result.status, result.path, result.iterations) == ("converged", ["affine", "cuts"], 0)
+    assert (result.status, result.path) == ("converged", ["affine", "cuts"])
     assert result.order_check == "levels"
     for keys, q in zip(p.T, result.q.T, strict=True):
         by_band = pd.Series(q).groupby(oracles.bands(keys, w, 20))
@@ -244,16 +244,20 @@ def test_a_huge_table_takes_the_cuts_of_a_sample_with_no_sort(dtype):
 
 @pytest.mark.usefixtures("as_if_huge")
 def test_sweeps_go_on_from_the_cuts_when_they_fall_short():
-    result = distcal.calibrate(samples.softmax(6000), SHARES, bands=20, partition_rows=3000)
+    p, warm, cold = samples.softmax(6000), [], []
+    result = distcal.calibrate(p, SHARES, bands=20, partition_rows=3000, progress=warm.append)
     assert (result.status, result.path) == ("converged", ["affine", "cuts", "admm"])
-    cold = distcal.calibrate(samples.softmax(6000), SHARES, bands=20)
-    assert result.iterations < cold.iterations
+    distcal.calibrate(p, SHARES, bands=20, progress=cold.append)
+    sweeps = [
+        max(e.sweeps for e in seen if e.stage == "solving with admm") for seen in (warm, cold)
+    ]
+    assert sweeps[0] < sweeps[1]
 
 
 def test_cuts_too_narrow_for_the_totals_move_toward_the_affine_table_s():
     shares = np.linspace(0.7, 1.3, 4) / 4
     result = distcal.calibrate(samples.softmax(1_000_000).round(2), shares, bands=100)
-    assert (result.status, result.solver, result.iterations) == ("converged", "cuts", 0)
+    assert (result.status, result.solver) == ("converged", "cuts")
 
 
 def test_a_large_table_in_one_task_takes_the_cuts_too_and_resumes_after_them(cli, monkeypatch):

@@ -46,7 +46,7 @@ def interrupt(stage, sweeps=0, **options):
         (
             "solving with admm",
             350,
-            {"solver": "admm", "gap": 1e-8, "max_iter": 500, "keep_unconverged": True},
+            {"solver": "admm", "gap": 1e-8, "max_iter": 1000, "keep_unconverged": True},
         ),
         ("making feasible", 0, {"gap": 1e-3}),
         ("solving with dykstra", 60, {"solver": "dykstra", "tol": 1e-4}),
@@ -116,7 +116,7 @@ def test_a_higher_limit_goes_on_from_the_checkpoint(table, options, by):
         True,
     )
     again = distcal.run(**job, output="out", checkpoint="saved", max_iter=60)
-    assert (again.iterations, again.gap) == (60, stopped.gap)
+    assert (again.iterations, again.gap) == (stopped.iterations, stopped.gap)
     resumed = distcal.run(**job, output="out", checkpoint="saved")
     assert resumed.converged, resumed.warnings
     assert "Resumed" in resumed.warnings[0]
