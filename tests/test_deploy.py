@@ -47,16 +47,37 @@ def assert_calibrated_on_dask(data):
     oracles.assert_guarantees(P, q, samples.SHARES)
 
 
-def test_the_lock_covers_the_dependencies():
+def pins(lock, python="3.11"):
+    lines = re.findall(r"^\w[^\\\n]*", (CHECKOUT / lock).read_text(), re.MULTILINE)
+    release = {"python_version": python, "python_full_version": f"{python}.0"}
+    return {
+        pin.name: str(pin.specifier).removeprefix("==")
+        for pin in map(Requirement, lines)
+        if pin.marker is None or pin.marker.evaluate(release)
+    }
+
+
+@pytest.mark.parametrize("python", ["3.11", "3.14"])
+@pytest.mark.parametrize(
+    ("lock", "extras"),
+    [
+        ("deploy/requirements.txt", ["s3"]),
+        ("tests/requirements.txt", ["test", "lint"]),
+        ("tests/airflow/requirements.txt", ["airflow"]),
+    ],
+)
+def test_each_lock_covers_its_dependencies(lock, extras, python):
     """If this fails, run deploy/lock."""
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
-    lock = (DEPLOY / "requirements.txt").read_text()
-    pins = dict(re.findall(r"^([\w.-]+)==(\S+) \\\n +--hash=", lock, re.MULTILINE))
-    for needed in map(
-        Requirement, project["dependencies"] + project["optional-dependencies"]["s3"]
-    ):
-        assert pins[canonicalize_name(needed.name)] in needed.specifier
-    assert "://" not in lock
+    optional = [line for extra in extras for line in project["optional-dependencies"][extra]]
+    locked = pins(lock, python)
+    for needed in map(Requirement, project["dependencies"] + optional):
+        assert locked[canonicalize_name(needed.name)] in needed.specifier
+    assert "://" not in (CHECKOUT / lock).read_text()
+
+
+def test_the_image_has_the_versions_that_are_tested():
+    assert pins("deploy/requirements.txt").items() <= pins("tests/requirements.txt").items()
 
 
 def instructions():
