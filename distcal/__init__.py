@@ -8,5 +8,7 @@ when first used, and those of `distcal.calibrators`, `distcal.metrics` and `dist
 
 import lazy_loader
 
+from distcal import build  # noqa: F401  It must read the source before any of it runs.
+
 __getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
 __all__ = [name for name in _names if name not in ("calibrators", "metrics")]

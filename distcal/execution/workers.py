@@ -15,7 +15,12 @@ from distcal.storage.redaction import redacted
 
 T = TypeVar("T")
 
-_PACKAGES = ("distcal", "pyarrow", "numba")
+# Each has its package, the words before its value, and where a process keeps that value.
+_DISTCAL = [
+    ("distcal", "distcal", "distcal:__version__"),
+    ("distcal", "distcal build", "distcal.build:BUILD"),
+]
+_LIBRARIES = [(name, name, f"{name}:__version__") for name in ("pyarrow", "numba")]
 _SECONDS_TO_ANSWER = 120  # A lost mount blocks for ever.
 
 
@@ -43,21 +48,19 @@ class Workers:
 
     def require_same_versions(self) -> None:
         """Compare versions through a standard function, which a worker without distcal can load."""
-        for package in _PACKAGES:
-            attribute = f"{package}:__version__"
+        for package, words, attribute in _DISTCAL + _LIBRARIES:
             ours = pkgutil.resolve_name(attribute)
             found = self._run(pkgutil.resolve_name, attribute)
             if wrong := [who for who, theirs in found.items() if theirs != ours]:
-                raise _mismatch(self.named(wrong), package, found[wrong[0]], ours)
-        # The scheduler unpacks every graph of tasks.
-        ours = pkgutil.resolve_name("distcal:__version__")
-        try:
-            with cluster_errors():
-                theirs = self.client.run_on_scheduler(pkgutil.resolve_name, "distcal:__version__")
-        except (ImportError, AttributeError) as error:
-            theirs = error
-        if theirs != ours:
-            raise _mismatch("The scheduler", "distcal", theirs, ours)
+                raise _mismatch(self.named(wrong), package, words, found[wrong[0]], ours)
+        for package, words, attribute in _DISTCAL:  # The scheduler unpacks every graph of tasks.
+            try:
+                with cluster_errors():
+                    theirs = self.client.run_on_scheduler(pkgutil.resolve_name, attribute)
+            except (ImportError, AttributeError) as error:
+                theirs = error
+            if theirs != (ours := pkgutil.resolve_name(attribute)):
+                raise _mismatch("The scheduler", package, words, theirs, ours)
 
     def ask(self, task: str, function: Callable[..., T], *args: Any) -> dict[str, T]:
         """Return each worker's answer, by its address. `task` completes "The worker cannot"."""
@@ -88,14 +91,14 @@ class Workers:
             return dict(self.client.scheduler_info(n_workers=-1)["workers"])
 
 
-def _mismatch(who: str, package: str, theirs: object, ours: str) -> InputError:
+def _mismatch(who: str, package: str, words: str, theirs: object, ours: str) -> InputError:
     if isinstance(theirs, Exception):
         has = f"cannot import {package} ({redacted(str(theirs))})"
     else:
-        has = f"has {package} {theirs}"
+        has = f"has {words} {theirs}"
     return InputError(
-        f"{who} {has}, but this process has {package} {ours}. Install the same version there, "
-        "and restart it."
+        f"{who} {has}, but this process has {words} {ours}. Install the same {package} on both, "
+        "and restart them."
     )
 
 

@@ -6,6 +6,7 @@ import shutil
 import threading
 import uuid
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import dask
@@ -14,6 +15,7 @@ import pytest
 from distributed import Client
 
 import distcal
+from distcal.build import BUILD
 from distcal.pipeline.request import Request
 from distcal.progress import ignore
 from distcal.storage.paths import locate, write_bytes
@@ -121,6 +123,19 @@ def test_a_worker_with_other_packages_is_named(cli, table, admin, tls, package, 
     with altered(lambda *call: admin.run(*call, workers=[odd]), package, version):
         outcome = cli(f"{RUN} --scheduler {admin.scheduler.address} {flags(*tls)}")
     refused(outcome, 2, f"The worker w1 at {odd} {words}")
+
+
+@pytest.mark.parametrize("who", ["The worker w1", "The scheduler"])
+def test_another_build_of_the_same_version_is_named(table, admin, who):
+    on_worker = partial(admin.run, workers=[address_of("w1", admin)])
+    run = admin.run_on_scheduler if who == "The scheduler" else on_worker
+    change = "import distcal.build; distcal.build.BUILD = {!r}".format
+    run(exec, change("0123"), {})
+    try:
+        with pytest.raises(distcal.InputError, match=f"{who} .*build 0123, but .* {BUILD}"):
+            distcal.run("in.parquet", "targets.csv", "out", client=admin)
+    finally:
+        run(exec, change(BUILD), {})
 
 
 def test_a_scheduler_without_distcal_is_named(table, admin):
