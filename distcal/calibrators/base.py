@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
+from distcal.calibrators.names import fitted_order
 from distcal.calibrators.optimise import FitError
 from distcal.calibrators.rows import CalibratorInput, Labelled
 from distcal.errors import CalibrationWarning, InputError
@@ -49,7 +50,10 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
         return self._fit(Labelled.label(scores, y, sample_weight, classes))
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
-        """Return probabilities as rows × classes, with each row summing to 1."""
+        """Return probabilities as rows × `classes_`, with each row summing to 1.
+
+        A data frame's columns are matched by name, and an array's must be in the fitted order.
+        """
         return self._predict(self._rows(X))
 
     def predict(self, X: ArrayLike, **more: Any) -> NDArray[Any]:
@@ -82,6 +86,8 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
             self._forget()
             raise
         self.classes_, self.n_features_in_ = rows.classes, len(rows.classes)
+        if rows.score_names is not None:
+            self.feature_names_in_ = rows.score_names
         for note in self.notes_:
             warnings.warn(note, CalibrationWarning, stacklevel=3)
         return self
@@ -100,7 +106,9 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
             raise InputError(
                 f"X has {len(rows.values)} columns, but {len(self.classes_)} classes were fitted."
             )
-        return rows
+        fitted = getattr(self, "feature_names_in_", None)
+        order = fitted_order("X", rows.score_names, fitted, self.classes_)
+        return replace(rows, values=rows.values[order])
 
     def _predict(self, rows: CalibratorInput) -> NDArray[np.float64]:
         q = np.empty(rows.values.shape)

@@ -5,7 +5,7 @@ method within each of its groups, and the partitions' probabilities are averaged
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import optimize
 
 from distcal.calibrators.base import Calibrator
+from distcal.calibrators.names import fitted_order
 from distcal.calibrators.optimise import FitError
 from distcal.calibrators.rows import CalibratorInput, Labelled, Mask
 from distcal.calibrators.temperature import best_ensemble, likeliest_temperature, mixed, tempered
@@ -32,7 +33,10 @@ class _WithHoldout(Labelled):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class GroupCalibration(Calibrator):
-    """`gates_` is partitions × groups × features. Each group has a temperature and a mixture."""
+    """`gates_` is partitions × groups × features. Each group has a temperature and a mixture.
+
+    `gate_features_` has the features' names, or is None if they came as an array.
+    """
 
     groups: int = 2
     partitions: int = 20
@@ -76,7 +80,8 @@ class GroupCalibration(Calibrator):
         rows = self._rows(X, features)
         if len(rows.features) != (fitted := self.gates_.shape[-1]):
             raise InputError(f"features must have the {fitted} columns that were fitted.")
-        return self._predict(rows)
+        order = fitted_order("features", rows.feature_names, self.gate_features_)
+        return self._predict(replace(rows, features=rows.features[order]))
 
     @abstractmethod
     def _base(self, rows: Labelled) -> tuple[float, Vector]:
@@ -90,7 +95,7 @@ class GroupCalibration(Calibrator):
                 f"Group calibration needs both validation and holdout rows of positive weight, "
                 f"but has {len(validation):,} and {len(holdout):,}. Add rows, or change the split."
             )
-        pooled = self._base(holdout)
+        pooled, self.gate_features_ = self._base(holdout), rows.feature_names
         random = np.random.default_rng(self.random_state)
         shape = self.partitions, self.groups, len(rows.features)
         starts = random.uniform(-1, 1, shape) / np.sqrt(shape[-1])

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from distcal.calibrators.names import Names, names_of, require_in_order
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.normalise import log_odds, softmax
@@ -17,6 +18,7 @@ Mask = NDArray[np.bool_]
 SATURATED = 1e-14  # Below this, 1 − p has under two digits of p left.
 _LOG_OF_ZERO = math.log(1e-12)
 _MOST_ROUNDING = 0.1  # in a row's sum
+_SAME_FOR_EVERY_ROW = "are_logits", "classes", "score_names", "feature_names"
 
 
 def normalised(frequencies: ArrayLike) -> Matrix:
@@ -31,6 +33,8 @@ class CalibratorInput:
     values: Matrix
     are_logits: bool
     features: Matrix  # features × rows; most methods have none
+    score_names: Names | None  # the columns' names, if they came in a data frame
+    feature_names: Names | None
 
     @classmethod
     def of(
@@ -49,16 +53,16 @@ class CalibratorInput:
                 valid = (values.min(axis=0) >= 0) & (abs(values.sum(axis=0) - 1) <= _MOST_ROUNDING)
             _refuse(~valid, "X", "probabilities that sum to 1, unless input_kind is 'logits'")
         if features is None:
-            return cls(values, are_logits, np.empty((0, count)))
+            return cls(values, are_logits, np.empty((0, count)), names_of(X), None)
         columns = _numbers("features", features, "rows × features", 2, count).T
         _refuse(np.logical_or.reduce(~np.isfinite(columns)), "features", "finite numbers")
-        return cls(values, are_logits, columns)
+        return cls(values, are_logits, columns, names_of(X), names_of(features))
 
     def __len__(self) -> int:
         return int(self.values.shape[1])
 
     def take(self, chosen: Mask | slice) -> Self:
-        by_row = (f.name for f in fields(self) if f.name not in ("are_logits", "classes"))
+        by_row = (f.name for f in fields(self) if f.name not in _SAME_FOR_EVERY_ROW)
         taken: dict[str, Any] = {
             name: np.ascontiguousarray(getattr(self, name)[..., chosen]) for name in by_row
         }
@@ -121,6 +125,7 @@ class Labelled(CalibratorInput):
         names = np.arange(count) if classes is None else np.asarray(classes)
         if names.shape != (count,) or len(set(names.tolist())) < count:
             raise InputError(f"classes must give a different name to each of X's {count} columns.")
+        require_in_order(rows.score_names, names)
         labels = np.asarray(y)
         if labels.shape != (len(rows),):
             raise InputError(f"y must hold one label for each of X's {len(rows):,} rows.")
@@ -129,7 +134,7 @@ class Labelled(CalibratorInput):
         wanted = f"a column number below {count}, or a name that is given in classes"
         _refuse(numbers < 0, "y", wanted)
         weights = row_weights(weight, len(rows))
-        return cls(rows.values, rows.are_logits, rows.features, numbers, weights, names)
+        return cls(**vars(rows), y=numbers, weight=weights, classes=names)
 
     @cached_property
     def share(self) -> Vector:

@@ -3,6 +3,7 @@
 The calibrators are imported where they are used, because scikit-learn is slow to import.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -27,7 +28,10 @@ class Model:
 
     calibrator: "Calibrator"
     features: Sequence[str] = ()
-    """Group calibration needs these feature columns, in the order in which they were fitted."""
+    """Group calibration needs these feature columns, in the order in which they were fitted.
+
+    If they were fitted from a data frame, its names are the default, and may come in any order.
+    """
 
     def __post_init__(self) -> None:
         from distcal.calibrators import METHODS
@@ -35,9 +39,16 @@ class Model:
         is_fitted = hasattr(self.calibrator, "classes_")
         if type(self.calibrator) not in METHODS.values() or not is_fitted:
             raise InputError("A model needs one of distcal.calibrators, already fitted.")
+        known = getattr(self.calibrator, "gate_features_", None)
+        if known is not None and sorted(self.features) in ([], sorted(known)):
+            object.__setattr__(self, "features", tuple(known))
         wanted = np.shape(getattr(self.calibrator, "gates_", ()))[-1]
         if len(self.features) != wanted:
             raise InputError(f"`features` must name the {wanted} feature columns that were fitted.")
+        if wanted:
+            named = copy.copy(self.calibrator)
+            named.gate_features_ = np.array(self.features, object)
+            object.__setattr__(self, "calibrator", named)
 
     @property
     def method(self) -> str:
@@ -78,10 +89,12 @@ class Model:
         from distcal.calibrators.base import method_state
 
         parameters = self.calibrator.get_params()
+        columns = getattr(self.calibrator, "feature_names_in_", None)
         return {
             "format_version": FORMAT_VERSION if self.calibrator.on_log_odds_ else 1,
             "method": self.method,
             "classes": self.classes,
+            **({} if columns is None else {"columns": columns.tolist()}),
             "features": list(self.features),
             "parameters": {name: np.asarray(value).item() for name, value in parameters.items()},
             "notes": self.notes,
@@ -96,4 +109,6 @@ def _restored(content: dict[str, Any]) -> Model:
     calibrator = METHODS[content["method"]](**content["parameters"])
     calibrator.on_log_odds_ = content["format_version"] > 1
     restore(calibrator, content["classes"], content["fitted"], content["notes"])
+    if "columns" in content:
+        calibrator.feature_names_in_ = np.array(content["columns"], object)
     return Model(calibrator, tuple(content["features"]))
