@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests import samples
+from tests import convex, samples
 
 CLASSES = list(samples.CLASSES[:3])
 P, Q = [f"p_{c}" for c in CLASSES], [f"q_{c}" for c in CLASSES]
@@ -57,8 +57,8 @@ def least_divergence(table, margins, weight=None):
             constraints += [total >= low] * (low == low) + [total <= high] * (high == high)
             constraints += [total == line["total"]] * (line["total"] == line["total"])
     cost = w @ cp.sum(cp.kl_div(q, table[P].to_numpy()), axis=1)
-    tight = dict.fromkeys(["tol_gap_abs", "tol_gap_rel", "tol_feas"], 1e-10)
-    cp.Problem(cp.Minimize(cost), constraints).solve(cp.CLARABEL, **tight)
+    # Totals that force a cell to 0 leave no interior, which costs the solver a digit.
+    convex.minimum(cp.Problem(cp.Minimize(cost), constraints), accuracy=1e-6)
     return q.value
 
 

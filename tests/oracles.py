@@ -3,9 +3,10 @@
 from itertools import pairwise
 
 import numpy as np
-import piqp
 from scipy import sparse
 from scipy.optimize import isotonic_regression
+
+from tests import convex
 
 
 def must_not_exceed(keys, ties):
@@ -58,30 +59,16 @@ def _differences(pairs, size):
     return eye[first] - eye[second]
 
 
-def _nearest(point, weights, keys, ties, sums=None, limits=(), floor=-np.inf):
+def _nearest(point, weights, keys, ties, sums=None, limits=(), floored=False):
     """PIQP's nearest ordered point, solved for the move so that tolerances are relative to it."""
     ordered, tied = zip(*(_pairs(column, ties) for column in keys.T), strict=True)
-    rising = sparse.block_diag([_differences(pairs, len(keys)) for pairs in ordered]).tocsc()
+    rising = sparse.block_diag([_differences(pairs, len(keys)) for pairs in ordered])
     equal = sparse.block_diag([_differences(pairs, len(keys)) for pairs in tied])
-    equalities = sparse.vstack([equal] if sums is None else [sums, equal]).tocsc()
-    limits = np.concatenate([limits, np.zeros(equal.shape[0])])
-    solver = piqp.SparseSolver()
-    solver.settings.eps_abs = solver.settings.eps_duality_gap_abs = 1e-11
-    solver.settings.eps_rel = solver.settings.eps_duality_gap_rel = 1e-12
-    solver.settings.max_iter = 500
-    solver.setup(
-        sparse.diags(weights).tocsc(),
-        np.zeros(len(point)),
-        equalities,
-        limits - equalities @ point,
-        rising,
-        np.full(rising.shape[0], -np.inf),
-        -(rising @ point),
-        floor - point,
-        np.full(len(point), np.inf),
-    )
-    assert solver.solve() == piqp.PIQP_SOLVED
-    return point + solver.result.x
+    equalities = [equal] if sums is None else [sums, equal]
+    A = sparse.vstack([*equalities, rising] + [-sparse.eye(len(point))] * floored)
+    b = np.concatenate([limits, np.zeros(A.shape[0] - len(limits))])
+    move = convex.Programme(sparse.diags(weights), np.zeros(len(point)), A, b - A @ point)
+    return point + convex.by_piqp(move, sum(block.shape[0] for block in equalities))[0]
 
 
 def isotonic(values, keys, weights, ties):
@@ -96,7 +83,7 @@ def optimum(p, totals, weights=None, ties="free", keys=None):
     class_sums = sparse.kron(sparse.eye(classes).tocsr()[1:], weights[None, :])
     limits = np.concatenate([np.ones(rows), (np.divide(totals, np.sum(totals)) * rows)[1:]])
     sums, keys = sparse.vstack([row_sums, class_sums]), p if keys is None else keys
-    q = _nearest(p.T.ravel(), np.tile(weights, classes), keys, ties, sums, limits, 0.0)
+    q = _nearest(p.T.ravel(), np.tile(weights, classes), keys, ties, sums, limits, True)
     q = q.reshape(classes, rows).T
     return q, 0.5 * weights @ ((q - p) ** 2).sum(axis=1)
 

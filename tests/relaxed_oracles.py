@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import cvxpy as cp
 import numpy as np
 
+from tests.convex import minimum
 from tests.oracles import must_not_exceed
 
 
@@ -64,11 +65,8 @@ def nearest(point, keys, mass, ties="free", totals=None, floored=True, weights=N
             continue
         i, k, allowed = _pairs(column, mass if weights is None else weights, ties, **relaxation)
         constraints += [x[i, j] - x[k, j] <= allowed] if len(i) else []
-    problem = cp.Problem(cp.Minimize(cost), constraints)
-    tight = {"eps_abs": 1e-10, "eps_rel": 1e-11, "eps_duality_gap_abs": 1e-11}
-    problem.solve(cp.PIQP, eps_duality_gap_rel=1e-12, max_iter=500, **tight)
-    assert problem.status == cp.OPTIMAL
-    return x.value, problem.value
+    least = minimum(cp.Problem(cp.Minimize(cost), constraints))
+    return x.value, least
 
 
 def optimum(p, shares, weights=None, ties="free", **relaxation):

@@ -150,7 +150,8 @@ def test_a_new_row_is_counted_only_if_no_valid_row_keeps_the_order(table, option
     assert (table is softmax) <= late.sum() == found.out_of_order_rows < 150
     assert found.largest_overtaking == pytest.approx(beyond.max(), abs=1e-9)
     for bounds in np.stack([low, high], axis=2)[late]:
-        assert not linprog(np.zeros(4), A_eq=np.ones((1, 4)), b_eq=[1], bounds=bounds).success
+        found = linprog(np.zeros(4), A_eq=np.ones((1, 4)), b_eq=[1], bounds=bounds)
+        assert found.status == 2  # Infeasible, and not merely unsolved.
 
 
 @pytest.mark.parametrize("options", [QUICK, KL], ids=str)

@@ -15,6 +15,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.isotonic import IsotonicRegression
 
 from distcal import CalibrationWarning, calibrators
+from tests import convex
 from tests.labelled import fitted, nll, overconfident, predicted
 from tests.tools import oracle
 
@@ -31,9 +32,7 @@ def log_loss(logits):
 
 
 def solve(loss, *constraints):
-    return cp.Problem(cp.Minimize(loss), list(constraints)).solve(
-        "CLARABEL", canon_backend=cp.SCIPY_CANON_BACKEND
-    )
+    return convex.minimum(cp.Problem(cp.Minimize(loss), list(constraints)))
 
 
 class Logits(ClassifierMixin, BaseEstimator):

@@ -11,7 +11,7 @@ from scipy.special import kl_div
 import distcal
 from distcal.execution import partitioned, placement
 from distcal.solvers import cuts, methods, sampling
-from tests import relaxed_oracles, samples
+from tests import convex, relaxed_oracles, samples
 from tests.samples import SHARES, TIES
 
 
@@ -23,9 +23,8 @@ def optimum(p, shares, w, ties="free", **bands):
         i, k, _ = relaxed_oracles._pairs(column, w, ties, **bands)
         constraints += [x[i, j] <= x[k, j]] if len(i) else []
     problem = cp.Problem(cp.Minimize(mass @ cp.sum(cp.kl_div(x, p), axis=1)), constraints)
-    problem.solve(cp.CLARABEL, max_step_fraction=0.8)  # Longer steps can stall near the cone.
-    assert problem.status == cp.OPTIMAL
-    return x.value, problem.value
+    least = convex.minimum(problem)
+    return x.value, least
 
 
 def assert_guarantees(p, result, shares, w, **order):

@@ -10,7 +10,7 @@ from distcal.execution import partitioned, placement
 from distcal.kernels.cut_slopes import expand
 from distcal.kernels.quadratic import inverse_root, least_within
 from distcal.solvers import cut_newton
-from tests import relaxed_oracles, samples
+from tests import convex, relaxed_oracles, samples
 from tests.problem.test_kl import optimum as kl_optimum
 from tests.problem.test_kl import tied
 from tests.samples import SHARES
@@ -31,9 +31,8 @@ def test_a_quadratic_programme_agrees_with_a_convex_solver(seed):
     np.add.at(normals, (np.arange(30)[:, None], at), by)
     x, multipliers, found = least_within(inverse_root(hessian), start, at, by, limits, 1e-12)
     y = cp.Variable(8)
-    cp.Problem(cp.Minimize(cp.sum_squares(factor @ (y - start))), [normals @ y <= limits]).solve(
-        cp.CLARABEL
-    )
+    cost = cp.sum_squares(factor @ (y - start))
+    convex.minimum(cp.Problem(cp.Minimize(cost), [normals @ y <= limits]))
     assert found
     assert_allclose(x, y.value, atol=1e-5)
     assert_allclose(hessian @ (start - x), normals.T @ multipliers, atol=1e-9)

@@ -8,8 +8,6 @@ import distcal
 from tests.margins import CLASSES, P, Q, least_divergence, loosened, sums, voters
 from tests.tools import oracle
 
-pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
-
 
 def divergence(table, q):
     p = table[P].to_numpy()
