@@ -39,6 +39,7 @@ class SheetSource:
         marks = header.decimal_marks(names, evidence, options, "unknown")
         self._layout = CsvLayout.of(names, marks, ",", len(names))
         self.schema = tagged(self._layout.schema, notes=notes + header.title_note(name, rows[:at]))
+        self.schema = tagged(self.schema, worksheet=True)
         self._copy = Spooled(".csv", self._convert)
         self.stored_bytes = 2 * path.stat().st_size
         self.row_bytes = 2 * sum(len(c) for row in rows for c in row) // len(rows) + 6 * len(names)

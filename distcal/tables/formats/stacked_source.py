@@ -53,7 +53,8 @@ class StackedSource:
     def _with_notes(self) -> pa.Schema:
         notes = [note for source in self._sources for note in tag(source.schema, "notes", [])]
         more = [f"The other files of {self.name} gave {len(notes) - 5:,} more such notes."]
-        return tagged(self._schema, notes=notes[:5] + more * (len(notes) > 5))
+        worksheet = any(tag(source.schema, "worksheet") for source in self._sources)
+        return tagged(self._schema, notes=notes[:5] + more * (len(notes) > 5), worksheet=worksheet)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ Tag = Literal[
     "notes",  # of a table: what was assumed in reading it
     "kept_in",  # of a key of Hive's folders: "folders", or "both" if the files hold it too
     "keys",  # of a table that distcal split into such folders: their columns
+    "worksheet",  # of a table: true if its cells came from a worksheet, and not from CSV
 ]
 SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _SPARK_TYPES = {pa.float64(): "double", pa.string(): "string"}  # of results, and of partitions
@@ -41,7 +42,7 @@ def without(item: Tagged, keys: Collection[bytes]) -> Tagged:
 
 def for_output(schema: pa.Schema) -> pa.Schema:
     """Remove from a schema the tags that are true only of the input file."""
-    input_only = set(map(_key, ["decimal", "notes", "kept_in", "keys"]))
+    input_only = set(map(_key, ["decimal", "notes", "kept_in", "keys", "worksheet"]))
     fields = [without(field, input_only) for field in schema]
     return _for_spark(without(pa.schema(fields, schema.metadata), input_only))
 

@@ -18,7 +18,8 @@ _INTEGER = r"^(|0|-?[1-9]\d{0,17})$"
 _FLOAT = r"^(|-?(0|[1-9]\d{0,14})(\.0|\.\d*[1-9])?|-?[1-9](\.\d*[1-9])?[eE][+-]\d{1,2})$"
 _OVER_17_DIGITS = r"[1-9](\.?\d){17}"
 # Apostrophes count too, so that adding one can always be undone. A signed number is no formula.
-_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)'*([\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_SIGNED = r" *[+-](?i:[.,]?\d[\d.,]*(e[+-]?\d+)?%?|inf|infinity) *\Z"
+_FORMULA = re.compile(rf"(?!{_SIGNED})'*([\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
 def safe_cell(text: str) -> str:

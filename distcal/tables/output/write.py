@@ -20,6 +20,7 @@ from distcal.tables.formats import text
 from distcal.tables.formats.source import Piece, Source, Table, read_piece
 from distcal.tables.formats.tags import for_output, tag
 from distcal.tables.output.destination import Kind
+from distcal.tables.output.formulas import guarded, typed_columns
 from distcal.tables.output.partitioning import Folders, Keys
 from distcal.tables.validation.check import Checked
 from distcal.tables.validation.columns import Columns, require_results_absent
@@ -99,9 +100,10 @@ class Writer:
         )
         style = text.Style(";", ",") if has_commas else text.Style()
         if self._kind == "csv":
-            rows = rows.view(with_results, q, list(map(text.safe_cell, columns.results)))
+            rows = rows.view(with_results, q, columns.results)
+            typed = [*typed_columns(table.schema, self._from_text), *columns.results]
             return rows.view(
-                _write_csv, columns.numbers, style, table.first_rows, q.like(self._parts)
+                _write_csv, columns.numbers, typed, style, table.first_rows, q.like(self._parts)
             )
         numbers = columns.numbers if self._from_text else []
         types = _numeric_types(table, columns, style.decimal) if self._from_text else {}
@@ -232,16 +234,23 @@ def _write_parquet(table: pa.Table, encoding: _Encoding, path: Location) -> None
 
 
 def _write_csv(
-    table: pa.Table, numbers: Sequence[str], style: text.Style, first_row: int, path: Location
+    table: pa.Table,
+    numbers: Sequence[str],
+    typed: list[str],
+    style: text.Style,
+    first_row: int,
+    path: Location,
 ) -> None:
     # As text, a float32 would be read back as another number, and a missing code as a real one.
     fields = map(table.schema.field, numbers)
     table = _as_read(table, [f.name for f in fields if f.type == pa.float32() or tag(f, "missing")])
     with written_whole(path, drafts=path.parent.parent) as file:
         if first_row == 0:
-            file.write(text.csv_header(table.column_names, style))
+            file.write(text.csv_header(guarded(table[:0], typed).column_names, style))
         for batch in table.to_batches(max_chunksize=1 << 16):  # As text, rows are far larger.
-            file.write(text.csv_lines(pa.table(batch), style) if len(batch) else b"")
+            file.write(
+                text.csv_lines(guarded(pa.table(batch), typed), style) if len(batch) else b""
+            )
 
 
 def _join(parts: Sequence[Location], path: Location, few_rows: bool) -> None:
