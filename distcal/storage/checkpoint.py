@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from distcal.errors import InputError
-from distcal.storage.folders import require_writable
+from distcal.storage.folders import publish_bytes, require_writable
 from distcal.storage.journals import damaged
-from distcal.storage.paths import Location, write_bytes
+from distcal.storage.paths import Location
 
 FORMAT_VERSION = 2
 _FREE_TO_CHANGE = ("--max-iter", "--min-spread")  # Neither alters the steps of a solver.
@@ -45,7 +45,6 @@ def require_same_job(folder: Location, identity: dict[str, Any]) -> None:
 def open_checkpoint(folder: Location, identity: dict[str, Any]) -> Location:
     """Claim the folder for this job, and return where its state goes."""
     require_same_job(folder, identity)
-    folder.mkdir(parents=True, exist_ok=True)
     record = json.dumps({"format_version": FORMAT_VERSION, "job": identity}, indent=2)
-    write_bytes(folder / _IDENTITY, record.encode())
+    publish_bytes(folder / _IDENTITY, record.encode())
     return folder / "state"

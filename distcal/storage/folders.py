@@ -12,6 +12,7 @@ from typing import TypeVar, cast
 import locket  # type: ignore[import-untyped]
 
 from distcal.errors import InputError
+from distcal.storage.leftovers import private_folder
 from distcal.storage.paths import Location, discard, entries, write_bytes
 from distcal.storage.urls import Url
 
@@ -22,27 +23,41 @@ Place = TypeVar("Place", bound=Location)
 def temporary_folder(parent: Place, stem: str, job: Location | None = None) -> Iterator[Place]:
     """Make a folder, and remove it at the end with any new parents on a disk that stayed empty.
 
-    What a killed attempt left is removed first, if it had the same `job` (its checkpoint).
+    On a disk it is private, and what killed runs left beside it is removed first. A URL has no
+    locks to tell dead runs by, so there only those with the same `job` (a checkpoint) are.
     """
-    if job is not None:
+    if job is not None and isinstance(parent, Url):
         stem += f".{hashlib.sha256(os.fsencode(str(job))).hexdigest()[:8]}"
         with suppress(PermissionError):  # A folder may be writable but not readable.
             for entry in entries(parent):
                 if entry.name.startswith(f"{stem}.") and entry.name.endswith(".partial"):
                     discard(entry)
     folder: Location = parent / f"{stem}.{uuid.uuid4().hex[:12]}.partial"
-    made = [up for up in folder.parents if not up.exists()] if isinstance(folder, Path) else []
+    if isinstance(folder, Url):
+        try:
+            folder.mkdir(parents=True)
+            yield cast(Place, folder)
+        finally:
+            discard(folder)
+        return
+    made = [up for up in folder.parents if not up.exists()]
     try:
-        folder.mkdir(parents=True)
-        yield cast(Place, folder)
+        with private_folder(folder) as inside:
+            yield cast(Place, inside)
     finally:
-        if isinstance(folder, Path):
-            with suppress(OSError):  # Under another name, tasks still running cannot add to it.
-                folder = folder.rename(folder.with_suffix(".old.partial"))
-        discard(folder)
         with suppress(OSError):
             for path in made:
                 path.rmdir()
+
+
+def publish_bytes(path: Location, data: bytes) -> None:
+    """Write a file whole, so that a later run removes the draft if this one is killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(path, Url):
+        write_bytes(path, data)
+        return
+    with temporary_folder(path.parent, f".{path.name[:100]}") as drafts:
+        write_bytes(path, data, drafts)
 
 
 @contextmanager

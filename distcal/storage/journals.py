@@ -21,7 +21,8 @@ from distcal.defaults import SECONDS_BETWEEN_SAVES
 from distcal.errors import InputError
 from distcal.problem.chunks import Chunked
 from distcal.solvers.journal import Journal, Parts, Snapshot
-from distcal.storage.paths import Location, discard, write_bytes, written_whole
+from distcal.storage.folders import publish_bytes
+from distcal.storage.paths import Location, discard, written_whole
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ class _FolderJournal(Journal):
             return snapshot.parts
         (folder, files), names = self._write(snapshot.parts), list(snapshot.parts)
         record = {"folder": folder.name, "parts": names, "facts": snapshot.facts, "files": files}
-        write_bytes(self._record, json.dumps(record | {"checksum": _checksum_of(record)}).encode())
+        publish_bytes(
+            self._record, json.dumps(record | {"checksum": _checksum_of(record)}).encode()
+        )
         self._supersede("saved", folder)
         self._due = time.monotonic() + self._pause
         return self._read(folder, names) if self._remote else snapshot.parts

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
@@ -49,7 +50,8 @@ def written_whole(
 ) -> Iterator[IO[bytes]]:
     """The file appears complete or not at all, even if two tasks write it at once.
 
-    Until then it is in `drafts`, a folder of the same store. If `durable`, it survives a power cut.
+    Until then it is private, and in `drafts`, a folder of the same store. If `durable`, it survives
+    a power cut.
     """
     if isinstance(path, Url):
         with path.written_whole(drafts if isinstance(drafts, Url) else path.parent) as file:
@@ -58,12 +60,18 @@ def written_whole(
     folder = drafts if isinstance(drafts, Path) else path.parent
     draft = folder / f".{uuid.uuid4().hex[:12]}.partial"
     try:
-        with draft.open("wb") as file:
-            inherit_access(draft, path)
+        draft.touch(exist_ok=False)  # This shows what the umask or a default ACL would give.
+        usual = stat.S_IMODE(draft.stat().st_mode)
+        draft.unlink()
+        with open(draft, "xb", opener=partial(os.open, mode=usual & stat.S_IRWXU)) as file:
             yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
+        if path.exists():
+            inherit_access(draft, path)
+        elif usual != stat.S_IMODE(draft.stat().st_mode):
+            draft.chmod(usual)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from distcal.errors import InputError
-from distcal.storage.folders import locked, require_writable
-from distcal.storage.paths import Location, PathName, locate, shown, storage_errors, write_bytes
+from distcal.storage.folders import locked, publish_bytes, require_writable
+from distcal.storage.paths import Location, PathName, locate, shown, storage_errors
 from distcal.storage.patterns import overlap
 from distcal.storage.urls import Url
 
@@ -40,7 +40,7 @@ class SingleFile:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with locked(self.path):
                 self.require_free()  # Another job may have written it meanwhile.
-                write_bytes(self.path, content)
+                publish_bytes(self.path, content)
 
 
 def side_file(

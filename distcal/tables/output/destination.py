@@ -14,7 +14,14 @@ from typing import Any, Literal
 
 from distcal.defaults import STDOUT
 from distcal.errors import InputError, ResourceError
-from distcal.storage.folders import locked, require_writable, temporary_folder, within
+from distcal.storage.folders import (
+    locked,
+    publish_bytes,
+    require_writable,
+    temporary_folder,
+    within,
+)
+from distcal.storage.leftovers import swap_folder, undo_broken_swap
 from distcal.storage.paths import (
     Location,
     PathName,
@@ -86,7 +93,7 @@ class Destination:
 
     @contextmanager
     def staging(self, job: Location | None = None) -> Iterator[SharedFolder]:
-        """Make a hidden folder beside the output to write in. `job` is the checkpoint."""
+        """Make a private folder beside the output to write in. `job` is the checkpoint."""
         with temporary_folder(self.output.parent, f".{self.output.name[:100]}", job) as folder:
             yield SharedFolder(folder, f"the output {self.output}")
 
@@ -217,6 +224,8 @@ class Destination:
 
     def _require_output_replaceable(self) -> None:
         output, as_folder = self.output, self.kind == "folder"
+        if isinstance(output, Path):
+            undo_broken_swap(output)
         if not output.exists() or (as_folder and output.is_dir() and not entries(output)):
             return
         if self._is_unfinished():
@@ -255,18 +264,12 @@ def _on_success(path: Path, summary: str) -> Iterator[None]:
 
 
 def _swap_folder(staged: Path, output: Path) -> None:
-    replaced = staged.with_name("replaced")
     first_part = min(output.rglob("part-*.parquet"), default=None)
     for new in list(staged.rglob("*")):
         old, like = output / new.relative_to(staged), output if new.is_dir() else first_part
         inherit_access(new, old if old.exists() else like or old)
-    try:
-        if output.exists():
-            inherit_access(staged, output.rename(replaced))
-        staged.rename(output)
-    finally:
-        if replaced.exists() and not output.exists():
-            replaced.rename(output)
+    inherit_access(staged, output)
+    swap_folder(staged, output)
 
 
 def _refill_folder(staged: Location, output: Location, summary: str) -> None:
@@ -326,8 +329,7 @@ def _records_no_output(path: Location) -> bool:
 
 
 def _write(path: Location, summary: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_bytes(path, summary.encode())
+    publish_bytes(path, summary.encode())
 
 
 def _read(summary: Location) -> dict[str, Any] | None:
