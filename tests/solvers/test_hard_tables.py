@@ -61,7 +61,9 @@ def least_cost(p, shares, w, distance, ties="free", **bands):
     # Longer steps stall near the cone, where most of these values lie.
     problem.solve(cp.CLARABEL, max_step_fraction=0.6, min_switch_step_length=0.01)
     assert problem.status == cp.OPTIMAL
-    return problem.value + mass @ fixed.sum(axis=1)
+    # The multipliers are large here, so what the oracle saves by its own errors must be put back.
+    saved = sum(np.sum(abs(limit.dual_value) * limit.violation()) for limit in constraints)
+    return problem.value + saved + mass @ fixed.sum(axis=1)
 
 
 def assert_feasible(p, shares, w, q, **order):
