@@ -3,12 +3,15 @@
 import dataclasses
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Self, TypeVar, cast
 
 import numba
 import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import NDArray
+
+from distcal.machine_code import SourceCache
 
 Vector = NDArray[np.float64]
 Matrix = NDArray[np.float64]
@@ -24,11 +27,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def compiled(function: Function) -> Function:
     """Compile with Numba. No fast-math: the same input must give the same bits on any worker."""
-    settings = {"nogil": True, "error_model": "numpy"}
-    try:
-        return cast(Function, numba.njit(cache=True, **settings)(function))
-    except RuntimeError:  # Nowhere to write the cache, so each process compiles for itself.
-        return cast(Function, numba.njit(**settings)(function))
+    kernel = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # Nowhere to write the cache, so each process compiles for itself.
+        kernel._cache = SourceCache(function)  # `cache=True` would put Numba's own here.
+    return cast(Function, kernel)
 
 
 def shared(function: Function) -> Function:
