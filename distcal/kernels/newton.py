@@ -76,6 +76,22 @@ def meet_totals(
 
 
 @compiled
+def step_within(slopes: Matrix, missing: Vector, scale: Vector, largest: float) -> Vector:
+    """Newton's step, damped until no number moves by more than `largest`.
+
+    Shortening it instead would let one class with no slope hold all the others still.
+    """
+    damped, damping = slopes.copy(), 1e-10
+    while True:
+        step = newton_direction(damped, missing, scale)
+        if not np.abs(step).max() > largest:
+            return step
+        damping *= 4
+        for k in range(len(scale)):
+            damped[k, k] = slopes[k, k] + damping * scale[k]
+
+
+@compiled
 def newton_direction(slopes: Matrix, missing: Vector, scale: Vector) -> Vector:
     """The step that supplies what is `missing`. `scale` is the size of each class's slope.
 

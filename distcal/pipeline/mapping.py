@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distcal.errors import InputError
+from distcal.errors import DistcalError, InputError
 from distcal.execution.grouping import Bin
 from distcal.execution.partitions import Partitions
 from distcal.execution.runner import InlineRunner, Recipe
 from distcal.kernels.arrays import Integers, Matrix
 from distcal.kernels.bands import Banding
 from distcal.kernels.knots import COARSE_STEP, Flags
-from distcal.notes import coded
+from distcal.notes import Note
 from distcal.options import Options
 from distcal.pipeline.fitted_margins import FittedMargin
 from distcal.pipeline.job import Job
@@ -28,13 +28,18 @@ from distcal.projections.banding import find_bands
 from distcal.solvers.recovery import CLOSE, EXACT, Misfit, Recovery, Results, Stated
 from distcal.solvers.small_strata import stratum_bands
 from distcal.storage.map_file import SETTINGS, StoredTotals, TotalsModel
-from distcal.tables.targets.targets import Targets
 
 _MOST_KNOTS, _LEAST_KNOTS = 200_000, 256  # for the table, and for any class of any stratum
 _GROUP_STRATA, _GROUP_PAIRS = (
     2_000,
     250_000,
 )  # Each stratum needs a number for each pair of classes.
+
+
+class MapError(DistcalError):
+    """The map that was asked for would not give the solved rows their results."""
+
+    exit_status = InputError.exit_status
 
 
 def require_mappable(options: Options) -> None:
@@ -88,8 +93,6 @@ class Mapper:
     Results that are already written cannot be refined.
     """
 
-    model: TotalsModel
-
     def __init__(self, observe: Observer, refine: bool = True) -> None:
         self._observe, self._refine = observe, refine
 
@@ -116,15 +119,32 @@ class Mapper:
         for groups in q.like(batches.values()).collect(attrgetter("found")):
             found += groups
         found.sort(key=attrgetter("strata"))
-        self.model = _model(job, found, raked)
+        self._model, self._shortfall = _model(job, found), _shortfall(job, found, raked)
         return grouping.scatter(q.like(tables)) if any(f.refined for f in found) else q
 
+    @property
+    def model(self) -> TotalsModel:
+        """A map that misses its own rows is never handed out."""
+        if self._shortfall:
+            raise MapError(f"{self._shortfall} A run's output is written all the same.")
+        return self._model
+
     def recorded_in(self, summary: Summary) -> Summary:
-        """The summary with the map's figures. The model learns how its run ended."""
-        own = coded("model", self.model.notes)
+        """The summary with the map's figures, or why it has none. The model learns the status."""
+        if self._shortfall:
+            self._shortfall += f" {self._remedy(summary)}"
+            note = Note("model", self._shortfall)
+            return replace(summary, saved_map=None, warnings=[note, *summary.warnings])
         status = [f"The run that made this model ended as {summary.status}."]
-        self.model = replace(self.model, notes=self.model.notes + status * (not summary.converged))
-        return replace(summary, saved_map=self.model.fidelity, warnings=own + summary.warnings)
+        self._model = replace(self._model, notes=status * (not summary.converged))
+        return replace(summary, saved_map=self._model.fidelity)
+
+    def _remedy(self, summary: Summary) -> str:
+        if not self._refine:
+            return "Use --overwrite in place of --reuse, so that the results can be refined."
+        if summary.status == "iteration_limit":
+            return "The run did not converge, so mend that first."
+        return "Use strict order with --ties equal, under which scores alone decide the results."
 
 
 def raked_strata(job: Job, summary: Summary) -> Flags:
@@ -192,7 +212,7 @@ def _refined_or(batch: _Batch, q: Matrix) -> Matrix:
     return q if batch.q is None else batch.q
 
 
-def _model(job: Job, found: list[_Found], raked: Flags) -> TotalsModel:
+def _model(job: Job, found: list[_Found]) -> TotalsModel:
     targets, shares = job.targets, job.strata.shares
     solved = SolvedMap.blank(found[0].map.rules, *shares.shape)
     solved = solved.filled([(f.strata, f.map) for f in found])
@@ -208,7 +228,6 @@ def _model(job: Job, found: list[_Found], raked: Flags) -> TotalsModel:
     }
     highs = np.where(solved.forms[:, None] == Form.UNSEEN, np.inf, shares)
     margins = map(_stored, job.margins.margins) if job.margins else ()
-    exact = raked[strata] | (solved.forms[strata] == Form.AFFINE) | solved.rules.banded
     return TotalsModel(
         map=solved,
         classes=job.columns.classes,
@@ -219,7 +238,6 @@ def _model(job: Job, found: list[_Found], raked: Flags) -> TotalsModel:
         settings={name: getattr(job.options, name) for name in SETTINGS},
         order_source=job.order_source,
         fidelity=fidelity,
-        notes=_shortfall(targets, strata, misfit, exact),
     )
 
 
@@ -233,15 +251,17 @@ def _stored(margin: FittedMargin) -> StoredTotals:
     return StoredTotals(targets.name, targets.by, levels, *shares, margin.logs[kept])
 
 
-def _shortfall(targets: Targets, strata: Integers, misfit: Misfit, exact: Flags) -> list[str]:
-    excess = np.where(exact, misfit.largest / EXACT, misfit.rms / CLOSE)
-    if (excess <= 1).all():
-        return []
-    k, others = int(excess.argmax()), np.count_nonzero(~(excess <= 1)) - 1
-    finding = (
-        f"it is up to {misfit.largest[k]:.2g} from the run's results, not within {EXACT:g}"
-        if exact[k]
-        else f"its root mean square error is {misfit.rms[k]:.2g}, not within {CLOSE:g}"
-    )
-    more = f" It falls short in {others:,} other strata too." * bool(others)
-    return [f"The saved map falls short: {targets.about(int(strata[k]), finding)}.{more}"]
+def _shortfall(job: Job, found: list[_Found], raked: Flags) -> str | None:
+    """Where the map does not give the solved rows their results, if anywhere."""
+    strata = np.concatenate([f.strata for f in found])
+    errors = np.concatenate([f.misfit.largest for f in found])
+    forms = np.concatenate([f.map.forms for f in found])
+    exact = raked[strata] | (forms == Form.AFFINE) | bool(job.options.bands)
+    promised = np.where(exact, EXACT, CLOSE)
+    if (errors <= promised).all():
+        return None
+    k, others = int((errors / promised).argmax()), np.count_nonzero(~(errors <= promised)) - 1
+    finding = f"it is up to {errors[k]:.2g} from the results, not within {promised[k]:g}"
+    more = f" It misses in {others:,} other strata too." * bool(others)
+    where = job.targets.about(int(strata[k]), finding)
+    return f"The model was not saved, as its map misses its own rows: {where}.{more}"

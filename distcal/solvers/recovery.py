@@ -15,14 +15,14 @@ import numpy as np
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Vector
 from distcal.kernels.factors import FLOOR
 from distcal.kernels.knots import Flags, Trace, by_stratum, least_differences, trading_slopes
-from distcal.kernels.newton import Response, newton_direction
+from distcal.kernels.newton import Response, step_within
 from distcal.problem.chunks import Chunked
 from distcal.problem.maps import steepest_slope
 from distcal.problem.problem import LEAST_WEIGHT
 from distcal.problem.solved_map import Form, Rules, SolvedMap
 
 EXACT, CLOSE = 1e-9, 1e-3
-"""What is promised: the largest error, or for strict order's knots the root mean square."""
+"""The largest error that is promised: for other forms, and for strict order's knots."""
 _AIM = 0.5  # of the promise
 _NEGLIGIBLE = 1e-11
 _STORAGE_NOISE = 1e-5
@@ -66,10 +66,6 @@ class Misfit(Mergeable):
     largest: Annotated[Vector, np.maximum]
     squares: Vector
     cells: Vector
-
-    @property
-    def rms(self) -> Vector:
-        return np.sqrt(self.squares / np.maximum(self.cells, 1))
 
 
 @dataclass(frozen=True)
@@ -186,8 +182,8 @@ class Recovery:
             self.refined = self._missing_the_aim(loose) & met & refine
 
     def _missing_the_aim(self, chosen: Flags) -> Flags:
-        found, banded = self._measure(chosen), self.map.rules.banded
-        return chosen & (found.largest > _AIM * EXACT if banded else found.rms > _AIM * CLOSE)
+        aim = _AIM * EXACT if self.map.rules.banded else CLOSE
+        return chosen & (self._measure(chosen).largest > aim)
 
     def _meet_totals(self, chosen: Flags) -> Flags:
         """Newton's method for every chosen stratum at once, and which then meet their totals.
@@ -217,8 +213,7 @@ class Recovery:
                 break
             for s in np.flatnonzero(active):
                 damped = slopes[s] + np.diag(damping[s] * scales[s])
-                step = newton_direction(damped, missing[s], scales[s])
-                steps[s] = step / max(1.0, np.abs(step).max())
+                steps[s] = step_within(damped, missing[s], scales[s], 1.0)
             self.map = replace(self.map, numbers=best + steps * active[:, None])
         self.map = replace(self.map, numbers=best)
         met: Flags = errors <= 0.95 * rules.tol

@@ -13,6 +13,7 @@ from distcal.pipeline import mapping
 from distcal.solvers import recovery
 from tests import samples
 from tests.samples import CLASSES, SHARES, frame, softmax, votes, weights
+from tests.solvers.test_hard_tables import stored
 
 pytestmark = pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
 
@@ -198,12 +199,13 @@ def test_tied_rows_are_solved_again_if_no_map_gives_their_results(monkeypatch):
     assert refined.cost <= plain.cost * (1 + 1e-7)
 
 
-def test_a_map_that_falls_short_says_so_in_the_run_and_whenever_it_is_used(monkeypatch):
-    monkeypatch.setattr(mapping, "CLOSE", 1e-18)
-    result = rough(keep_model=True)
-    assert result.warning_codes[0] == "model"
-    assert "falls short" in result.warnings[0]
-    assert result.warnings[0] in distcal.predict(NEW, result.model).warnings
+def test_a_map_that_misses_its_own_rows_is_refused_with_a_remedy_that_works(monkeypatch):
+    monkeypatch.setattr(recovery, "_MOST_PASSES", 1)
+    table, options = stored("twelve_classes"), {"distance": "kl", "solver": "admm"}
+    with pytest.raises(mapping.MapError, match=r"misses its own rows.*--ties equal"):
+        distcal.calibrate(*table, keep_model=True, **options)
+    result = distcal.calibrate(*table, keep_model=True, ties="equal", **options)
+    assert_allclose(distcal.predict(table[0], result.model).q, result.q, atol=1e-9)
 
 
 def in_strata(p, count, seed=0):

@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import distcal
-from distcal.solvers import admm, cut_newton, fixed_cuts, methods
+from distcal.pipeline.mapping import MapError
+from distcal.solvers import admm, cut_newton, fixed_cuts, methods, recovery
 from tests import relaxed_oracles, samples
 
 HARD = Path(__file__).parent / "hard"
@@ -152,3 +153,36 @@ def test_every_solver_and_phase_counts_against_the_limit(monkeypatch, options, l
 
 def counted(function, calls):
     return lambda *args: calls.append(function) or function(*args)
+
+
+@pytest.mark.parametrize("options", [{}, {"solver": "admm"}, {"bands": 10}], ids=str)
+@pytest.mark.parametrize("distance", DISTANCES)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_map_gives_its_own_rows_their_results(name, distance, options):
+    table, limits = stored(name), {"gap": 1e-3, "max_iter": 1_000, "min_spread": 0}
+    result = distcal.calibrate(*table, distance=distance, keep_model=True, **limits, **options)
+    again = distcal.predict(table[0], result.model).q
+    assert_allclose(again, result.q, atol=1e-9 if "bands" in options else 1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("by", [None, "place"])
+def test_a_map_that_misses_is_not_stored_and_the_output_is_kept(monkeypatch, tmp_path, by):
+    monkeypatch.setattr(recovery, "_MOST_PASSES", 1)
+    monkeypatch.chdir(tmp_path)
+    pd.read_csv(HARD / "twelve_classes.csv").assign(place="x").to_csv("in.csv", index=False)
+    totals = dict(pd.read_csv(HARD / "twelve_classes.targets.csv").to_numpy())
+    job = "in.csv", {"x": totals} if by else totals, "out.parquet"
+    options = {"weight": "w", "by": by, "distance": "kl", "solver": "admm", "save_model": "m.json"}
+    with pytest.raises(MapError, match="misses its own rows") as raised:
+        distcal.run(*job, summary="summary.json", **options)
+    summary = distcal.Summary.read("summary.json")
+    assert (summary.converged, summary.saved_map) == (True, None)
+    assert "model" in summary.warning_codes
+    assert len(pd.read_parquet("out.parquet")) == 60
+    assert raised.value.exit_status == 2
+    with pytest.raises(MapError, match="--overwrite in place of --reuse"):
+        distcal.run(*job, reuse=True, summary="summary.json", **options)
+    assert not Path("m.json").exists()
+    monkeypatch.setattr(recovery, "_MOST_PASSES", 400)
+    assert distcal.run(*job, overwrite=True, **options).saved_map["largest_error"] <= 1e-3
+    assert Path("m.json").exists()
