@@ -81,7 +81,8 @@ def minimum(problem, accuracy=1e-7):
 
     def by_clarabel(step_fraction):
         settings = dict.fromkeys(["tol_gap_abs", "tol_gap_rel", "tol_feas"], 1e-11)
-        settings["max_step_fraction"] = step_fraction
+        # By default it changes its scaling after one short step, and then stalls near the cone.
+        settings |= {"max_step_fraction": step_fraction, "min_switch_step_length": 0.01}
         found = chain.solve_via_data(problem, data, solver_opts=settings)
         return map(np.array, (found.x, found.s, found.z))
 

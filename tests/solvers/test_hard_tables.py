@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import distcal
 from distcal.pipeline.mapping import MapError
 from distcal.solvers import admm, cut_newton, fixed_cuts, methods, recovery
-from tests import relaxed_oracles, samples
+from tests import convex, relaxed_oracles, samples
 
 HARD = Path(__file__).parent / "hard"
 NAMES = ["ten_rows", "tied_rows", "forty_rows", "twelve_classes"]
@@ -59,12 +59,10 @@ def least_cost(p, shares, w, distance, ties="free", **bands):
     else:
         costs, fixed = cp.square(x - near) / 2, p[:, ~live] ** 2 / 2
     problem = cp.Problem(cp.Minimize(mass @ cp.sum(costs, axis=1)), constraints)
-    # Longer steps stall near the cone, where most of these values lie.
-    problem.solve(cp.CLARABEL, max_step_fraction=0.6, min_switch_step_length=0.01)
-    assert problem.status == cp.OPTIMAL
+    least = convex.minimum(problem)
     # The multipliers are large here, so what the oracle saves by its own errors must be put back.
     saved = sum(np.sum(abs(limit.dual_value) * limit.violation()) for limit in constraints)
-    return problem.value + saved + mass @ fixed.sum(axis=1)
+    return least + saved + mass @ fixed.sum(axis=1)
 
 
 def assert_feasible(p, shares, w, q, **order):
