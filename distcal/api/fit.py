@@ -60,6 +60,8 @@ def fit(
     `features_prefix`, and its holdout rows from `holdout`, such as "split=test", or else at random.
     `options` are as for `run`.
     """
+    from distcal.calibrators.base import label_order, reordered
+
     request = Request.of(input, options)
     source, settings = request.source, request.options
     if settings.by or settings.score:
@@ -100,7 +102,7 @@ def fit(
         calibrator.fit(**arrays | {"y": classes[arrays["y"]]}, classes=classes)
     left_out = f"Fitted on {count:,} rows, and not the {unused:,} with no label or no weight."
     calibrator.notes_[:0] = checked.notes + [left_out] * bool(unused)
-    fitted = Model(calibrator, features)
+    fitted = Model(reordered(calibrator, label_order(columns.classes)), features)
     if model is not None:
         fitted.write(model, overwrite=overwrite)
     return fitted

@@ -25,8 +25,8 @@ class TotalsCalibrator(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):  # t
     """A classifier whose probabilities meet known totals on the rows that it was fitted to.
 
     `totals` are counts, shares or percentages: a mapping by label, a sequence in the order of
-    `classes_`, or a table or file as `calibrate` takes them. None stands for the labels' own
-    totals. The other parameters are those of `Options`.
+    the classifier's `classes_`, or a table or file as `calibrate` takes them. None stands for the
+    labels' own totals. The other parameters are those of `Options`.
 
     Fitting sets `estimator_`, `classes_`, `model_`, which is the saved map, and `summary_`.
 
@@ -79,15 +79,16 @@ class TotalsCalibrator(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):  # t
             P[used], totals, weights[used], columns=columns, keep_model=True, **options
         )
         assert solved.model is not None
-        self.estimator_, self.classes_, self.model_ = estimator, classes, solved.model
+        self.estimator_, self.classes_, self.model_ = estimator, np.sort(classes), solved.model
         self.summary_ = Summary(**solved.to_dict())
         self.n_iter_ = solved.iterations + 1  # The affine table is the first try.
         return self
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         check_is_fitted(self)
-        q: NDArray[np.float64] = predict(self.estimator_.predict_proba(X), self.model_).q
-        return q
+        P = np.asarray(self.estimator_.predict_proba(X))
+        q: NDArray[np.float64] = predict(P, self.model_).q
+        return q[:, np.argsort(self.estimator_.classes_)]  # Scorers assume sorted classes.
 
     def predict(self, X: Any) -> NDArray[Any]:
         likeliest = self.predict_proba(X).argmax(axis=1)

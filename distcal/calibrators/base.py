@@ -1,7 +1,9 @@
 """What every calibrator offers. A method supplies `_learn` and `_map`, and names its state."""
 
+import copy
 import warnings
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -14,7 +16,7 @@ from distcal.calibrators.names import fitted_order
 from distcal.calibrators.optimise import FitError
 from distcal.calibrators.rows import CalibratorInput, Labelled
 from distcal.errors import CalibrationWarning, InputError
-from distcal.kernels.arrays import Matrix
+from distcal.kernels.arrays import Integers, Matrix
 from distcal.options import require_number
 
 _BLOCK_CELLS = 1 << 16  # A block's temporaries stay in the cache.
@@ -22,7 +24,12 @@ _BLOCK_CELLS = 1 << 16  # A block's temporaries stay in the cache.
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
-    """A map from scores to probabilities. Fitting sets `classes_`, `notes_` and its own state."""
+    """A map from scores to probabilities. Fitting sets `notes_` and the method's own state.
+
+    The state follows `column_classes_`, the classes of X's columns. Results follow `classes_`, the
+    same classes sorted, because scikit-learn's scorers assume so. `order_` sorts the one to the
+    other.
+    """
 
     input_kind: Literal["probabilities", "logits"] = "probabilities"
 
@@ -54,7 +61,7 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
 
         A data frame's columns are matched by name, and an array's must be in the fitted order.
         """
-        return self._predict(self._rows(X))
+        return self._predict(self._rows(X), self.order_)
 
     def predict(self, X: ArrayLike, **more: Any) -> NDArray[Any]:
         likeliest = self.predict_proba(X, **more).argmax(axis=1)
@@ -70,6 +77,7 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
 
     def _fit(self, rows: Labelled) -> Self:
         self._forget()
+        order = _sorting(rows.classes)
         rows = rows.take(rows.weight > 0)
         absent = np.bincount(rows.y, minlength=len(rows.classes)) == 0
         if self._needs_every_class and absent.any():
@@ -85,12 +93,16 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
         except BaseException:
             self._forget()
             raise
-        self.classes_, self.n_features_in_ = rows.classes, len(rows.classes)
+        self._name(rows.classes, order)
         if rows.score_names is not None:
             self.feature_names_in_ = rows.score_names
         for note in self.notes_:
             warnings.warn(note, CalibrationWarning, stacklevel=3)
         return self
+
+    def _name(self, classes: NDArray[Any], order: Integers) -> None:
+        self.column_classes_, self.order_, self.classes_ = classes, order, classes[order]
+        self.n_features_in_ = len(classes)
 
     def _scale(self, rows: CalibratorInput) -> Matrix:
         return rows.log_odds if self.on_log_odds_ else rows.p
@@ -107,16 +119,16 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
                 f"X has {len(rows.values)} columns, but {len(self.classes_)} classes were fitted."
             )
         fitted = getattr(self, "feature_names_in_", None)
-        order = fitted_order("X", rows.score_names, fitted, self.classes_)
+        order = fitted_order("X", rows.score_names, fitted, self.column_classes_)
         return replace(rows, values=rows.values[order])
 
-    def _predict(self, rows: CalibratorInput) -> NDArray[np.float64]:
+    def _predict(self, rows: CalibratorInput, order: Integers | slice) -> NDArray[np.float64]:
         q = np.empty(rows.values.shape)
         step = max(256, _BLOCK_CELLS // len(q))
         with np.errstate(over="ignore", invalid="ignore"):  # reported below
             for start in range(0, len(rows), step):
                 block = slice(start, start + step)
-                q[:, block] = self._map(rows.take(block))
+                q[:, block] = self._map(rows.take(block))[order]
         if np.isnan(q.sum()):
             raise InputError("Some scores are too large for this model to map. Check their scale.")
         return q.T
@@ -143,4 +155,27 @@ def restore(blank: Calibrator, classes: list[str], state: dict[str, Any], notes:
         else:
             value = np.array(state[name], np.float64)[()]
         setattr(blank, f"{name}_", value)
-    blank.classes_, blank.n_features_in_, blank.notes_ = np.array(classes), len(classes), notes
+    blank.notes_ = notes
+    blank._name(np.array(classes), np.arange(len(classes)))
+
+
+def reordered(fitted: Calibrator, order: ArrayLike) -> Calibrator:
+    """A copy whose results take X's columns in this order."""
+    other = copy.copy(fitted)
+    other._name(fitted.column_classes_, np.asarray(order, np.int64))
+    return other
+
+
+def label_order(classes: list[str]) -> list[int]:
+    """Sort classes that were read as text as their labels would be: numbers by their values."""
+    keys = np.array(classes)
+    with suppress(ValueError):
+        keys = keys.astype(np.float64)
+    return [int(place) for place in _sorting(keys)]
+
+
+def _sorting(classes: NDArray[Any]) -> Integers:
+    try:
+        return np.argsort(classes, kind="stable")
+    except TypeError:
+        raise InputError("classes must be all text or all numbers, so that they sort.") from None

@@ -67,7 +67,7 @@ class GaussianProcessCalibration(Calibrator):
         normal = _antithetic(self.random_state, self.draws, len(mean))
         v = mean + normal @ bound.covariance_root(kernel, mean).T
         self.length_scale_, self.coef_ = kernel.length_scale, kernel.variance * v @ kernel.whitener
-        separated = optimise.separated_classes(self._predict(rows).T, rows)
+        separated = optimise.separated_classes(self._predict(rows, slice(None)).T, rows)
         self.notes_ += optimise.overconfidence_notes(separated & rows.outcomes.any(axis=1), rows)
 
     def _map(self, rows: CalibratorInput) -> Matrix:

@@ -81,7 +81,7 @@ class GroupCalibration(Calibrator):
         if len(rows.features) != (fitted := self.gates_.shape[-1]):
             raise InputError(f"features must have the {fitted} columns that were fitted.")
         order = fitted_order("features", rows.feature_names, self.gate_features_)
-        return self._predict(replace(rows, features=rows.features[order]))
+        return self._predict(replace(rows, features=rows.features[order]), self.order_)
 
     @abstractmethod
     def _base(self, rows: Labelled) -> tuple[float, Vector]:

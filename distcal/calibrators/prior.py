@@ -30,10 +30,15 @@ _NOTABLE_MARGIN = 0.05  # in half of EM's 95% interval
 
 
 class PriorCorrection(Calibrator):
-    """q ∝ p × `shares_` / `source_shares_`. It can reverse the order within a class."""
+    """q ∝ p × `column_shares_` / `source_shares_`. It can reverse the order within a class."""
 
     source_shares_: Vector
-    shares_: Vector
+    column_shares_: Vector
+
+    @property
+    def shares_(self) -> Vector:
+        """The population's estimated shares, in the order of `classes_`."""
+        return self.column_shares_[self.order_]
 
     def adapt(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Estimate `shares_` from the population's scores. This comes before `predict_proba`."""
@@ -44,7 +49,8 @@ class PriorCorrection(Calibrator):
         return self
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
-        check_is_fitted(self, "shares_", msg="Call fit and then adapt, before using %(name)s.")
+        remedy = "Call fit and then adapt, before using %(name)s."
+        check_is_fitted(self, "column_shares_", msg=remedy)
         return super().predict_proba(X)
 
     @abstractmethod
@@ -52,8 +58,9 @@ class PriorCorrection(Calibrator):
         """Estimate the population's shares, up to a factor."""
 
     def _map(self, rows: CalibratorInput) -> Matrix:
-        q: Matrix = rows.p * (self.shares_ / self.source_shares_)[:, None]
-        q[:, ~q.any(axis=0)] = self.shares_[:, None]  # All that the row allows is thought absent.
+        shares = self.column_shares_
+        q: Matrix = rows.p * (shares / self.source_shares_)[:, None]
+        q[:, ~q.any(axis=0)] = shares[:, None]  # All that the row allows is thought absent.
         q /= q.sum(axis=0)
         return q
 
@@ -61,12 +68,12 @@ class PriorCorrection(Calibrator):
 def adapt_by(correction: PriorCorrection, mean: Mean) -> list[str]:
     """Do what `adapt` does, for a population in pieces, and return any notes for the user."""
     shares = correction._estimate(mean)
-    correction.shares_ = shares / shares.sum()
+    correction.column_shares_ = shares / shares.sum()
     if shares.all():
         return []
     return [
-        f"The estimated share of {named(correction.classes_, shares == 0)} is 0. That often means "
-        "that more than the class shares has shifted. As a target, 0 flattens every class."
+        f"The estimated share of {named(correction.column_classes_, shares == 0)} is 0. That often "
+        "means that more than the class shares has shifted. As a target, 0 flattens every class."
     ]
 
 

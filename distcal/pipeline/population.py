@@ -1,6 +1,5 @@
 """An unlabelled table, matched to a model. `apply` and `estimate_targets` both start here."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -96,7 +95,7 @@ class ModelRequest(Request):
     def population(
         self, observe: Observer, staging: SharedFolder | None = None
     ) -> Iterator[Population]:
-        calibrator = copy.copy(self.model.calibrator)
+        calibrator = self.model.column_calibrator()
         calibrator.set_params(input_kind=calibrator_kind(self.options))
         with self.opened(len(self.columns.classes), observe, staging) as (table, _):
             observe(Progress("checking"))

@@ -58,7 +58,14 @@ class Model:
 
     @property
     def classes(self) -> list[str]:
-        return [str(name) for name in self.calibrator.classes_.tolist()]
+        """In the order of the fitted columns."""
+        return [str(name) for name in self.calibrator.column_classes_.tolist()]
+
+    def column_calibrator(self) -> "Calibrator":
+        """A copy of the calibrator whose results follow `classes`, as its input does."""
+        from distcal.calibrators.base import reordered
+
+        return reordered(self.calibrator, range(len(self.classes)))
 
     @property
     def notes(self) -> list[str]:
@@ -86,15 +93,17 @@ class Model:
             ) from error
 
     def _content(self) -> dict[str, Any]:
-        from distcal.calibrators.base import method_state
+        from distcal.calibrators.base import label_order, method_state
 
         parameters = self.calibrator.get_params()
         columns = getattr(self.calibrator, "feature_names_in_", None)
+        order = self.calibrator.order_.tolist()
         return {
             "format_version": FORMAT_VERSION if self.calibrator.on_log_odds_ else 1,
             "method": self.method,
             "classes": self.classes,
             **({} if columns is None else {"columns": columns.tolist()}),
+            **({} if order == label_order(self.classes) else {"order": order}),
             "features": list(self.features),
             "parameters": {name: np.asarray(value).item() for name, value in parameters.items()},
             "notes": self.notes,
@@ -104,11 +113,12 @@ class Model:
 
 def _restored(content: dict[str, Any]) -> Model:
     from distcal.calibrators import METHODS
-    from distcal.calibrators.base import restore
+    from distcal.calibrators.base import label_order, reordered, restore
 
     calibrator = METHODS[content["method"]](**content["parameters"])
     calibrator.on_log_odds_ = content["format_version"] > 1
     restore(calibrator, content["classes"], content["fitted"], content["notes"])
     if "columns" in content:
         calibrator.feature_names_in_ = np.array(content["columns"], object)
-    return Model(calibrator, tuple(content["features"]))
+    order = content.get("order") or label_order(content["classes"])
+    return Model(reordered(calibrator, order), tuple(content["features"]))

@@ -1,4 +1,4 @@
-"""The order of a data frame's columns never changes a result."""
+"""The order of a data frame's columns, or of `classes`, never changes a result."""
 
 import numpy as np
 import pandas as pd
@@ -6,12 +6,15 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import get_scorer
+from sklearn.model_selection import GridSearchCV
 
 import distcal
 from distcal import InputError, Model
 from distcal.calibrators import METHODS, TotalsCalibrator, VectorScaling
-from tests.labelled import CLASSES, GROUPED, fitted, overconfident, predicted
+from tests.labelled import CLASSES, GROUPED, PRIORS, fitted, nll, overconfident, predicted
 
 pytestmark = pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
 
@@ -117,3 +120,69 @@ def test_a_totals_calibrator_treats_columns_as_its_classifier_does():
     refusing = TotalsCalibrator(LogisticRegression(), method="rake").fit(FRAMES.p, TRAIN.y)
     with pytest.raises(ValueError, match="same order"):
         refusing.predict(SHUFFLED.p)
+
+
+UNSORTED = np.array(["rep", "dem", "ind"])
+SORTING = [1, 2, 0]
+
+
+@pytest.mark.parametrize("scoring", ["neg_log_loss", "accuracy", "roc_auc_ovr"])
+@pytest.mark.parametrize("classes", [UNSORTED, UNSORTED[:2]], ids=len)
+def test_a_grid_search_scores_unsorted_classes_as_sorted_ones(scoring, classes):
+    rows = TRAIN.take(TRAIN.y < len(classes))
+    p = rows.p[:, : len(classes)] / rows.p[:, : len(classes)].sum(axis=1, keepdims=True)
+    order = np.argsort(classes)
+    scoring = scoring.removesuffix("_ovr") if len(classes) == 2 else scoring
+    search = GridSearchCV(VectorScaling(), {}, scoring=scoring, cv=2, error_score="raise")
+    expected = search.fit(p[:, order], classes[rows.y], classes=classes[order]).best_score_
+    found = search.fit(p, classes[rows.y], classes=classes).best_score_
+    assert found == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_results_follow_the_sorted_classes_and_apply_follows_the_names(method, tmp_path):
+    plain = fitted(method, TRAIN)
+    expected = predicted(plain, TRAIN)
+    more = {"features": TRAIN.features} if method in GROUPED else {}
+    calibrator = clone(plain).fit(TRAIN.p, UNSORTED[TRAIN.y], classes=UNSORTED, **more)
+    model = Model(calibrator, ["f_0", "f_1"] * (method in GROUPED))
+    for own in calibrator, reopened(model, tmp_path).calibrator:
+        assert own.classes_.tolist() == ["dem", "ind", "rep"]
+        assert_array_equal(predicted(own, TRAIN), expected[:, SORTING])
+        likeliest = UNSORTED[SORTING][expected[:, SORTING].argmax(axis=1)]
+        assert_array_equal(own.predict(TRAIN.p, **more), likeliest)
+
+    names = {f"p_{old}": f"p_{new}" for old, new in zip(CLASSES, UNSORTED, strict=True)}
+    TRAIN.frame().rename(columns=names).to_parquet(table := tmp_path / "in.parquet")
+    distcal.apply(table, tmp_path / "m.json", tmp_path / "out.parquet")
+    found = pd.read_parquet(tmp_path / "out.parquet")[["q_rep", "q_dem", "q_ind"]]
+    assert_allclose(found, expected, atol=1e-7)
+    if method in PRIORS:
+        assert_array_equal(calibrator.shares_, plain.shares_[SORTING])
+        totals = distcal.estimate_targets(table, model=model).totals
+        assert_allclose([totals[name] for name in UNSORTED], 300 * plain.shares_)
+
+
+@pytest.mark.parametrize(("kind", "order"), [(int, [1, 2, 0]), (str, [1, 0, 2])])
+def test_numerals_sort_as_they_did_before_saving(kind, order, tmp_path):
+    classes = np.array([10, 1, 2]).astype(kind)
+    calibrator = VectorScaling().fit(TRAIN.p, classes[TRAIN.y], classes=classes)
+    for own in calibrator, reopened(Model(calibrator), tmp_path).calibrator:
+        assert own.classes_.astype(kind).tolist() == classes[order].tolist()
+
+
+def test_classes_that_cannot_be_sorted_are_refused():
+    classes = np.array(["a", 1, 2], object)
+    with pytest.raises(InputError, match="all text or all numbers"):
+        VectorScaling().fit(TRAIN.p, classes[TRAIN.y], classes=classes)
+
+
+def test_a_totals_calibrator_sorts_the_classes_of_a_classifier_that_does_not():
+    trained = LogisticRegression().fit(TRAIN.z, TRAIN.y)
+    trained.classes_ = UNSORTED
+    wrapped = TotalsCalibrator(trained, [0.5, 0.3, 0.2], method="rake").fit(TRAIN.z)
+    q = wrapped.predict_proba(TRAIN.z)
+    assert wrapped.classes_.tolist() == ["dem", "ind", "rep"]
+    assert_allclose(q.mean(axis=0), [0.3, 0.2, 0.5], atol=1e-8)
+    score = get_scorer("neg_log_loss")(wrapped, TRAIN.z, UNSORTED[TRAIN.y])
+    assert score == pytest.approx(-nll(q[:, np.argsort(SORTING)], TRAIN.y))
