@@ -9,13 +9,13 @@ import json
 from dataclasses import asdict
 from typing import Any, Protocol, TypeVar
 
+from distcal.build import BUILD
 from distcal.notes import Note
 from distcal.pipeline.request import JobRequest, Request
 from distcal.pipeline.summary import Summary
 from distcal.storage.paths import Location
 from distcal.tables.formats.listing import digest
 from distcal.tables.output.destination import Destination
-from distcal.version import __version__
 
 _MOST_BYTES_READ = 128_000_000  # Every run pays for this, in one process.
 
@@ -45,7 +45,7 @@ def request_digest(request: Request, asked: Any) -> str:
         digest(request.path, _MOST_BYTES_READ, this_copy=True),
         asked,
         asdict(request.options),
-        __version__,
+        BUILD,
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 

@@ -56,9 +56,9 @@ def test_another_job_or_a_damaged_output_is_not_reused(table, change, options):
     assert (second.warnings, second.seconds == first.seconds) == ([], False)
 
 
-def test_another_version_is_not_reused(table, monkeypatch):
+def test_another_build_is_not_reused(table, monkeypatch):
     run()
-    monkeypatch.setattr(reuse, "__version__", "99")
+    monkeypatch.setattr(reuse, "BUILD", "99")
     assert run(overwrite=True).warnings == []
 
 
