@@ -23,8 +23,9 @@ from distributed import Client, Future, KilledWorker, get_worker
 from distributed.client import ClosedClientError
 from distributed.comm.core import CommClosedError
 
+from distcal import build
 from distcal.defaults import TIMEOUT
-from distcal.errors import ResourceError
+from distcal.errors import InputError, ResourceError
 from distcal.execution.partitions import packet
 from distcal.execution.runner import Input, Recipe, Ref, Resources, Runner, evaluate
 from distcal.progress import Observer, Progress
@@ -70,7 +71,7 @@ class DaskRunner(Runner):
         key = (group, next(self._serial))
         inputs: dict[Any, int] = {}
         plan = self._planned(Recipe(function, *args), inputs, {})
-        self._graph[key] = Task(key, evaluate, plan, *map(TaskRef, inputs))
+        self._graph[key] = Task(key, _evaluate_on, build.BUILD, plan, *map(TaskRef, inputs))
         ref = self._unsent[key] = DaskRef(self, key)
         return ref
 
@@ -195,6 +196,16 @@ def cluster_errors() -> Iterator[None]:
         ) from error
     except (CancelledError, CommClosedError, ClosedClientError) as error:
         raise ResourceError(_LOST) from error
+
+
+def _evaluate_on(wanted: str, plan: Any, *inputs: Any) -> Any:
+    """A worker may have joined, or restarted after an upgrade, since the cluster was checked."""
+    if wanted != build.BUILD:
+        raise InputError(
+            f"The worker {get_worker().address} has distcal build {build.BUILD}, but the job has "
+            f"distcal build {wanted}. Install the same distcal on both, and restart them."
+        )
+    return evaluate(plan, *inputs)
 
 
 def _priority(deferred: dict[Any, int], key: Any) -> int:

@@ -16,6 +16,7 @@ from distributed import Client
 
 import distcal
 from distcal.build import BUILD
+from distcal.execution.dask_runner import DaskRunner
 from distcal.pipeline.request import Request
 from distcal.progress import ignore
 from distcal.storage.paths import locate, write_bytes
@@ -136,6 +137,13 @@ def test_another_build_of_the_same_version_is_named(table, admin, who):
             distcal.run("in.parquet", "targets.csv", "out", client=admin)
     finally:
         run(exec, change(BUILD), {})
+
+
+def test_a_worker_that_was_never_checked_runs_no_task_of_another_build(admin, monkeypatch):
+    assert DaskRunner(admin).call(abs, -1).get() == 1
+    monkeypatch.setattr("distcal.build.BUILD", "0123")
+    with pytest.raises(distcal.InputError, match=f"has distcal build {BUILD}, but the job .* 0123"):
+        DaskRunner(admin).call(abs, -1).get()
 
 
 def test_a_scheduler_without_distcal_is_named(table, admin):
