@@ -218,7 +218,12 @@ def _widened(values: Any, kind: pa.DataType) -> Any:
         return pa.StructArray.from_arrays(fields, fields=list(kind), mask=values.is_null())
     if type(values.type) is not type(kind):
         return values.cast(kind)
-    items = _widened(values.values, kind.field(0).type)  # of a list or a map
+    item = kind.field(0).type
+    if pa.types.is_map(kind):  # Arrow 18 aborts the process if these pairs have a mask.
+        pairs = map(_widened, values.values.flatten(), (kind.key_type, kind.item_type))
+        items = pa.StructArray.from_arrays(list(pairs), fields=list(item))
+    else:
+        items = _widened(values.values, item)
     buffers = values.buffers()[: kind.num_buffers]
     return pa.Array.from_buffers(kind, len(values), buffers, -1, values.offset, [items])
 
