@@ -10,6 +10,7 @@ from distcal.kernels.bands import Bands, Cuts
 from distcal.kernels.factors import FLOOR, softmax_slopes
 
 _TILE = 128
+_LEAST_LOG = -600.0  # of a class's factor. With less, a row's t could overflow.
 _WIDENING_PASSES, _OVERSHOOT = 300, 1.5
 
 
@@ -26,9 +27,8 @@ class BandRanges(Mergeable):
 
     def cuts(self) -> Cuts:
         """A class that is all 0 is held there: even its last cut is 0."""
-        return np.where(
-            self.highest.any(axis=1)[:, None], cuts_between(self.lowest, self.highest), 0.0
-        )
+        used = self.highest.max(axis=1, keepdims=True) > 0
+        return np.where(used, cuts_between(self.lowest, self.highest), 0.0)
 
 
 @compiled
@@ -82,7 +82,7 @@ def solve_rows(
     too low stay so and can be fixed; and the other way round. A tile of rows does that in step,
     with no branch, until none changes.
     """
-    classes, factors = len(p), np.exp(c - c.max())
+    classes, factors = len(p), np.exp(np.maximum(c - c.max(), _LEAST_LOG))
     x, theta = np.empty_like(p), np.zeros(len(sums))
     tile = min(_TILE, len(sums))
     start, slope = np.empty((classes, tile)), np.empty((classes, tile))

@@ -38,7 +38,8 @@ def solve(best: Incumbent, observe: Observer) -> None:
 
 def _raising_to_one(rows: Rows, j: int) -> Vector:
     """The multipliers at which class j fills every row."""
-    return -rows.w * np.log(np.maximum(rows.p[j], FLOOR))
+    u: Vector = -rows.w * np.log(np.maximum(rows.p[j], FLOOR))
+    return u
 
 
 def _repair_noise(best: Incumbent) -> None:

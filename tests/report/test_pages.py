@@ -70,7 +70,10 @@ def test_a_runs_page_says_what_was_and_was_not_promised(
     found = re.findall("Holds|Not met|Not promised", words(page, "guarantees"))
     assert "".join({"Holds": "H", "Not met": "X", "Not promised": "-"}[s] for s in found) == states
     assert 'id="reliability"' not in page
-    assert ("stopped after 3 sweeps" in words(page, "convergence")) == ("max_iter" in options)
+    sweeps = 2 if options.get("solver") == "admm" else 3  # ADMM keeps one for its last phase.
+    assert (f"stopped after {sweeps} sweeps" in words(page, "convergence")) == (
+        "max_iter" in options
+    )
 
 
 def test_raked_strata_are_named_and_the_others_keep_their_promise(cli):

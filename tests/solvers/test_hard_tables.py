@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import distcal
+from distcal.kernels import boxes
 from distcal.pipeline.mapping import MapError
 from distcal.solvers import admm, cut_newton, fixed_cuts, methods, recovery
 from tests import convex, relaxed_oracles, samples
@@ -184,3 +185,12 @@ def test_a_map_that_misses_is_not_stored_and_the_output_is_kept(monkeypatch, tmp
     monkeypatch.setattr(recovery, "_MOST_PASSES", 400)
     assert distcal.run(*job, overwrite=True, **options).saved_map["largest_error"] <= 1e-3
     assert Path("m.json").exists()
+
+
+@pytest.mark.parametrize("far", [-700.0, -730.0, -5_000.0])
+def test_rows_between_cuts_keep_their_sums_however_far_the_multipliers_are_apart(far):
+    p, bands = np.full((3, 1), 1 / 3), np.array([[0], [1], [1]], np.uint16)
+    cuts, c = np.array([[0, 0.2, np.inf]] * 3), np.array([0, far, far])
+    x, t = boxes.solve_rows(p, bands, cuts, c, np.ones(1), True)
+    assert_allclose(x[:, 0], [0.2, 0.4, 0.4])
+    assert np.isfinite(t).all()
