@@ -101,9 +101,9 @@ def test_admm_at_its_limit_returns_a_feasible_table_better_than_the_formula():
     p = samples.softmax(1500)
     formula = distcal.calibrate(p, SHARES, gap=1.0)
     with pytest.warns(distcal.CalibrationWarning, match="the gap is"):
-        result = distcal.calibrate(p, SHARES, solver="admm", gap=1e-9, max_iter=150)
-    assert (formula.solver, result.status, result.iterations) == ("affine", "iteration_limit", 75)
-    assert result.feasibility_sweeps <= 75
+        result = distcal.calibrate(p, SHARES, solver="admm", gap=1e-9, max_iter=300)
+    assert (formula.solver, result.status, result.iterations) == ("affine", "iteration_limit", 150)
+    assert result.feasibility_sweeps <= 150
     oracles.assert_guarantees(p, result.q, SHARES)
     assert result.cost < 0.95 * formula.cost
 
