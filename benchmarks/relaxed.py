@@ -17,9 +17,10 @@ from distcal.metrics import measure
 
 WAYS: dict[str, dict[str, Any]] = {
     "Raking": {"method": "rake"},
-    "Squared, strict": {},
-    "Squared, 100 bands": {"bands": 100},
-    "Squared, 10 bands": {"bands": 10},
+    "Default": {},
+    "Squared, strict": {"order": "strict"},
+    "Squared, 100 bands": {"distance": "euclidean", "bands": 100},
+    "Squared, 10 bands": {"distance": "euclidean", "bands": 10},
     "Squared, slack 0.0001": {"slack": 1e-4},
     "Squared, penalty 1": {"penalty": 1},
     "KL, strict": {"distance": "kl"},

@@ -1,7 +1,9 @@
 """What a job tells its user without stopping. The words may change, but a note's code does not."""
 
-from collections.abc import Iterable
-from typing import Literal, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, Self
+
+MOST_NAMED = 10
 
 Code = Literal[
     "file_layout",
@@ -15,8 +17,12 @@ Code = Literal[
     "totals_blank",
     "strata_free",
     "margin_fitted",
+    "margin_restated",
+    "units_assumed",
     "order_between_cells",
     "order_not_promised",
+    "order_not_recorded",
+    "order_relaxed",
     "zeros_raised",
     "strata_raked",
     "low_spread",
@@ -53,3 +59,16 @@ def coded(code: Code, notes: Iterable[str]) -> list[str]:
 
 def code_of(note: str) -> Code:
     return note.code if isinstance(note, Note) else "other"
+
+
+def some(items: Sequence[str], counted: bool = True) -> str:
+    """The first few, and how many more there are."""
+    rest = len(items) - MOST_NAMED
+    more = "" if rest <= 0 else f"; and {rest:,} more" if counted else "; and more"
+    return "; ".join(items[:MOST_NAMED]) + more
+
+
+def some_of(flags: Any, words: Callable[[int], str]) -> str:
+    """Likewise for the places where an array is true. Only those shown are put into words."""
+    places = flags.nonzero()[0].tolist()
+    return some([*map(words, places[:MOST_NAMED]), *[""] * len(places[MOST_NAMED:])])

@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal, Self, TypeVar, get_args
 
@@ -15,6 +15,7 @@ Method = Literal["project", "rake"]
 MissingStrata = Literal["refuse", "free"]
 OnBadRow = Literal["refuse", "skip"]
 OnFlatten = Literal["keep", "rake"]
+OrderName = Literal["auto", "strict"]
 Promise = Literal["strict", "bands", "slack", "none"]
 SolverName = Literal["auto", "admm", "dykstra", "qp"]
 Ties = Literal["free", "equal", "stable"]
@@ -26,10 +27,15 @@ _CHOICES = {
     "missing_strata": MissingStrata,
     "on_bad_row": OnBadRow,
     "on_flatten": OnFlatten,
+    "order": OrderName,
     "solver": SolverName,
     "ties": Ties,
 }
 _RELAXATIONS = {"bands": (int, 1, 10_000), "slack": (float, 0, 1), "penalty": (float, 0, 1e15)}
+LITERAL = (*_RELAXATIONS, "solver", "distance", "on_flatten")
+"""A job that has any of these, or the method `rake`, is solved as it asks and not by `auto`."""
+AUTO_BANDS = 10
+_AUTO_SWEEPS = 2_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +67,13 @@ class Options:
     """Use the totals as proportions, whatever they sum to, and fit later margins to the first."""
     missing_strata: MissingStrata = "refuse"
     """With `free`, a stratum or a margin's level that has no totals is left to the others."""
+    order: OrderName | None = None
+    """With `auto`, each stratum keeps the strongest order that does no harm.
+
+    That is the default, unless another option says how to solve.
+    """
     distance: DistanceName | None = None
-    """What is minimised. By default it is `euclidean`, and `kl` with `score`."""
+    """What is minimised. It is `kl` with `bands` or `score`, and `euclidean` in strict order."""
     ties: Ties = "free"
     """Rows with equal scores: in any order, kept equal, or ordered by position."""
     bands: int | None = None
@@ -73,7 +84,7 @@ class Options:
     """Keep no order, but charge this for each unit that a value falls from row to row."""
     method: Method = "project"
     """`rake` scales each class by one factor instead, and keeps no order."""
-    solver: SolverName = "auto"
+    solver: SolverName | None = None
     momentum: bool = True
     """Accelerate `dykstra`. Without it, the solver is the paper's Algorithm 1."""
     gap: float | None = None
@@ -83,7 +94,7 @@ class Options:
     max_iter: int = 20_000
     min_spread: float = 0.1
     """A result that keeps less of the input's spread than this is `flattened`."""
-    on_flatten: OnFlatten = "keep"
+    on_flatten: OnFlatten | None = None
     """With `rake`, a stratum that would be flattened is raked instead, and keeps no order."""
     partition_rows: int | None = None
     """The rows that one task holds. By default, up to four million cells' worth."""
@@ -91,11 +102,10 @@ class Options:
     """Seeds the sample certificate, and the sample that balances a distributed sort."""
 
     def __post_init__(self) -> None:
-        if self.distance is None:
-            object.__setattr__(self, "distance", "euclidean" if self.score is None else "kl")
         for name, kind in _CHOICES.items():
-            if getattr(self, name) not in get_args(kind):
+            if getattr(self, name) not in (*get_args(kind), getattr(Options, name)):
                 raise self._illegal(name, "one of " + ", ".join(get_args(kind)))
+        self._settle_order()
         if self.decimal not in (None, ".", ","):
             raise self._illegal("decimal", "'.' or ','")
         self._require_number("tol", float, 1e-13, 1e-2)
@@ -137,6 +147,52 @@ class Options:
         if not self.momentum and self.solver != "dykstra":
             raise InputError("--no-momentum applies only to dykstra; add --solver dykstra.")
 
+    def _settle_order(self) -> None:
+        """Fill in the options whose defaults depend on which others were given."""
+        given = {name: value for name in LITERAL if (value := getattr(self, name)) is not None}
+        given |= {"method": "rake"} if self.method == "rake" else {}
+        settled = {"solver": "auto", "on_flatten": "keep"}
+        rivals = [name for name, value in given.items() if value != settled.get(name)]
+        if self.order == "strict":
+            rivals = [name for name in rivals if name in (*_RELAXATIONS, "method")]
+        if self.order and rivals:
+            raise InputError(
+                f"--order {self.order} and {_flag(rivals[0])} {given[rivals[0]]} ask for different "
+                "things. Leave one of them out."
+            )
+        if self.order == "auto" or not (self.order or given):
+            settled["order"] = "auto"
+        else:
+            has_kl = self.solver not in ("dykstra", "qp")
+            by_factors = has_kl and (self.bands is not None or self.score is not None)
+            settled["distance"] = "kl" if by_factors else "euclidean"
+        for name, value in settled.items():
+            object.__setattr__(self, name, getattr(self, name) or value)
+
+    def rungs(self, classes: int) -> "list[Options]":
+        """The ways to solve a stratum, strongest first. The first that does no harm is kept.
+
+        With two classes, KL in strict order is the logit shift, so bands would add nothing.
+        """
+        if self.order != "auto" and (self.on_flatten == "keep" or self.method == "rake"):
+            return [self]
+        no_order: dict[str, Any] = dict.fromkeys(("order", "gap", "solver", *_RELAXATIONS))
+        raking = replace(
+            self,
+            **no_order,
+            method="rake",
+            momentum=True,
+            distance=self.distance or "kl",
+            max_iter=Options.max_iter,
+        )
+        if self.order != "auto":
+            return [self, raking]
+        sweeps = max(min(_AUTO_SWEEPS, self.max_iter // 2), self.max_iter // 10, 1)
+        factors = replace(self, order=None, distance="kl", max_iter=sweeps)
+        if classes == 2:
+            return [factors, raking]
+        return [replace(factors, distance="euclidean"), replace(factors, bands=AUTO_BANDS), raking]
+
     @property
     def tie_rule(self) -> Ties:
         """A penalty is paid between neighbours, so it needs tied rows in some order."""
@@ -144,6 +200,7 @@ class Options:
 
     @property
     def promise(self) -> Promise:
+        """That of the first rung."""
         if self.method == "rake" or self.penalty is not None:
             return "none"
         return "bands" if self.bands else "slack" if self.slack else "strict"

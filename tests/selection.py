@@ -16,7 +16,7 @@ QUICK = [
     "storage/test_stored_formats.py",
     "execution/test_engines.py",
     "tables/formats/test_other_programs.py",
-    "tables/targets/test_saved_targets.py",
+    "totals/test_saved_targets.py",
     "tables/validation/test_bad_input.py",
     "tables/output/test_replacing.py",
     "report/test_pages.py",

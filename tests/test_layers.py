@@ -16,6 +16,7 @@ LAYERS = [
     "storage",
     "execution",
     "tables",
+    "totals",
     "report",
     "pipeline",
     "api",

@@ -28,8 +28,8 @@ from distcal.pipeline.stages import run_stages
 from distcal.pipeline.summary import Summary
 from distcal.progress import Observer, ignore
 from distcal.storage.map_file import TotalsModel
-from distcal.tables.targets.sources import Sources
 from distcal.tables.validation.columns import match_columns, require_results_absent
+from distcal.totals.arguments import TotalsArguments
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -117,7 +117,9 @@ def calibrate(
     if is_array and settings.score is None:
         settings = replace(settings, columns=container.names)
     labels = settings.columns and [c.removeprefix(settings.input_prefix) for c in settings.columns]
-    targets = Sources(totals, None, margins).read(NAME, container.names, settings, labels)
+    targets = TotalsArguments(totals, None, margins).for_classes(
+        NAME, container.names, settings, labels
+    )
     columns = match_columns(NAME, container.names, targets, settings)
     require_results_absent(NAME, [] if is_array else container.names, columns)
     if weights is not None:

@@ -17,7 +17,7 @@ from distcal.metrics.rows import Observations
 from distcal.metrics.tally import Tally, Wanted
 from distcal.options import require_number
 from distcal.pipeline.fitted_margins import FittedMargins
-from distcal.pipeline.job import with_totals
+from distcal.pipeline.job import prepare
 from distcal.pipeline.reporting import observations_of, partition_by, ranking_rate
 from distcal.pipeline.request import Request
 from distcal.progress import Observer, Progress, ignore
@@ -29,15 +29,13 @@ from distcal.tables.formats.beside import beside
 from distcal.tables.formats.names import find_column
 from distcal.tables.formats.opening import open_table
 from distcal.tables.formats.tags import tag
-from distcal.tables.targets.cells import find_cells
-from distcal.tables.targets.sources import Sources
-from distcal.tables.targets.targets import Targets
 from distcal.tables.validation.check import Checked, check
 from distcal.tables.validation.columns import Columns, match_columns
 from distcal.tables.validation.compared import Compared
 from distcal.tables.validation.faults import Faults, RowNumbers
 from distcal.tables.validation.labels import LabelIndex, require_categories, scored_columns
 from distcal.tables.validation.scan import Raw
+from distcal.totals.arguments import ClassTotals, TotalsArguments
 from distcal.version import __version__
 
 _RANKED_ROWS = 250_000
@@ -117,7 +115,7 @@ def evaluate(
         **options: Those of `run` that say how to read a table, and where to work.
     """
     later = _as_list(others)
-    given = Sources(targets, margin, margins)
+    given = TotalsArguments(targets, margin, margins)
     read = [input, *later, *given.files]
     record = side_file(output, "--output", ".json", overwrite, read)
     page = side_file(report, "--report", ".html", overwrite, read)
@@ -127,7 +125,9 @@ def evaluate(
     request = Request.of(input, options)
     settings = request.options
     totals = (
-        given.read(request.source.name, request.source.schema.names, settings) if given else None
+        given.for_classes(request.source.name, request.source.schema.names, settings)
+        if given
+        else None
     )
     sources = [request.source, *(open_table(path, settings) for path in later)]
     columns, labels, groups = _columns(request, totals, label, _as_list(group))
@@ -142,10 +142,10 @@ def evaluate(
         for path, source, names in zip(later, sources[1:], compared.borrowed, strict=True):
             pieces = request.pieces_beside(table, scratch, source, locate(path))
             table = beside(table, source, pieces, names)
-        totals = totals and find_cells(table, totals, settings)
-        checked, shares, fitted = check(table, columns, settings, totals), None, None
-        if totals is not None:
-            checked = job = with_totals(checked, columns, totals, settings, None)
+        if totals is None:
+            checked, shares, fitted = check(table, columns, settings), None, None
+        else:
+            checked = job = prepare(table, columns, totals, settings, ignore, measuring=True)
             shares, fitted = None if job.margins else job.strata.shares, job.margins
         wanted = Wanted(
             strata=len(checked.scan.stratum_weights),
@@ -180,7 +180,7 @@ def evaluate(
     )
     if page is not None:
         named = totals and totals.by and not fitted
-        strata = [totals.describe(s) for s in range(wanted.strata)] if totals and named else []
+        strata = [job.cells.describe(s) for s in range(wanted.strata)] if totals and named else []
         page.write(
             evaluation_page(
                 shown(input), asdict(found), comparison, strata, job.sources if totals else []
@@ -216,7 +216,7 @@ def _as_list(given: Any) -> list[Any]:
 
 
 def _columns(
-    request: Request, targets: Targets | None, label: str | None, group: list[Any]
+    request: Request, targets: ClassTotals | None, label: str | None, group: list[Any]
 ) -> tuple[Columns, LabelIndex | None, list[list[str]]]:
     name, schema, options = request.source.name, request.source.schema, request.options
     if group and label is None:

@@ -11,8 +11,9 @@ from distcal.api.verify import written_job
 from distcal.errors import InputError, ResourceError
 from distcal.notes import Note, coded
 from distcal.pipeline.job import Job
-from distcal.pipeline.mapping import Mapper, raked_strata, require_mappable
+from distcal.pipeline.mapping import Mapper, require_mappable
 from distcal.pipeline.planning import Plan, make_plan
+from distcal.pipeline.promises import Promises, record_in
 from distcal.pipeline.reporting import Reporter
 from distcal.pipeline.request import JobRequest
 from distcal.pipeline.reuse import (
@@ -38,7 +39,7 @@ from distcal.storage.single_file import SingleFile, side_file
 from distcal.tables.output.destination import Destination
 from distcal.tables.output.partitioning import Keys, require_order_free
 from distcal.tables.output.write import Writer, require_writable_as, whole_table
-from distcal.tables.targets.sources import Sources
+from distcal.totals.arguments import TotalsArguments
 
 _RESUMING = Note(
     "resumable",
@@ -81,7 +82,7 @@ def run(
     the output is split into Hive's folders. `save_model` is a file for the map that `apply` can
     then give to new rows. It is written whenever the output is.
     """
-    began, given = time.perf_counter(), Sources(targets, margin, margins)
+    began, given = time.perf_counter(), TotalsArguments(targets, margin, margins)
     request = JobRequest.with_targets(input, given, options)
     destination = Destination.of(output, summary, overwrite, partition_by)
     files = _Files(request, given, destination, report, label, checkpoint, save_model)
@@ -96,7 +97,7 @@ def run(
             stored = replace(stored, saved_map=model.fidelity)
         elif model is not None:
             with written_job(output, given, options, progress, measuring=False) as (job, q):
-                mapper(job, q, raked_strata(job, stored))
+                mapper(job, q, Promises.recorded(job, record_in(stored.to_dict())))
             _save(mapper, model, stored := mapper.recorded_in(stored))
         if page is not None:
             with written_job(output, given, options, progress) as (job, q):
@@ -161,7 +162,7 @@ def plan(
     **options: Any,
 ) -> Plan:
     """Make the checks that `run` makes before solving, and say what it would do."""
-    given = Sources(targets, margin, margins)
+    given = TotalsArguments(targets, margin, margins)
     request, notes = JobRequest.with_targets(input, given, options), []
     destination = Destination.of(output, summary, overwrite, partition_by)
     files = _Files(request, given, destination, report, label, checkpoint, save_model)
@@ -185,7 +186,7 @@ def plan(
 class _Files:
     """What a run reads and writes, with the checks that `run` and `plan` share."""
 
-    def __init__(self, request: JobRequest, given: Sources, *named: Any) -> None:
+    def __init__(self, request: JobRequest, given: TotalsArguments, *named: Any) -> None:
         destination, self._report, self._label, checkpoint, self._model = named
         self._request, self.checkpoint = request, locate_if_given(checkpoint)
         self.destination: Destination = destination

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_para
 from distcal.api.calibrate import calibrate
 from distcal.api.predict import predict
 from distcal.errors import CalibrationWarning, InputError
-from distcal.options import DistanceName, Method, OnFlatten, Options, Ties
+from distcal.options import DistanceName, Method, OnFlatten, Options, OrderName, Ties
 from distcal.pipeline.mapping import require_mappable
 from distcal.pipeline.summary import Summary
 
@@ -40,11 +40,12 @@ class TotalsCalibrator(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):  # t
     estimator: Any
     totals: Any = None
     _: KW_ONLY
+    order: OrderName | None = Options.order
     distance: DistanceName | None = Options.distance
     bands: int | None = Options.bands
     method: Method = Options.method
     ties: Ties = Options.ties
-    on_flatten: OnFlatten = Options.on_flatten
+    on_flatten: OnFlatten | None = Options.on_flatten
     min_spread: float = Options.min_spread
     rescale_targets: bool = Options.rescale_targets
     gap: float | None = Options.gap

@@ -27,8 +27,8 @@ from distcal.report.advice import Recommendation, recommend
 from distcal.report.pages import tradeoff_page
 from distcal.storage.paths import PathName, shown, storage_errors
 from distcal.storage.single_file import side_file
-from distcal.tables.targets.sources import Sources
 from distcal.tables.validation.labels import read_labels, require_categories
+from distcal.totals.arguments import TotalsArguments
 from distcal.version import __version__
 
 _BANDS = (100, 20, 5)
@@ -130,12 +130,14 @@ def tradeoff(
         **options: Those of `run`, but for the relaxations, `distance` and `method`. By default
             `gap` is 0.01 and `tol` is 1e-4, and KL stops sooner unless `max_iter` is changed.
     """
-    given = Sources(targets, margin, margins)
+    given = TotalsArguments(targets, margin, margins)
     read = [input, *given.files]
     record = side_file(output, "--output", ".csv", overwrite, read)
     page = side_file(report, "--report", ".html", overwrite, read)
-    if options.get("distance") or options.get("on_flatten") == "rake":
-        raise InputError("tradeoff tries each choice itself. Leave out distance and on_flatten.")
+    if options.get("order") or options.get("distance") or options.get("on_flatten") == "rake":
+        raise InputError(
+            "tradeoff tries each choice itself. Leave out order, distance and on_flatten."
+        )
     request = JobRequest.with_targets(input, given, {"tol": TRADEOFF_TOL} | options)
     settings = replace(request.options, gap=request.options.gap or TRADEOFF_GAP)
     classes, top = request.columns.classes, require_top(top)
@@ -225,7 +227,7 @@ def _try(
     keywords |= (own := wording.keywords(order, setting))
     if order != "rake":
         keywords |= {"gap": options.gap, "ties": options.ties}
-    if "distance" in own:
+    if order.startswith("kl_"):
         keywords["max_iter"] = _kl_sweeps(small, options)
     elif options.score is not None and order != "rake":
         own = {"distance": "euclidean"} | own  # It is not the default there.

@@ -1,5 +1,6 @@
 """`verify`: a written table's guarantees, measured afresh."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,24 +9,25 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from distcal.errors import InputError
 from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Matrix
+from distcal.notes import Note
 from distcal.options import Promise
 from distcal.pipeline.audit import Measurement, broken
 from distcal.pipeline.job import Job
+from distcal.pipeline.promises import Promises, record_in
 from distcal.pipeline.request import JobRequest
 from distcal.pipeline.summarising import guarantees
 from distcal.pipeline.verdict import missed_levels, order_notes
 from distcal.progress import Observer, Progress, ignore
 from distcal.storage.paths import PathName, locate, locate_if_given, storage_errors
 from distcal.tables.output.destination import Destination
-from distcal.tables.output.write import claimed_map
-from distcal.tables.targets.sources import Sources
+from distcal.tables.output.write import claimed_map, claimed_order
 from distcal.tables.validation.columns import require_numeric
 from distcal.tables.validation.scan import as_matrix
+from distcal.totals.arguments import TotalsArguments
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,8 @@ class Verification:
     max_share_error: float
     allowed_error: float
     order_promise: Promise
+    order_shares: dict[str, float]
+    order_violations_by_promise: dict[str, int]
     order_violations: int
     largest_reversal: float | None
     order_check: str
@@ -63,16 +67,21 @@ def verify(
     progress: Observer = ignore,
     **options: Any,
 ) -> Verification:
-    """Measure a written table against its targets. Give the run's table and order options.
+    """Measure a written table against its targets. Give the run's options for reading the table.
 
-    With `on_flatten="rake"`, the output's summary says which strata promise no order. `summary` is
-    its path, if the run was given one.
+    Each stratum is held to the order that the output records for it, unless `options` ask for one.
+    A CSV output's record is its summary. `summary` is its path, if the run was given one.
     """
-    with written_job(output, Sources(targets, margin, margins), options, progress) as (job, q):
+    with written_job(output, TotalsArguments(targets, margin, margins), options, progress) as (
+        job,
+        q,
+    ):
         progress(Progress("measuring"))
         claimed = claimed_map(job.table.name, job.table.schema, len(job.columns.results))
-        raked = _raked(job, Destination(locate(output), locate_if_given(summary), False))
-        measurement = Measurement(job, q, {0: claimed} if claimed else {}, raked)
+        promises, notes = _promises(
+            job, Destination(locate(output), locate_if_given(summary), False)
+        )
+        measurement = Measurement(job, q, {0: claimed} if claimed else {}, promises)
         audits = measurement.audits(measurement.by_chunk.total())
     if job.margins:  # Cells have no totals of their own to be held to.
         audits["max_share_error"] = 0.0
@@ -81,33 +90,52 @@ def verify(
     return Verification(
         broken=missed_levels(job, audits)
         + [
-            job.targets.about(audits["stratum"][k], words.format(audits[k]))
+            job.cells.about(audits["stratum"][k], words.format(audits[k]))
             for k, words in sorted(failures, key=itemgetter(0))
         ],
         out_of_range=int(audits["out_of_range"].sum()),
-        warnings=job.notes + order_notes(audits, job.options),
+        warnings=job.notes + notes + order_notes(audits, promises),
         **measured,
     )
 
 
-def _raked(job: Job, written: Destination) -> NDArray[np.bool_]:
-    """For each stratum, whether the run gave up its order for its spread."""
-    if job.options.on_flatten == "keep" or job.options.method == "rake":
-        return np.zeros(len(job.targets.strata), np.bool_)
-    if (stored := written.stored_summary()) is None:
+def _promises(job: Job, written: Destination) -> tuple[Promises, list[str]]:
+    """What each stratum is held to, and notes."""
+    if len(job.rungs) == 1:
+        return Promises.as_asked(job), []
+    is_auto = job.options.order == "auto"
+    try:
+        record = json.loads(claimed_order(job.table.schema) or "null")
+        is_elsewhere = record is not None and "see" in record
+        if record is None or is_elsewhere:
+            stored = written.stored_summary() or {}
+            # Under `auto`, a summary from before there were records is not taken for one.
+            record = (
+                record_in(stored) if ("order_shares" if is_auto else "strata") in stored else None
+            )
+        if record is not None:
+            return Promises.recorded(job, record), []
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(
-            f"--on-flatten rake needs the summary of {written.output}, which names the raked "
-            "strata. Put it back, or give its path to --summary."
+            f"The record of the order in {job.table.name} is damaged. Give the order to check, "
+            "such as --order strict."
+        ) from error
+    if is_elsewhere or not is_auto:
+        raise InputError(
+            f"The summary of {job.table.name} is needed, as it gives each stratum's order. Put it "
+            "back, or give its path to --summary."
         )
-    strata = stored.get("strata") or [stored | {"stratum": {}}]
-    raked = {tuple(s["stratum"].values()) for s in strata if s["solver"] == "rake"}
-    return np.array([key in raked for key in job.targets.strata])
+    words = (
+        f"{job.table.name} has no record of the order that it promises, so it is held to strict "
+        "order. If the run's summary is elsewhere, give it to --summary."
+    )
+    return Promises.as_asked(job), [Note("order_not_recorded", words)]
 
 
 @contextmanager
 def written_job(
     output: PathName,
-    given: Sources,
+    given: TotalsArguments,
     options: dict[str, Any],
     progress: Observer,
     measuring: bool = True,

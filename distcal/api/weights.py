@@ -39,7 +39,7 @@ from distcal.storage.single_file import SingleFile, side_file
 from distcal.tables.output.destination import Destination
 from distcal.tables.output.partitioning import Keys
 from distcal.tables.output.write import Writer, require_writable_as
-from distcal.tables.targets.sources import Sources
+from distcal.totals.arguments import TotalsArguments
 
 
 @storage_errors()
@@ -85,7 +85,7 @@ def weights(
     >>> weights(sample, {"sex": {"f": 500, "m": 400}})["calibrated_weight"].round(6).tolist()
     [250.0, 250.0, 400.0]
     """
-    given, asked = Sources(None, margin, margins), Weighting.of(method, bounds, replicates)
+    given, asked = TotalsArguments(None, margin, margins), Weighting.of(method, bounds, replicates)
     options = {"output_prefix": PREFIX} | options
     if not isinstance(input, str | os.PathLike):
         if output is not None or partition_by or reuse:
@@ -113,7 +113,7 @@ def weights(
 
 def _of_table(
     table: Any,
-    given: Sources,
+    given: TotalsArguments,
     asked: Weighting,
     keywords: dict[str, Any],
     record: SingleFile | None,

@@ -60,9 +60,7 @@ def run_command(dry_run: bool, **arguments: Any) -> None:
 
 @click.command()
 @click.argument("output", metavar="OUT")
-@click.option(
-    "--summary", metavar="FILE", help="The run's, for --on-flatten, if it is not with OUT."
-)
+@click.option("--summary", metavar="FILE", help="The run's, if it is not with a CSV output.")
 @flags.targets
 @flags.table
 @flags.order
@@ -75,8 +73,7 @@ def verify_command(**arguments: Any) -> None:
 
     with watching() as progress:
         found = distcal.verify(**arguments, progress=progress)
-    may_be_raked = arguments["on_flatten"] == "rake" and arguments["method"] != "rake"
-    click.echo(describe_verification(found, may_be_raked))
+    click.echo(describe_verification(found))
     sys.exit(0 if found.holds else 1)
 
 

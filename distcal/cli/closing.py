@@ -7,29 +7,27 @@ from distcal.api.evaluate import Evaluation
 from distcal.api.tradeoff import Tradeoff
 from distcal.api.verify import Verification
 from distcal.execution.sizing import in_units
+from distcal.notes import some
 from distcal.pipeline.planning import Plan
 from distcal.pipeline.summary import Summary
 from distcal.report import wording
 from distcal.report.wording import duration, percent, score
-from distcal.tables.targets.reconcile import some
 
 
 def describe_run(summary: Summary) -> str:
-    raked = len(wording.raked(record := summary.to_dict()))
-    summary = Summary(**wording.unraked(record))
-    sweeps = f", {summary.iterations:,} sweeps" if summary.iterations else ""
+    solver, iterations = wording.solved(record := summary.to_dict())
+    sweeps = f", {iterations:,} sweeps" if iterations else ""
     strata = f"{len(summary.strata):,} {wording.parts(record)}, " if summary.strata else ""
     where = "on Dask" if summary.engine == "dask" else "in process"
     return "\n".join(
         [
             f"{summary.status}: {summary.rows:,} rows, {len(summary.targets)} classes, "
-            f"{strata}{summary.solver} {where}{sweeps}, {summary.seconds:.1f} s",
+            f"{strata}{solver} {where}{sweeps}, {summary.seconds:.1f} s",
             "",
             *_totals(summary),
             "",
             *_margins(summary),
             *_guarantees(summary),
-            *[_raked(summary, raked)] * bool(raked),
             *_distance(summary),
             f"gap          {_gap(summary)}",
             f"spread kept  {summary.spread_kept:.1%}",
@@ -39,25 +37,18 @@ def describe_run(summary: Summary) -> str:
     )
 
 
-def _raked(summary: Summary, count: int) -> str:
-    rest = ". The order and the gap are those of the rest" * (count < len(summary.strata))
-    return f"raked        {count:,} of {len(summary.strata):,} strata, with no order{rest}"
-
-
 def _distance(summary: Summary) -> list[str]:
     rose = "" if summary.zeros_raised is None else f"; {wording.zeros(summary.zeros_raised)}"
     return [f"distance     {wording.DISTANCES[summary.distance]}{rose}"] * (summary.gap is not None)
 
 
-def describe_verification(found: Verification, may_be_raked: bool = False) -> str:
-    excused = may_be_raked and found.order_promise == "none"
+def describe_verification(found: Verification) -> str:
     verdict = "every guarantee holds" if found.holds else "BROKEN: " + some(found.broken)
     return "\n".join(
         [
             f"{found.rows:,} rows: {verdict}",
             *_margins(found),
             *_guarantees(found),
-            *["raked        only the strata that the run raked are excused their order"] * excused,
             f"range        {found.out_of_range:,} values outside 0 to 1",
             f"spread kept  {found.spread_kept:.1%}",
             *notes(found.warnings),
@@ -98,6 +89,8 @@ def _margins(found: Summary | Verification) -> list[str]:
     return [
         f"margin       {wording.margin(own)}: off by up to "
         f"{wording.points(own['share_error_before'])} before, and {own['max_share_error']:.1e} now"
+        + f", from targets altered by up to {wording.points(wording.altered(own))}"
+        * bool(wording.altered(own))
         for own in found.margins
     ]
 
@@ -107,20 +100,28 @@ def _guarantees(found: Summary | Verification) -> list[str]:
     return [
         f"row sums     off by at most {found.max_row_error:.1e} {allowed}",
         f"shares       off by at most {found.max_share_error:.1e} {allowed}",
-        f"order        {_order(found)}",
+        "order        " + "\n             ".join(_orders(found)),
     ]
 
 
-def _order(found: Summary | Verification) -> str:
-    counted = f"{found.order_violations:,} values"
+def _orders(found: Summary | Verification) -> list[str]:
+    """A line for each promise that some rows have."""
+    counts = found.order_violations_by_promise or {found.order_promise: found.order_violations}
     largest = found.largest_reversal
     reversal = "" if largest is None else f"; the largest reversal is {largest:.3g}"
-    return {
-        "strict": f"{counted} out of order",
-        "bands": f"{counted} out of order between bands",
-        "slack": f"{counted} fall by more than the slack{reversal}",
-        "none": f"not promised: {counted} out of order{reversal}",
-    }[found.order_promise] + " (within cells)" * any(own["by"] for own in found.margins)
+    words = {
+        "strict": ("strict", "out of order"),
+        "bands": ("bands", "out of order between bands"),
+        "slack": ("slack", f"fall by more than the slack{reversal}"),
+        "none": ("not promised", f"out of order{reversal}"),
+    }
+    within, lines = " (within cells)" * any(own["by"] for own in found.margins), []
+    for promise, count in counts.items():
+        name, finding = words[promise]
+        if found.order_shares and len(counts) > 1:
+            name += f" for {percent(found.order_shares[promise])} of the rows"
+        lines.append(f"{name}: {count:,} values {finding}{within}")
+    return lines
 
 
 def _gap(summary: Summary) -> str:
@@ -136,7 +137,7 @@ def _gap(summary: Summary) -> str:
     if summary.options["penalty"] is not None:
         return f"{gap:.1e} of the cost, which includes the penalty"
     further = f"{gap:.1e}: {wording.further(gap, summary.distance)}"
-    if summary.distance == "kl":
+    if summary.distance != "euclidean":
         return further
     return (
         f"{further},\n"
@@ -163,7 +164,7 @@ def describe_tradeoff(found: Tradeoff) -> str:
         ["", "kept", "moved", "kept", "tied", "overlap", "reversal", "score", "loss", "status"],
     ] + [
         [
-            (choice.flags or wording.STRICT) + " *" * (not choice.transfers),
+            choice.flags + " *" * (not choice.transfers),
             percent(choice.spread_kept),
             score(choice.distance),
             *map(percent, (choice.pairs_kept, choice.pairs_tied, choice.top_overlap)),

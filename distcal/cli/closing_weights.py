@@ -11,6 +11,7 @@ from distcal.report.weights import (
     start_name,
     times,
 )
+from distcal.report.wording import altered
 
 _MOST_LEVELS, _MOST_DRIVERS = 20, 3
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -45,6 +46,8 @@ def describe_weights(summary: WeightsSummary) -> str:
             *(
                 f"margin       {margin_title(own)}: off by up to {relative(own['error_before'])} "
                 f"before, and {relative(own['max_error'])} now ({allowed})"
+                + f", from totals scaled by up to {relative(altered(own))}"
+                * bool(altered(own))
                 for own in summary.margins
             ),
             f"precision    Kish's design effect is {summary.design_effect:.3f}, and was "

@@ -14,6 +14,7 @@ from distcal.options import (
     OnBadRow,
     OnFlatten,
     Options,
+    OrderName,
     SolverName,
     Ties,
 )
@@ -100,8 +101,14 @@ order = group(
 
 relaxation = group(
     option(
+        "--order",
+        "The strongest that does no harm in each stratum, or strict everywhere.  [default: auto, "
+        "unless a flag says how to solve]",
+        type=click.Choice(get_args(OrderName)),
+    ),
+    option(
         "--distance",
-        "Move by amounts, or by factors as raking does.  [default: euclidean; kl with --score]",
+        "Move by amounts, or by factors as raking does.  [default: kl with --bands or --score]",
         type=click.Choice(get_args(DistanceName)),
     ),
     option(

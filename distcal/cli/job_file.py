@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from distcal.errors import InputError
+from distcal.options import LITERAL
 from distcal.storage.paths import PathName, locate, shown, storage_errors
 
 FORMAT_VERSION = 1
@@ -40,11 +41,11 @@ _JOINED = {"client", "scheduler", "scheduler_file"}
 _TLS = {"tls_ca_file", "tls_cert", "tls_key"}
 _RELAXED = {"bands", "slack", "penalty"}
 _SOURCES_OF_PRIORS = {"model", "labelled"}
-_IDLE_IN_RAKING = _RELAXED | {"solver", "momentum", "gap"}
+_IDLE_IN_RAKING = _RELAXED | {"order", "solver", "momentum", "gap"}
 _DISPLACES = {
     **dict.fromkeys(_STARTED, _JOINED | _TLS),
     **dict.fromkeys(_JOINED, _JOINED | _STARTED),
-    **dict.fromkeys(_RELAXED, _RELAXED | {"method"}),
+    **dict.fromkeys([*_RELAXED, "order"], _RELAXED | {"method", "order"}),
     **dict.fromkeys(_SOURCES_OF_PRIORS, _SOURCES_OF_PRIORS),
     "distance": {"method"},
     "score": {"columns", "rescale_targets"},
@@ -58,6 +59,10 @@ def without_rivals(settings: Settings, chosen: Settings) -> Settings:
     displaced = set(chosen).union(*(_DISPLACES.get(name, ()) for name in chosen))
     if chosen.get("method") == "rake":
         displaced |= _IDLE_IN_RAKING
+    if chosen.get("order") == "auto":
+        displaced |= {*LITERAL, "momentum"}
+    if settings.get("order") == "auto" and chosen.keys() & LITERAL:
+        displaced.add("order")
     if chosen.get("distance") == "kl":
         displaced |= _ruled_out_by_kl(settings)
     if settings.get("distance") == "kl" and _ruled_out_by_kl(chosen):

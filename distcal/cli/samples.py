@@ -53,8 +53,7 @@ def demo(keep: Path | None) -> None:
         raise InputError(f"{keep} exists. Give --keep a new folder.")
     click.echo(
         "Party identification in the 1996 American National Election Study. A model fitted on\n"
-        "college graduates scores everyone else, and misses their totals. distcal corrects that,\n"
-        "here with --distance kl --bands 10: scores move by factors, and deciles keep order.\n"
+        "college graduates scores everyone else, and misses their totals. distcal corrects that.\n"
     )
     with tempfile.TemporaryDirectory(prefix="distcal-demo-") as temporary:
         folder = keep or Path(temporary)
@@ -70,11 +69,9 @@ def demo(keep: Path | None) -> None:
             label="label",
             overwrite=True,
             workers=2,
-            distance="kl",
-            bands=10,
         )
         if status == 0:
-            click.echo(_against_the_default(folder))
+            click.echo(_against_the_labels(folder))
     if keep is None:
         click.echo(
             "\nOpen the report in a browser. To keep the tables too: distcal demo --keep DIR"
@@ -82,23 +79,18 @@ def demo(keep: Path | None) -> None:
     sys.exit(status)
 
 
-def _against_the_default(folder: Path) -> str:
-    import numpy as np
+def _against_the_labels(folder: Path) -> str:
     import pandas as pd
 
     from distcal.metrics import measure
-    from distcal.metrics.outcomes import NLL_FLOOR
 
     table = pd.read_csv(folder / "calibrated.csv")
     p, q = table.filter(regex="^p_"), table.filter(regex="^q_")
     labels = p.columns.get_indexer(pd.Index("p_" + table["label"]))
-    sets = [own.to_numpy() for own in (p, q, distcal.calibrate(p, folder / _DEMO_TARGETS).q)]
-    before, after, default = (measure(own, labels).nll for own in sets)
-    _, here, there = (np.sum(own[np.arange(len(own)), labels] < NLL_FLOOR) for own in sets)
+    before, after = (measure(own.to_numpy(), labels) for own in (p, q))
     return (
-        f"\nThe log loss went from {before:.3f} to {after:.3f}, and {here} people have a "
-        "probability of 0 for their own party.\nThe default, strict order in squared distance, "
-        f"gives {default:.3f} and {there}. `distcal tradeoff` compares them."
+        f"\nAgainst the respondents' own answers, the Brier score went from {before.brier:.3f} to "
+        f"{after.brier:.3f},\nand the log loss from {before.nll:.3f} to {after.nll:.3f}."
     )
 
 

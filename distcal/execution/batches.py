@@ -1,17 +1,18 @@
 """One task's strata: the small ones together in a compiled loop, and the others one by one."""
 
+import zlib
+from typing import Any
+
 import numpy as np
-from numpy.typing import NDArray
 
 from distcal.execution import placement
 from distcal.execution.grouping import Bin
+from distcal.execution.ladder import Flags, Ladder
 from distcal.execution.partitions import Partitions
-from distcal.execution.placement import Extent, Setting, merges
+from distcal.execution.placement import Extent, Setting, Solved, merges
 from distcal.execution.runner import InlineRunner
 from distcal.kernels.arrays import Integers, Matrix, PerStratum
 from distcal.kernels.hashing import group_identical
-from distcal.kernels.measuring import stratum_sums
-from distcal.kernels.sums import spread_ratio
 from distcal.problem import DISTANCES
 from distcal.problem.chunks import Scores
 from distcal.progress import Observer
@@ -24,11 +25,37 @@ from distcal.storage.journals import BatchJournal, Store
 
 
 def solve_batch(
-    scores: Scores, batch: Bin, shares: Matrix, setting: Setting, store: Store, observe: Observer
+    scores: Scores, batch: Bin, shares: Matrix, ladder: Ladder, store: Store, observe: Observer
+) -> tuple[Matrix, PerStratum]:
+    here, sizes = Partitions[Any](InlineRunner(), [scores]), np.array(batch.sizes)
+
+    def solve(setting: Setting, chosen: Flags, name: str) -> Solved:
+        rows = np.flatnonzero(np.repeat(chosen, sizes))
+        # A saved batch fits only the same strata, and another --max-iter may leave others.
+        own = (
+            store.beside(f"{name}-{zlib.crc32(chosen.tobytes()):08x}")
+            if name or not chosen.all()
+            else store
+        )
+        task = sizes[chosen], shares[chosen], setting, own, observe
+        q, evidence = scores.p.copy(), np.zeros(len(sizes), EVIDENCE)
+        q[:, rows], evidence[chosen] = _solve_each(scores.select(rows), *task)
+        return Solved(here.like([q]), evidence)
+
+    found = ladder.descend(here, sizes, shares.shape[1], solve)
+    return found.q.collect(np.asarray)[0], found.evidence
+
+
+def _solve_each(
+    scores: Scores,
+    sizes: Integers,
+    shares: Matrix,
+    setting: Setting,
+    store: Store,
+    observe: Observer,
 ) -> tuple[Matrix, PerStratum]:
     here: Partitions[None] = Partitions(InlineRunner(), [None])
-    sizes, compiled = np.array(batch.sizes), setting.compiled_rows > 0
-    journals = BatchJournal(store, here, len(sizes) + compiled)
+    journals = BatchJournal(store, here, len(sizes) + (setting.compiled_rows > 0))
     q, evidence = np.empty_like(scores.p), np.zeros(len(sizes), EVIDENCE)
     left = sizes > setting.compiled_rows
     if (small := ~left).any():
@@ -43,7 +70,7 @@ def solve_batch(
         stratum = here.like([scores.select(np.arange(own.start, own.stop))])
         extent = Extent(int(sizes[k]), float(scores.weight[own].sum()), int(sizes[k]))
         found = placement.solve(stratum, extent, shares[k], setting, journals.members[k], observe)
-        (q[:, own],), evidence[k] = found[0].collect(np.asarray), found[1]
+        (q[:, own],), (evidence[k],) = found.q.collect(np.asarray), found.evidence
     journals.save()
     return q, evidence
 
@@ -55,7 +82,7 @@ def _solve_together(
     setting: Setting,
     journal: Journal,
     here: Partitions[None],
-) -> tuple[Matrix, PerStratum, NDArray[np.bool_]]:
+) -> tuple[Matrix, PerStratum, Flags]:
     """The results and evidence, and which strata must be solved again by themselves."""
     options, classes = setting.options, shares.shape[1]
     near_affine = (options.promise, options.distance) == ("strict", "euclidean")
@@ -106,11 +133,7 @@ def _solve_together(
     evidence["path"] = as_bits(steps) | swept * as_bits(["admm"])
     evidence["gap_goal"] = np.nan if asked.raking else asked.gap
     evidence["distinct_rows"] = np.diff(ends, prepend=0) if merging else -1
-    if options.on_flatten == "rake" and not asked.raking:
-        sums = stratum_sums(solved.p, out[:-1], solved.weight, ends, False)
-        before, after = sums.scatters.T
-        reference = evidence["raked_scatter"] if asked.by_factors else before
-        done &= spread_ratio(after, reference, sums.weight) >= options.min_spread
+    evidence["certified"] = done
     return out[:-1].take(group, axis=1), evidence, ~done
 
 

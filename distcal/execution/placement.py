@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from distcal.execution.partitioned import PartitionedEngine
 from distcal.execution.partitions import Partitions
 from distcal.execution.sizing import ONE_TASK_CELLS, Limits, sweeps_fit_in_memory
 from distcal.execution.whole import run_alone
-from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.arrays import Matrix, PerStratum, Vector
 from distcal.options import Options
 from distcal.problem import DISTANCES
 from distcal.problem.chunks import Scores
@@ -23,7 +23,15 @@ from distcal.progress import Observer, Progress
 from distcal.projections import order_for
 from distcal.solvers import methods
 from distcal.solvers.journal import Journal
-from distcal.solvers.methods import Evidence, Profile, Solution, as_bits, default_gap, shifts_logits
+from distcal.solvers.methods import (
+    EVIDENCE,
+    Evidence,
+    Profile,
+    Solution,
+    as_bits,
+    default_gap,
+    shifts_logits,
+)
 from distcal.storage.journals import Store
 
 
@@ -35,9 +43,18 @@ class Extent:
     """It is an estimate."""
 
 
+class Solved(NamedTuple):
+    """The results of some strata, chunked as their scores are."""
+
+    q: Partitions[Matrix]
+    evidence: PerStratum
+    map: RisingMap | None = None
+    """The map that made the results, if one did."""
+
+
 @dataclass(frozen=True)
 class Setting:
-    """What is the same for every stratum of a job."""
+    """What is the same for every stratum on one rung of a job."""
 
     options: Options
     limits: Limits
@@ -45,6 +62,9 @@ class Setting:
     """The default gap, if it is not to follow each stratum's own size."""
     compiled_rows: int = 0
     """Strata of up to so many rows are solved in a compiled loop."""
+    is_fallback: bool = False
+    """Whether a stronger order was given up for this one. Raking then lifts zeros if it must."""
+    is_brief: bool = False
 
     @property
     def forced_apart(self) -> bool:
@@ -77,7 +97,17 @@ def profile_of(rows: int, classes: int, scores: Partitions[Scores], setting: Set
     whole = len(scores) == 1 or (rows <= most and not setting.forced_apart)
     few_scores = not whole and order_for(setting.options).find_banding(scores) is not None
     gap = setting.options.gap or setting.gap or default_gap(rows * classes, setting.options)
-    return Profile(setting.options, rows, classes, gap, most, whole, few_scores)
+    return Profile(
+        setting.options,
+        rows,
+        classes,
+        gap,
+        most,
+        whole,
+        few_scores,
+        setting.is_fallback,
+        setting.is_brief,
+    )
 
 
 def solve(
@@ -87,8 +117,8 @@ def solve(
     setting: Setting,
     store: Store | Journal,
     observe: Observer,
-) -> tuple[Partitions[Matrix], Evidence, RisingMap | None]:
-    """Solve one stratum. The result is chunked as the input is."""
+) -> Solved:
+    """Solve one stratum."""
     options, runner, classes = setting.options, scores.runner, len(shares)
     rows, distinct = extent.rows, None
     order = order_for(options).fitted_to(scores, observe)
@@ -111,10 +141,10 @@ def solve(
         table, evidence, made_by = _solve_on(engine, observe, *task, remote=runner.name != "local")
         q, evidence = cast(Partitions[Matrix], table), evidence._replace(partitions=len(scores))
 
-    if distinct is None:
-        return q, evidence, made_by
-    evidence = evidence._replace(path=evidence.path | as_bits(["merge"]), distinct_rows=rows)
-    return distinct.expand(q), evidence, made_by
+    if distinct is not None:
+        evidence = evidence._replace(path=evidence.path | as_bits(["merge"]), distinct_rows=rows)
+        q = distinct.expand(q)
+    return Solved(q, np.array([evidence], EVIDENCE), made_by)
 
 
 def _solve_on(

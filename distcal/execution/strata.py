@@ -13,11 +13,14 @@ import numpy as np
 from distcal.execution import placement
 from distcal.execution.batches import solve_batch
 from distcal.execution.grouping import Bin, Grouping
+from distcal.execution.ladder import Flags, Ladder
 from distcal.execution.partitions import Partitions
-from distcal.execution.placement import Extent, Setting
+from distcal.execution.placement import Extent, Setting, Solved
 from distcal.execution.runner import Ref, Runner
+from distcal.execution.sizing import Limits
 from distcal.kernels.arrays import Integers, Matrix, PerStratum, Positions, Vector
 from distcal.kernels.hashing import DistinctCounter, Hashes, hash_rows
+from distcal.options import Options
 from distcal.problem.chunks import Scores
 from distcal.problem.maps import RisingMap
 from distcal.progress import Observer, Progress, ignore
@@ -83,12 +86,11 @@ class Strata:
 
 
 def solve(
-    strata: Strata, setting: Setting, store: Store, observe: Observer
+    strata: Strata, ladder: Ladder, store: Store, observe: Observer
 ) -> tuple[Partitions[Matrix], PerStratum, dict[int, RisingMap]]:
     """Results in the input's chunks, every stratum's evidence, and the large ones' maps, if any."""
     grouping, bins, shares = strata.grouping, strata.grouping.bins, strata.shares
     runner, large, tracker = strata.scores.runner, grouping.sliced(), _Tracker(bins, observe)
-    setting = for_strata(setting, strata)
     if tracker.strata > 1:
         observe(Progress("grouping rows by stratum"))
     binned = strata.binned
@@ -99,27 +101,36 @@ def solve(
     with tracker.watching(runner):
         # Batches fill whatever cores the large strata leave idle, the largest first.
         for i in grouping.batches():
-            own = (
-                shares[bins[i].strata],
-                setting,
-                store.within(f"batch-{i}"),
-                tracker.inside(runner),
-            )
+            own = shares[bins[i].strata], ladder, store.within(f"batch-{i}"), tracker.inside(runner)
             result = runner.call(solve_batch, binned.parts[i], bins[i], *own)
             runner.defer(result, max(bins[i].sizes))
             q[i], reports[i] = (runner.call(itemgetter(k), result) for k in (0, 1))
             tracker.add(bins[i].sizes, reports[i])
         for s in sorted(large, key=lambda s: -extents[s].rows):
-            task = extents[s], shares[s], setting, store.within(grouping.scope(s)), observe
-            found, evidence[s], made_by = placement.solve(binned.subset(large[s]), *task)
+            task = extents[s], shares[s], ladder, store.within(grouping.scope(s)), observe
+            found, (evidence[s],), maps[s] = _solve_large(binned.subset(large[s]), *task)
             q.update(zip(large[s], found.parts, strict=True))
-            maps[s] = made_by
             tracker.add([extents[s].rows])
         for i, report in reports.items():
             evidence[bins[i].strata] = report.get()
             tracker.tell()
     results = grouping.scatter(binned.like(q[i] for i in range(len(bins))))
     return results, evidence, {s: made_by for s, made_by in maps.items() if made_by}
+
+
+def _solve_large(
+    scores: Partitions[Scores],
+    extent: Extent,
+    shares: Vector,
+    ladder: Ladder,
+    store: Store,
+    observe: Observer,
+) -> Solved:
+    def solve(setting: Setting, chosen: Flags, name: str) -> Solved:
+        own = store.beside(name) if name else store
+        return placement.solve(scores, extent, shares, setting, own, observe)
+
+    return ladder.descend(scores, np.array([extent.rows]), len(shares), solve)
 
 
 class _Tracker:
@@ -158,7 +169,13 @@ class _Tracker:
         self._observe(Progress("solving strata", None, None, None, *figures))
 
 
-def for_strata(setting: Setting, strata: Strata) -> Setting:
+def ladder_for(options: Options, limits: Limits, strata: Strata) -> Ladder:
+    rungs = options.rungs(strata.shares.shape[1])
+    settings = (Setting(rung, limits, is_fallback=k > 0) for k, rung in enumerate(rungs))
+    return Ladder([_for_strata(own, strata) for own in settings], options.order == "auto")
+
+
+def _for_strata(setting: Setting, strata: Strata) -> Setting:
     """With several strata, each gets the default gap of the whole table."""
     sizes, options = strata.sizes, setting.options
     if np.count_nonzero(sizes) == 1:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Matrix, Vector, compiled, copy_into
 from distcal.kernels.bins import as_units, sorted_bands
@@ -42,7 +43,10 @@ class StratumSums(NamedTuple):
 
 
 @compiled
-def stratum_sums(p: Matrix, q: Matrix, w: Vector, ends: Integers, by_factors: bool) -> StratumSums:
+def stratum_sums(
+    p: Matrix, q: Matrix, w: Vector, ends: Integers, by_factors: NDArray[np.bool_]
+) -> StratumSums:
+    """`by_factors` says which strata's cost is KL divergence."""
     count, classes = len(ends), len(p)
     rows, figures = np.empty(count, np.int64), np.zeros((3, count))
     means, spreads, peaks = (
@@ -61,7 +65,7 @@ def stratum_sums(p: Matrix, q: Matrix, w: Vector, ends: Integers, by_factors: bo
             for j in range(classes):
                 for i in range(len(weight)):
                     sums[k, i] += pair[k][j, i]
-        figures[1, s] = divergence(*pair, weight) if by_factors else half_squares(*pair, weight)
+        figures[1, s] = divergence(*pair, weight) if by_factors[s] else half_squares(*pair, weight)
         peaks[s, 1] = peaks[s, 2] = -np.inf
         for i in range(len(weight)):  # A loop, since Numba is slow to compile `.max()`.
             for k, value in enumerate((abs(sums[1, i] - 1), sums[0, i], -sums[0, i])):

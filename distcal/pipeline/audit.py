@@ -16,12 +16,12 @@ from distcal.kernels.disorder import Levels
 from distcal.kernels.measuring import StratumSums, stratum_disorder, stratum_sums
 from distcal.options import Options
 from distcal.pipeline.job import Job
+from distcal.pipeline.promises import Promises
 from distcal.problem import DISTANCES
 from distcal.problem.chunks import Scores
 from distcal.problem.engine import Order, OrderMeasure
 from distcal.problem.maps import RisingMap
 from distcal.projections import order_for
-from distcal.projections.orders import Unordered
 
 _SORTED_TOGETHER = 2_000  # Up to this many rows, a stratum's order is measured in a compiled loop.
 
@@ -89,23 +89,23 @@ class Measurement:
     """Measures every stratum. The caller makes its one pass, and may do other work in that.
 
     `maps` are claimed to have made some strata's results. They are checked, value by value, and
-    spare a sort if true. The strata that were `raked` promise no order.
+    spare a sort if true. Each stratum is held to its own promise.
     """
 
     def __init__(
-        self, job: Job, q: Partitions[Matrix], maps: dict[int, RisingMap], raked: NDArray[np.bool_]
+        self, job: Job, q: Partitions[Matrix], maps: dict[int, RisingMap], promises: Promises
     ) -> None:
         grouping, scores, shares = job.strata.grouping, job.strata.binned, job.strata.shares
         q, parts = grouping.gather(q), {}
-        auditor = _Auditor(job.options, len(job.columns.results))
+        auditor, rungs = _Auditor(promises.rungs, len(job.columns.results)), promises.of_strata
         for i in grouping.batches():
-            own = grouping.bins[i], shares[grouping.bins[i].strata], raked[grouping.bins[i].strata]
+            own = grouping.bins[i], shares[grouping.bins[i].strata], rungs[grouping.bins[i].strata]
             parts[i] = Recipe(auditor.batch, scores.parts[i], q.parts[i], *own)
         self._finish = {}
         for s, slices in grouping.sliced().items():
             rows, values = scores.subset(slices), q.subset(slices)
-            order = auditor.order(raked[s]).fitted_to(rows)  # afresh, not the solver's
-            sums = rows.view(auditor.slice, values, s, order, maps.get(s), len(slices))
+            order = order_for(promises.rungs[rungs[s]]).fitted_to(rows)  # afresh, not the solver's
+            sums = rows.view(auditor.slice, values, s, rungs[s], order, maps.get(s), len(slices))
             parts |= zip(slices, sums.parts, strict=True)
             self._finish[s] = partial(auditor.large, rows, values, order, s, shares[s])
         self.by_chunk: Partitions[_Measured] = q.like(parts[i] for i in range(len(q)))
@@ -119,23 +119,21 @@ class Measurement:
 
 @dataclass(frozen=True)
 class _Auditor:
-    options: Options
+    rungs: list[Options]
     written: int
     """How many classes are written. With --score the second is not, and so has no order to keep."""
-
-    def order(self, raked: bool) -> Order:
-        return Unordered(self.options.ties) if raked else order_for(self.options)
 
     def slice(
         self,
         scores: Scores,
         q: Matrix,
         s: int,
+        rung: int,
         order: Order,
         claimed: RisingMap | None,
         slices: int,
     ) -> _Measured:
-        sums, out_of_range = self._sums(scores, q, np.array([q.shape[1]]))
+        sums, out_of_range = self._sums(scores, q, np.array([q.shape[1]]), np.array([rung]))
         proof = OrderProof.of(
             self._written(order.compared(scores)), self._values(q), claimed, slices
         )
@@ -155,23 +153,24 @@ class _Auditor:
         return audits
 
     def batch(
-        self, scores: Scores, q: Matrix, batch: Bin, shares: Matrix, raked: NDArray[np.bool_]
+        self, scores: Scores, q: Matrix, batch: Bin, shares: Matrix, rungs: Integers
     ) -> _Measured:
         sizes, here = np.array(batch.sizes), Partitions[Any](InlineRunner(), [])
-        audits = self._records(batch.strata, shares, *self._sums(scores, q, ends := sizes.cumsum()))
+        ends, orders = sizes.cumsum(), list(map(order_for, self.rungs))
+        audits = self._records(batch.strata, shares, *self._sums(scores, q, ends, rungs))
         for k in np.flatnonzero(sizes > _SORTED_TOGETHER):
             own = np.arange(ends[k] - sizes[k], ends[k])
             rows, values = here.like([scores.select(own)]), here.like([q.take(own, axis=1)])
-            order = self.order(raked[k]).fitted_to(rows)
+            order = orders[rungs[k]].fitted_to(rows)
             # Bands are few, so their ranges show the order with no sort.
             compared = self._written(order.compared(rows.parts[0])).keys
             levels = Levels.of(compared, self._values(values.parts[0]), order.bands or 1)
             self._add_order(
                 audits, [k], order, self._order_of(rows, values, order, OrderProof(False, levels))
             )
-        for kind in False, True:
-            if (small := (sizes <= _SORTED_TOGETHER) & (raked == kind)).any():
-                order, own = self.order(kind), np.flatnonzero(np.repeat(small, sizes))
+        for rung, order in enumerate(orders):
+            if (small := (sizes <= _SORTED_TOGETHER) & (rungs == rung)).any():
+                own = np.flatnonzero(np.repeat(small, sizes))
                 _, keys, weight = self._written(scores.select(own))
                 rule = order.ties == "equal", order.ties == "stable"
                 results = self._values(q).take(own, axis=1)
@@ -185,15 +184,17 @@ class _Auditor:
         self, scores: Partitions[Scores], q: Partitions[Matrix], order: Order, proof: OrderProof
     ) -> OrderMeasure:
         return measure_order(
-            scores.view(self._written), q.view(self._values), order, self.options.seed, proof
+            scores.view(self._written), q.view(self._values), order, self.rungs[0].seed, proof
         )
 
-    def _sums(self, scores: Scores, q: Matrix, ends: Integers) -> tuple[StratumSums, Integers]:
+    def _sums(
+        self, scores: Scores, q: Matrix, ends: Integers, rungs: Integers
+    ) -> tuple[StratumSums, Integers]:
         outside = np.zeros(len(ends), np.int64)
         if not 0 <= q.min() <= q.max() <= 1:
             by_row = np.count_nonzero(~((q >= 0) & (q <= 1))[: self.written], axis=0)
             q, outside = _finite(q), np.add.reduceat(by_row, np.append(0, ends[:-1]))
-        by_factors = DISTANCES[self.options.distance].by_factors
+        by_factors = np.array([DISTANCES[own.distance].by_factors for own in self.rungs])[rungs]
         p, q = np.ascontiguousarray(scores.p), np.ascontiguousarray(q)
         return stratum_sums(p, q, scores.weight, ends, by_factors), outside
 
@@ -210,7 +211,7 @@ class _Auditor:
         audits["zeros_raised"] = sums.risen
         audits["max_share_error"] = np.abs(sums.means[:, 1] - shares).max(axis=1)
         audits["storage_noise"] = np.maximum(highest - mean_sum, mean_sum + minus_lowest).clip(0)
-        audits["allowed_error"] = self.options.tol + audits["storage_noise"]
+        audits["allowed_error"] = self.rungs[0].tol + audits["storage_noise"]
         return audits
 
     def _add_order(self, audits: PerStratum, at: Any, order: Order, found: tuple[Any, ...]) -> None:

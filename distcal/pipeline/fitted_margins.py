@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Matrix, Vector
-from distcal.solvers.margins import Margin
-from distcal.tables.targets.targets import Targets
+from distcal.solvers.margins import MarginLimits
+from distcal.totals.margin import Margin
 
 
 @dataclass(frozen=True)
 class FittedMargin:
     """A margin as the job meets it. Arrays have a row for each level that it lists."""
 
-    targets: Targets
+    targets: Margin
     levels: Integers
     """Each cell's. Those that the margin does not list are numbered after its own."""
     weights: Vector
@@ -25,10 +25,12 @@ class FittedMargin:
     """Of the raking factors. They are 0 in a job that only measures."""
     moved: float
     """The most by which a share was moved, to agree with the earlier margins."""
+    restated: float
+    """Likewise, to go from the units that it shares with finer margins to the table's weights."""
 
     @property
-    def limits(self) -> Margin:
-        return Margin(self.levels, self.weights, self.low, self.high)
+    def limits(self) -> MarginLimits:
+        return MarginLimits(self.levels, self.weights, self.low, self.high)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class FittedMargins:
                 "share_error_before": float(margin.limits.misses(before).max()),
                 "max_share_error": float(margin.limits.misses(after).max()),
                 "moved": margin.moved,
+                "restated": margin.restated,
             }
             for margin in self.margins
         ]
@@ -71,7 +74,7 @@ class FittedMargins:
                 "totals_after": margin.limits.sums(after).tolist(),
             }
             records += [
-                {"margin": k, "level": dict(zip(targets.by, targets.strata[s], strict=True))}
+                {"margin": k, "level": dict(zip(targets.by, targets.keys[s], strict=True))}
                 | {name: dict(zip(classes, t[s], strict=True)) for name, t in tables.items()}
                 for s in np.flatnonzero(margin.weights).tolist()
             ]

@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -10,51 +11,55 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.execution.grouping import Grouping, ShuffledGrouping
+from distcal.execution.ladder import Ladder
 from distcal.execution.partitions import Partitions
-from distcal.execution.placement import Setting
-from distcal.execution.strata import Strata
-from distcal.kernels.arrays import Matrix, Positions
+from distcal.execution.strata import Strata, ladder_for
+from distcal.kernels.arrays import Integers, Matrix, Positions
 from distcal.options import Options
 from distcal.pipeline.fitted_margins import FittedMargins
 from distcal.pipeline.margins import MarginFit
 from distcal.problem.chunks import Scores
 from distcal.progress import Observer, Progress
 from distcal.tables.formats.source import Table
-from distcal.tables.targets.cells import Cells, find_cells
-from distcal.tables.targets.reconcile import reconcile
-from distcal.tables.targets.targets import Targets
 from distcal.tables.validation.check import Checked, check
 from distcal.tables.validation.columns import Columns
-from distcal.tables.validation.scan import Raw
+from distcal.tables.validation.scan import Raw, Scan
+from distcal.totals.arguments import ClassTotals
+from distcal.totals.cells import Cells, find_cells, require_same_levels
+from distcal.totals.class_totals import match_margins
 
 
 @dataclass(frozen=True)
 class Job(Checked):
     columns: Columns
-    targets: Targets
+    cells: Cells
+    """The strata's names."""
+    targets: Matrix
+    """Each stratum's totals, in the units that they came in."""
+    sources: list[str]
+    """Where the totals came from."""
     options: Options
     strata: Strata
     margins: FittedMargins | None
     """If there are any, the strata are the cells in which they cross."""
 
-    @property
-    def setting(self) -> Setting:
-        return Setting(self.options, self.table.limits)
+    @cached_property
+    def rungs(self) -> list[Options]:
+        return self.options.rungs(len(self.columns.classes))
 
-    @property
-    def sources(self) -> list[str]:
-        """Where the totals came from."""
-        given = self.targets.margins if isinstance(self.targets, Cells) else [self.targets]
-        return [targets.name for targets in given]
+    @cached_property
+    def ladder(self) -> Ladder:
+        return ladder_for(self.options, self.table.limits, self.strata)
 
     @property
     def identity(self) -> dict[str, Any]:
         """All that a solver's saved state depends on."""
-        limits, options = self.table.limits, asdict(self.options)
+        limits = self.table.limits
+        options = asdict(self.options) | {"distance": self.rungs[0].distance}
         partitioning = [*self.table.sizes, limits.partition_rows, limits.one_task_rows]
         return {
             "the input": f"{self.scan.fingerprint:016x}",
-            "the targets": _digest(self.targets.in_order_of(self.columns.classes)),
+            "the targets": _digest(self.targets),
             "the partitions (set by the files and the workers' memory)": _digest(partitioning),
             **{f"--{name.replace('_', '-')}": value for name, value in options.items()},
         }
@@ -69,22 +74,25 @@ class Job(Checked):
 def prepare(
     table: Table,
     columns: Columns,
-    targets: Targets,
+    totals: ClassTotals,
     options: Options,
     observe: Observer,
     measuring: bool = False,
 ) -> Job:
-    """The first two stages, for a command that does not solve."""
+    """Check the rows, and give each stratum its totals.
+
+    A job that is only `measuring` rakes no margins, so its cells' shares are NaN.
+    """
+
+    def admit(found: Scan, rows: Integers) -> None:
+        if not totals.need_raking:
+            strays = found.unknown_strata, found.rows - int(found.stratum_rows.sum())
+            require_same_levels(table.name, totals.margins[0], rows, *strays)
+
     observe(Progress("reading and checking"))
-    targets = find_cells(table, targets, options)
-    checked = check(table, columns, options, targets)
-    return with_totals(checked, columns, targets, options, None if measuring else observe)
-
-
-def with_totals(
-    checked: Checked, columns: Columns, targets: Targets, options: Options, observe: Observer | None
-) -> Job:
-    """A job that only measures has no observer. It rakes no margins, so cells' shares are NaN."""
+    cells = find_cells(table, totals, options)
+    checked = check(table, columns, options, cells, admit)
+    matched = match_margins(totals.margins, cells.levels, checked, columns, options)
     found, table, scores = checked.scan, checked.table, checked.scores
     numbers = checked.raw.view(attrgetter("strata"))
     weightless = (found.stratum_rows > 0) & (found.stratum_weights == 0)
@@ -95,27 +103,32 @@ def with_totals(
     if columns.by:
         grouping = ShuffledGrouping(numbers, found.stratum_rows, table.limits)
     # Raking to margins reads the grouped rows, so the shares are filled in afterwards.
-    shares = np.full(targets.totals.shape, np.nan)
+    shares = np.full((len(cells.keys), len(columns.classes)), np.nan)
     strata = Strata(scores, grouping, shares, found.stratum_rows, weights, found.distinct.estimate)
 
-    if isinstance(targets, Cells):
-        fit = MarginFit(checked, columns, targets, options, strata)
-        margins, shares[:] = fit.rake(observe) if observe else (fit.as_given(), shares)
-        totals = shares * found.stratum_weights[:, None]
-        targets, notes = replace(targets, classes=columns.classes, totals=totals), margins.notes
+    if totals.need_raking:
+        fit = MarginFit(matched, strata)
+        margins, shares[:] = (fit.as_given(), shares) if measuring else fit.rake(observe)
+        targets, notes = shares * found.stratum_weights[:, None], margins.notes
     else:
-        margins, losses = None, checked.skipped.losses if checked.skipped else None
-        # A count for --score is taken to cover the skipped rows too, as a count of people would.
-        targets = targets.with_rest(found.stratum_weights + (losses.weights if losses else 0))
-        notes = reconcile(table, columns, targets, found, options, losses)
-        totals = targets.in_order_of(columns.classes)
+        margins, notes = None, matched[0].notes
+        wanted = targets = matched[0].margin.totals
         if weightless.any():
-            own = scores.sum(_totals_by_stratum, numbers, len(totals)).get()
-            totals = np.where(totals.any(axis=1, keepdims=True), totals, own)
-        shares[:] = totals / np.array([[math.fsum(row) or 1.0] for row in totals.tolist()])
-    inherited: dict[str, Any] = vars(checked) | {"scores": scores, "notes": checked.notes + notes}
-    asked: dict[str, Any] = {"columns": columns, "targets": targets, "options": options}
-    return Job(**inherited, **asked, strata=strata, margins=margins)
+            own = scores.sum(_totals_by_stratum, numbers, len(targets)).get()
+            wanted = np.where(targets.any(axis=1, keepdims=True), targets, own)
+        shares[:] = wanted / np.array([[math.fsum(row) or 1.0] for row in wanted.tolist()])
+    notes = [*(note for margin in totals.margins for note in margin.notes), *checked.notes, *notes]
+    inherited: dict[str, Any] = vars(checked) | {"scores": scores, "notes": notes}
+    return Job(
+        **inherited,
+        columns=columns,
+        cells=cells,
+        targets=targets,
+        sources=[margin.name for margin in totals.margins],
+        options=options,
+        strata=strata,
+        margins=margins,
+    )
 
 
 def _unmoved(q: Matrix, scores: Scores, raw: Raw, free: NDArray[np.bool_]) -> Matrix:

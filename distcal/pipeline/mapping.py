@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import astuple, replace
-from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -19,10 +18,11 @@ from distcal.notes import Note
 from distcal.options import Options
 from distcal.pipeline.fitted_margins import FittedMargin
 from distcal.pipeline.job import Job
+from distcal.pipeline.promises import Promises
 from distcal.pipeline.summary import Summary
 from distcal.problem import DISTANCES
 from distcal.problem.chunks import Scores
-from distcal.problem.solved_map import Form, Rules, SolvedMap
+from distcal.problem.solved_map import Form, Rules, SolvedMap, StrataMaps
 from distcal.progress import Observer, Progress
 from distcal.projections.banding import find_bands
 from distcal.solvers.recovery import CLOSE, EXACT, Misfit, Recovery, Results, Stated
@@ -52,7 +52,7 @@ def require_mappable(options: Options) -> None:
     elif options.ties == "stable":
         cause, remedy = "--ties stable", "Use --ties free"
     elif options.bands and options.ties == "equal":
-        cause, remedy = "--bands and --ties equal", "Use --ties free"
+        cause, remedy = "bands and --ties equal", "Use --ties free, or --order strict"
     else:
         return
     raise InputError(
@@ -96,24 +96,28 @@ class Mapper:
     def __init__(self, observe: Observer, refine: bool = True) -> None:
         self._observe, self._refine = observe, refine
 
-    def __call__(self, job: Job, q: Partitions[Matrix], raked: Flags) -> Partitions[Matrix]:
+    def __call__(self, job: Job, q: Partitions[Matrix], promises: Promises) -> Partitions[Matrix]:
         self._observe(Progress("finding the map"))
-        options, strata, grouping = job.options, job.strata, job.strata.grouping
-        by_factors, bands = DISTANCES[options.distance].by_factors, options.bands
-        rules = Rules(by_factors, bool(bands), options.ties == "equal", options.tol)
-        stated, unit = _stated(job, raked), key_unit(options, job.order_source) or 1.0
-        recover = partial(Recovery, rules=rules, refine=self._refine)
+        strata, grouping, rungs = job.strata, job.strata.grouping, promises.of_strata
+        for k in np.unique(rungs):
+            require_mappable(promises.rungs[k])
+        raked = np.array([rung.method == "rake" for rung in promises.rungs])[rungs]
+        stated, unit = _stated(job, raked), key_unit(job.options, job.order_source) or 1.0
+        finder = _Finder(promises.rungs, unit, self._refine)
         scores, call = strata.binned, q.runner.call
         results = grouping.gather(job.with_free_rows_unmoved(q))
         tables, batches, found = list(results.parts), {}, []
         for i in grouping.batches():
-            own = grouping.bins[i], _of(stated, grouping.bins[i].strata), unit, bands, recover
-            batches[i] = call(_in_batch, scores.parts[i], results.parts[i], *own)
+            own = (batch := grouping.bins[i]), _of(stated, batch.strata), rungs[batch.strata]
+            batches[i] = call(finder.in_batch, scores.parts[i], results.parts[i], *own)
             tables[i] = Recipe(_refined_or, batches[i], results.parts[i])
         for s, slices in grouping.sliced().items():
+            bands = promises.rungs[rungs[s]].bands
             banding = find_bands(scores.subset(slices), bands) if bands else None
             rows = scores.subset(slices).view(_in_slice, results.subset(slices), unit, banding)
-            found.append(_Found.of([s], recovered := recover(rows, _of(stated, [s]))))
+            found.append(
+                _Found.of([s], recovered := finder.recover(rows, _of(stated, [s]), rungs[s]))
+            )
             for i, part in zip(slices, recovered.table.parts, strict=True):  # type: ignore[attr-defined]
                 tables[i] = part
         for groups in q.like(batches.values()).collect(attrgetter("found")):
@@ -147,13 +151,6 @@ class Mapper:
         return "Use strict order with --ties equal, under which scores alone decide the results."
 
 
-def raked_strata(job: Job, summary: Summary) -> Flags:
-    """Those that a finished run raked."""
-    strata = summary.strata or [{"stratum": {}, "solver": summary.solver}]
-    raked = {tuple(s["stratum"].values()) for s in strata if s["solver"] == "rake"}
-    return np.array([job.options.method == "rake" or key in raked for key in job.targets.strata])
-
-
 def _stated(job: Job, raked: Flags) -> Stated:
     strata = job.strata
     most = _MOST_KNOTS * strata.sizes // (strata.sizes.sum() * strata.shares.shape[1])
@@ -183,29 +180,36 @@ def _solved(
     return Results(scores.p, keys, keys if bands is None else bands, scores.weight, q, strata)
 
 
-def _in_batch(
-    scores: Scores,
-    q: Matrix,
-    batch: Bin,
-    stated: Stated,
-    unit: float,
-    count: int | None,
-    recover: "partial[Recovery]",
-) -> _Batch:
-    starts, found, refined = np.append(0, np.cumsum(batch.sizes)), [], q.copy()
-    bands = stratum_bands(scores.keys, scores.weight, starts[1:], count) if count else None
-    rows = _solved(scores, q, unit, bands, np.arange(len(batch.sizes)).repeat(batch.sizes))
-    size = int(np.clip(_GROUP_PAIRS // len(q) ** 2, 1, _GROUP_STRATA))
-    for first in range(0, len(batch.strata), size):
-        group = slice(first, min(first + size, len(batch.strata)))
-        own = rows.select(at := slice(starts[group.start], starts[group.stop]))
-        here: Partitions[Results] = Partitions(
-            InlineRunner(), [own._replace(strata=own.strata - first)]
-        )
-        recovered = recover(here, _of(stated, group))
-        found.append(_Found.of(batch.strata[group], recovered))
-        refined[:, at] = recovered.table.sum(np.asarray).get()
-    return _Batch(found, refined if any(f.refined for f in found) else None)
+class _Finder(NamedTuple):
+    rungs: list[Options]
+    unit: float
+    refine: bool
+
+    def recover(self, rows: Partitions[Results], stated: Stated, rung: int) -> Recovery:
+        own = self.rungs[rung]
+        by_factors = DISTANCES[own.distance].by_factors
+        rules = Rules(by_factors, bool(own.bands), own.ties == "equal", own.tol)
+        return Recovery(rows, stated, rules, self.refine)
+
+    def in_batch(
+        self, scores: Scores, q: Matrix, batch: Bin, stated: Stated, rungs: Integers
+    ) -> _Batch:
+        sizes, found, refined = np.array(batch.sizes), [], q.copy()
+        ends, most = sizes.cumsum(), int(np.clip(_GROUP_PAIRS // len(q) ** 2, 1, _GROUP_STRATA))
+        for rung in np.unique(rungs).tolist():
+            alike, count = np.flatnonzero(rungs == rung), self.rungs[rung].bands
+            for group in np.split(alike, range(most, len(alike), most)):
+                at = np.concatenate([np.arange(ends[k] - sizes[k], ends[k]) for k in group])
+                own, strata = scores.select(at), np.arange(len(group)).repeat(sizes[group])
+                bands = None
+                if count:
+                    bands = stratum_bands(own.keys, own.weight, sizes[group].cumsum(), count)
+                rows = _solved(own, q.take(at, axis=1), self.unit, bands, strata)
+                here: Partitions[Results] = Partitions(InlineRunner(), [rows])
+                recovered = self.recover(here, _of(stated, group), rung)
+                found.append(_Found.of([batch.strata[k] for k in group], recovered))
+                refined[:, at] = recovered.table.sum(np.asarray).get()
+        return _Batch(found, refined if any(f.refined for f in found) else None)
 
 
 def _refined_or(batch: _Batch, q: Matrix) -> Matrix:
@@ -213,14 +217,14 @@ def _refined_or(batch: _Batch, q: Matrix) -> Matrix:
 
 
 def _model(job: Job, found: list[_Found]) -> TotalsModel:
-    targets, shares = job.targets, job.strata.shares
-    solved = SolvedMap.blank(found[0].map.rules, *shares.shape)
-    solved = solved.filled([(f.strata, f.map) for f in found])
+    targets, shares = job.cells, job.strata.shares
+    solved = StrataMaps.of([(f.strata, f.map) for f in found], *shares.shape)
     strata = np.concatenate([f.strata for f in found])
     misfit = Misfit(*np.hstack([astuple(f.misfit) for f in found]))
-    names = ["", "unmoved", "raking", "raking", "affine", "bands" if job.options.bands else "knots"]
+    names = ["", "unmoved", "raking", "raking", "affine", "knots", "bands"]
+    forms = solved.forms[strata] + (_banded(found) & (solved.forms[strata] == Form.KNOTS))
     fidelity = {
-        "strata": dict(Counter(names[form] for form in solved.forms[strata].tolist())),
+        "strata": dict(Counter(names[form] for form in forms.tolist())),
         "largest_error": float(misfit.largest.max()),
         "rms_error": float(np.sqrt(misfit.squares.sum() / misfit.cells.sum())),
         "order_tolerance": COARSE_STEP * any(f.thinned for f in found),
@@ -232,7 +236,7 @@ def _model(job: Job, found: list[_Found]) -> TotalsModel:
         map=solved,
         classes=job.columns.classes,
         cells=StoredTotals(
-            targets.name, job.columns.by, targets.strata, shares * (highs < np.inf), highs
+            targets.name, job.columns.by, targets.keys, shares * (highs < np.inf), highs
         ),
         margins=[margin for margin in margins if margin.levels],
         settings={name: getattr(job.options, name) for name in SETTINGS},
@@ -241,13 +245,17 @@ def _model(job: Job, found: list[_Found]) -> TotalsModel:
     )
 
 
+def _banded(found: list[_Found]) -> Flags:
+    return np.concatenate([[f.map.rules.banded] * len(f.strata) for f in found])
+
+
 def _stored(margin: FittedMargin) -> StoredTotals:
     """A level that has totals and no weight was never fitted, so it counts as unseen."""
     free = ((margin.low == 0) & (margin.high == np.inf)).all(axis=1)
     kept, targets = np.flatnonzero((margin.weights > 0) | free), margin.targets
     weights = np.where(free, 1.0, margin.weights)[kept, None]
     shares = margin.low[kept] / weights, margin.high[kept] / weights
-    levels = [targets.strata[s] for s in kept.tolist()]
+    levels = [targets.keys[s] for s in kept.tolist()]
     return StoredTotals(targets.name, targets.by, levels, *shares, margin.logs[kept])
 
 
@@ -256,12 +264,12 @@ def _shortfall(job: Job, found: list[_Found], raked: Flags) -> str | None:
     strata = np.concatenate([f.strata for f in found])
     errors = np.concatenate([f.misfit.largest for f in found])
     forms = np.concatenate([f.map.forms for f in found])
-    exact = raked[strata] | (forms == Form.AFFINE) | bool(job.options.bands)
+    exact = raked[strata] | (forms == Form.AFFINE) | _banded(found)
     promised = np.where(exact, EXACT, CLOSE)
     if (errors <= promised).all():
         return None
     k, others = int((errors / promised).argmax()), np.count_nonzero(~(errors <= promised)) - 1
     finding = f"it is up to {errors[k]:.2g} from the results, not within {promised[k]:g}"
     more = f" It misses in {others:,} other strata too." * bool(others)
-    where = job.targets.about(int(strata[k]), finding)
+    where = job.cells.about(int(strata[k]), finding)
     return f"The model was not saved, as its map misses its own rows: {where}.{more}"

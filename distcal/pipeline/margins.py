@@ -11,28 +11,22 @@ from distcal.execution.strata import Strata
 from distcal.kernels.arrays import Integers, Matrix
 from distcal.kernels.cells import cell_responses
 from distcal.kernels.factors import FLOOR
-from distcal.notes import coded
-from distcal.options import Options
-from distcal.pipeline.agreed_margins import AgreedMargins
+from distcal.notes import MOST_NAMED, Note, some
 from distcal.pipeline.fitted_margins import FittedMargin, FittedMargins
 from distcal.problem.chunks import Scores
 from distcal.progress import Observer, Progress
 from distcal.report.wording import points
 from distcal.solvers.agreement import AGREED
 from distcal.solvers.margins import (
-    Margin,
+    MarginLimits,
     Raked,
     as_one_row_each,
     factors_from,
     rake_to_margins,
 )
-from distcal.tables.targets.cells import Cells
-from distcal.tables.targets.limits import as_limits
-from distcal.tables.targets.reconcile import some
-from distcal.tables.targets.stratum_index import MOST_NAMED
-from distcal.tables.targets.targets import Targets
-from distcal.tables.validation.check import Checked
-from distcal.tables.validation.columns import Columns
+from distcal.totals.agreement import WORTH_A_NOTE, AgreedMargins
+from distcal.totals.class_totals import MatchedMargin
+from distcal.totals.nesting import restated
 
 _TOL_SHARE = 0.05  # Each cell's own solve may use 0.9 of --tol.
 _MOST_SLOPES = 100_000_000  # cells × classes², which one process holds
@@ -44,30 +38,26 @@ _ZEROS = "Raking leaves a probability of 0 at 0, and --method project has no suc
 class MarginFit:
     """Making one refuses margins that disagree. `rake` then gives each cell its shares."""
 
-    def __init__(
-        self, checked: Checked, columns: Columns, cells: Cells, options: Options, strata: Strata
-    ) -> None:
-        self._cells, self._options, self._strata = cells, options, strata
-        self._classes, self._weights = columns.classes, checked.scan.stratum_weights
-        if len(cells.strata) * len(self._classes) ** 2 > _MOST_SLOPES:
+    def __init__(self, matched: list[MatchedMargin], strata: Strata) -> None:
+        checked, options = matched[0].checked, matched[0].options
+        self._matched, self._options, self._strata = matched, options, strata
+        self._classes, self._weights = matched[0].columns.classes, checked.scan.stratum_weights
+        if len(self._weights) * len(self._classes) ** 2 > _MOST_SLOPES:
             raise InputError(
-                f"{len(cells.strata):,} cells of {len(self._classes):,} classes are past the "
+                f"{len(self._weights):,} cells of {len(self._classes):,} classes are past the "
                 f"limit for margins, of {_MOST_SLOPES:,} cells × classes². Merge some of either."
             )
         self._own = cache(lambda: self._respond(0.0, np.ones(strata.shares.shape))[0])
-        self._margins: list[Margin] = []
-        self._moved: list[float] = []
+        self._margins: list[MarginLimits] = []
+        self._altered: list[tuple[float, float]] = []
         self._notes: list[str] = []
         agreed = AgreedMargins(checked, self._classes, options, self._own)
-        for targets, levels in zip(cells.margins, cells.levels, strict=True):
-            margin, digits, notes = as_limits(targets, levels, checked, columns, options)
-            self._notes += notes + coded(
-                "strata_free", _unlisted(targets, margin, checked.scan.stratum_rows)
-            )
-            margin, moved, notes = agreed.add(targets, margin, digits)
-            self._margins.append(margin)
-            self._moved.append(moved)
-            self._notes += notes
+        for own, limits in zip(matched, restated(matched, self._weights), strict=True):
+            shift = float(own.limits.shifts(limits).max())
+            limits, moved, notes = agreed.add(own.margin, limits, own.digits)
+            self._margins.append(limits)
+            self._altered.append((moved, shift))
+            self._notes += [*own.notes, *_unlisted(own), *_restatement(own, shift), *notes]
 
     def as_given(self) -> FittedMargins:
         return self._result([np.zeros_like(margin.low) for margin in self._margins])
@@ -98,10 +88,10 @@ class MarginFit:
 
     def _result(self, logs: Sequence[Matrix]) -> FittedMargins:
         margins = []
-        for k, targets in enumerate(self._cells.margins):
+        for k, targets in enumerate(own.margin for own in self._matched):
             levels, *arrays = self._margins[k]
-            listed: list[Any] = [array[: len(targets.strata)] for array in (*arrays, logs[k])]
-            margins.append(FittedMargin(targets, levels, *listed, self._moved[k]))  # type: ignore[call-arg]
+            listed: list[Any] = [array[: len(targets.keys)] for array in (*arrays, logs[k])]
+            margins.append(FittedMargin(targets, levels, *listed, *self._altered[k]))  # type: ignore[call-arg]
         return FittedMargins(margins, self._notes)
 
     def _respond(self, floor: float, factors: Matrix, lent: bool = False) -> tuple[Matrix, Matrix]:
@@ -136,7 +126,7 @@ class MarginFit:
         )
 
     def _miss(self, raked: Raked, k: int, s: int, j: int) -> str:
-        targets, error = self._cells.margins[k], raked.errors[k][s, j]
+        targets, error = self._matched[k].margin, raked.errors[k][s, j]
         level = f"{targets.describe(s)} in {targets.name}" if targets.by else targets.name
         side = "short" if error > 0 else "over"
         return f"{level}, where class {self._classes[j]!r} is {points(abs(error))} {side}"
@@ -148,11 +138,22 @@ def _bin_response(
     return cell_responses(np.ascontiguousarray(scores.p), scores.weight, *own, floor)
 
 
-def _unlisted(targets: Targets, margin: Margin, cell_rows: Integers) -> list[str]:
-    if not (count := len(margin.weights) - len(targets.strata)):
+def _unlisted(matched: MatchedMargin) -> list[str]:
+    margin = matched.margin
+    if not (count := len(matched.limits.weights) - len(margin.keys)):
         return []
-    rows = cell_rows[margin.levels >= len(targets.strata)].sum()
-    return [
-        f"{targets.name} has no totals for {count:,} of the table's values of "
-        f"{','.join(targets.by)}, with {rows:,} rows. They are free, as --missing-strata asks."
-    ]
+    rows = matched.checked.scan.rows - int(matched.rows.sum())
+    words = (
+        f"{margin.name} has no totals for {count:,} of the table's values of "
+        f"{','.join(margin.by)}, with {rows:,} rows. They are free, as --missing-strata asks."
+    )
+    return [Note("strata_free", words)]
+
+
+def _restatement(matched: MatchedMargin, shift: float) -> list[str]:
+    words = (
+        f"The levels of {matched.margin.name} hold finer ones that count something other than the "
+        "table's weight. Those keep their shares, and any remainder goes to the other rows. Over "
+        f"the table's weight, its shares then differ from those given by up to {points(shift)}."
+    )
+    return [Note("margin_restated", words)] * (shift > WORTH_A_NOTE)

@@ -11,26 +11,26 @@ import pyarrow as pa
 from distcal.errors import InputError
 from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Vector
+from distcal.notes import some
 from distcal.options import Options
 from distcal.pipeline.mapping import key_unit
 from distcal.pipeline.population import Outcome, in_order_of
 from distcal.pipeline.request import Request
 from distcal.problem.chunks import Scores
-from distcal.problem.solved_map import Form, SolvedMap
+from distcal.problem.solved_map import Form, StrataMaps
 from distcal.progress import Observer, Progress
-from distcal.solvers.margins import Margin, sums_by_level
+from distcal.solvers.margins import MarginLimits, sums_by_level
 from distcal.storage.map_file import StoredTotals, TotalsModel
 from distcal.storage.paths import PathName
 from distcal.tables.formats.names import Names, find_column, folded
 from distcal.tables.formats.source import Table, read_piece
+from distcal.tables.levels import Levels, StratumIndex, describe
 from distcal.tables.output.reach import SharedFolder
-from distcal.tables.targets.cells import distinct_cells
-from distcal.tables.targets.reconcile import some
-from distcal.tables.targets.stratum_index import StratumIndex
-from distcal.tables.targets.targets import Key, Targets, describe
 from distcal.tables.validation.check import check
 from distcal.tables.validation.columns import Columns, match_columns
 from distcal.tables.validation.scan import Raw
+from distcal.totals.cells import distinct_cells
+from distcal.totals.margin import Margin
 
 _NAME = "the model"
 
@@ -63,7 +63,9 @@ def columns_for(
         options = replace(options, weight=None)
     for name in model.cells.by:
         find_column(table, names, name, "the model's strata")
-    found = match_columns(table, names, _as_targets(model.cells.by, [], model.classes), options)
+    found = match_columns(
+        table, names, Margin.blank(Levels(_NAME, model.cells.by, []), model.classes), options
+    )
     if options.score is not None:
         return replace(found, classes=model.classes), notes
     return in_order_of(model.classes, found), notes
@@ -112,7 +114,7 @@ class NewRows:
         observe(Progress("checking"))
         self._model, self._by, self._notes = model, columns.by, notes
         self._cells = distinct_cells(table, columns.by)[0] if table.sizes else []
-        cells = _as_targets(columns.by, self._cells, model.classes)
+        cells = Levels(_NAME, columns.by, self._cells)
         self.checked = checked = check(table, columns, options, cells)
         self._rows = checked.scan.stratum_rows
 
@@ -163,7 +165,7 @@ class NewRows:
         if not totals.by:
             return np.zeros(len(self._cells), np.int64)
         by = [find_column(table.name, table.schema.names, name, _NAME) for name in totals.by]
-        known = _as_targets(totals.by, totals.levels, self._model.classes)
+        known = Levels(_NAME, totals.by, totals.levels)
         index = StratumIndex(known, table.name, table.schema, by)
         cells = pa.table(dict(zip(self._by, zip(*self._cells, strict=True), strict=True)))
         if (index.numbers(cells) == index.unknown).any():
@@ -191,7 +193,7 @@ class NewRows:
         weights = sums_by_level(levels, count, self.checked.scan.stratum_weights[:, None])[:, 0]
         with np.errstate(invalid="ignore"):  # A level with no weight has no share to miss.
             high = np.nan_to_num(margin.high * weights[:, None], posinf=np.inf)
-        limits = Margin(levels, weights, margin.low * weights[:, None], high)
+        limits = MarginLimits(levels, weights, margin.low * weights[:, None], high)
         misses = limits.misses(after)
         s, j = divmod(int(misses.argmax()), misses.shape[1])
         return {
@@ -205,13 +207,8 @@ class NewRows:
         }
 
 
-def _as_targets(by: tuple[str, ...], strata: list[Key], classes: list[str]) -> Targets:
-    """Strata to match rows to. Totals of 0 ask nothing of the table."""
-    return Targets(_NAME, by, strata, classes, np.zeros((len(strata), len(classes))))
-
-
 def _mapped(
-    scores: Scores, raw: Raw, sent: tuple[SolvedMap, Integers], unit: float | None
+    scores: Scores, raw: Raw, sent: tuple[StrataMaps, Integers], unit: float | None
 ) -> tuple[Matrix, Vector]:
     solved, strata = sent
     return solved.apply(scores.p, raw.values / unit if unit else scores.p, strata[raw.strata])

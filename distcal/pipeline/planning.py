@@ -7,7 +7,6 @@ from distcal.errors import InputError
 from distcal.execution import sizing
 from distcal.execution.placement import Extent, Setting, merging_pays, profile_of
 from distcal.execution.sizing import in_units
-from distcal.execution.strata import for_strata
 from distcal.execution.timing import file_seconds, solving_seconds
 from distcal.pipeline.job import Job
 from distcal.pipeline.request import Request
@@ -48,7 +47,7 @@ def make_plan(job: Job, request: Request, destination: Destination) -> Plan:
     table, classes, rows = job.table, len(job.columns.classes), job.scan.rows
     distinct = min(job.scan.distinct.estimate, rows)
     resources, cells = table.pieces.runner.resources, rows * classes
-    setting = for_strata(job.setting, job.strata)
+    setting = job.ladder.rungs[0]
     profiles, merging = _profiles(job, setting)
     steps, certain, possible = _steps(job, setting, profiles, merging)
     memory = sizing.cluster_memory(resources)
@@ -105,6 +104,8 @@ def _steps(
     if job.margins:
         raking = f"rake to {len(job.margins.margins)} margins, which gives each cell its totals"
         steps.insert(1, raking)
+    if job.options.order == "auto" and classes > 2:
+        steps.append("rake, to judge whether an order does harm")
     steps += ["find the bands"] * (job.options.promise == "bands")
     if setting.compiled_rows:
         steps.append(f"solve strata of up to {setting.compiled_rows:,} rows in a compiled loop")
@@ -125,6 +126,9 @@ def _steps(
         else:
             state = (sizing.SWEEP_STATE_PER_CELL + _SNAPSHOTS_PER_CELL) * rows / job.scan.rows
             certain, possible = state * solvers[0].memory, state * solvers[-1].memory
+    for rung in job.rungs[1:]:
+        how = f"keep {rung.bands} bands under KL" if rung.bands else "rake"
+        steps.append(f"where that does harm, {how}")
     return steps, max(shuffle, certain), max(shuffle, possible)
 
 

@@ -19,7 +19,7 @@ from distcal.problem.chunks import Scores
 from distcal.progress import Observer, Progress
 from distcal.report.comparison import Comparison
 from distcal.report.pages import run_page
-from distcal.tables.targets.stratum_index import as_labels
+from distcal.tables.levels import as_labels
 from distcal.tables.validation.check import Checked
 from distcal.tables.validation.labels import read_labels
 from distcal.tables.validation.scan import Raw

@@ -22,9 +22,8 @@ from distcal.storage.paths import Location, PathName, locate, locate_if_given
 from distcal.tables.formats.opening import open_table
 from distcal.tables.formats.source import ArrowPiece, Piece, Source, Table
 from distcal.tables.output.reach import SharedFolder, require_same_table, require_shared
-from distcal.tables.targets.sources import Sources
-from distcal.tables.targets.targets import Targets
 from distcal.tables.validation.columns import Columns, match_columns
+from distcal.totals.arguments import ClassTotals, TotalsArguments
 
 
 @dataclass(frozen=True)
@@ -148,15 +147,15 @@ class JobRequest(Request):
     """A request with targets, and the columns that they match."""
 
     columns: Columns
-    targets: Targets
+    targets: ClassTotals
 
     @classmethod
     def with_targets(
-        cls, table: PathName, given: Sources, keywords: dict[str, Any]
+        cls, table: PathName, given: TotalsArguments, keywords: dict[str, Any]
     ) -> "JobRequest":
         request = Request.of(table, keywords)
         source, options = request.source, request.options
-        totals = given.read(source.name, source.schema.names, options)
+        totals = given.for_classes(source.name, source.schema.names, options)
         columns = match_columns(source.name, source.schema.names, totals, options)
         return cls(**vars(request), columns=columns, targets=totals)
 

@@ -36,7 +36,7 @@ Kind = TypeVar("Kind", bound=Recorded)
 
 
 def job_digest(request: JobRequest) -> str:
-    return request_digest(request, request.targets.facts)
+    return request_digest(request, [margin.facts for margin in request.targets.margins])
 
 
 def request_digest(request: Request, asked: Any) -> str:

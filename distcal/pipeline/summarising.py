@@ -3,17 +3,21 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any
+from itertools import product
+from typing import Any, get_args
 
 import numpy as np
 
 from distcal.kernels.arrays import Matrix, PerStratum, Vector
 from distcal.kernels.sums import spread_ratio
 from distcal.notes import Note, coded
+from distcal.options import Promise
 from distcal.pipeline.job import Job
+from distcal.pipeline.promises import Promises
 from distcal.pipeline.summary import Summary, now
 from distcal.pipeline.verdict import Verdict, cell_totals, counts, order_notes
 from distcal.report.wording import percent
+from distcal.solvers.harm import Harm
 from distcal.solvers.methods import as_path
 from distcal.version import __version__
 
@@ -21,7 +25,8 @@ from distcal.version import __version__
 def summarise(
     job: Job, evidence: PerStratum, audits: PerStratum, pairs_kept: float | None, seconds: float
 ) -> Summary:
-    evidence = evidence[audits["stratum"]]
+    promises, evidence = Promises(job.rungs, evidence["rung"]), evidence[audits["stratum"]]
+    distance, *others = {job.rungs[k].distance for k in np.unique(evidence["rung"])}
     verdict, counted = Verdict(job, audits, evidence), counts(job, audits)
     warnings = verdict.warnings()
     if len(resumed := evidence["resumed_at"][evidence["resumed_at"] >= 0]):
@@ -30,7 +35,7 @@ def summarise(
     path, distinct = as_path(np.bitwise_or.reduce(evidence["path"])), evidence["distinct_rows"]
     unit, classes = job.scan.rows / job.scan.weight, job.columns.classes
     totals = audits["means"] * job.scan.stratum_weights[audits["stratum"], None, None]
-    targets = job.targets.in_order_of(classes)
+    targets = job.targets
     wanted = (job.strata.shares * job.scan.stratum_weights[:, None]).sum(axis=0)
     by_class = [
         dict(zip(classes, t.sum(0).tolist(), strict=True))
@@ -40,7 +45,7 @@ def summarise(
         status=verdict.status,
         solver=path[-1],
         path=path,
-        distance=str(job.options.distance),
+        distance="mixed" if others else str(distance),
         engine=job.scores.runner.name,
         partitions=int(evidence["partitions"].max()),
         distinct_rows=int(distinct.sum()) if distinct.min() >= 0 else None,
@@ -52,13 +57,14 @@ def summarise(
         cost=unit * float(audits["cost"][counted].sum()),
         lower_bound=None if verdict.raked.all() else unit * float(evidence["bound"][counted].sum()),
         **guarantees(job, audits),
+        order_reasons=verdict.order_reasons(),
         zeros_raised=int(audits["zeros_raised"].sum()),
         skipped_rows=job.skipped_rows,
         order_source=job.order_source,
         targets=by_class[0],
         totals_before=by_class[1],
         totals_after=by_class[2],
-        strata=_strata(job, evidence, audits, verdict, targets, totals) if job.targets.by else [],
+        strata=_strata(job, evidence, audits, verdict, targets, totals) if job.cells.by else [],
         levels=job.margins.levels(classes, *cell_totals(job, audits)) if job.margins else [],
         pairs_kept_overall=pairs_kept,
         target_totals=dict(zip(classes, wanted.tolist(), strict=True)),
@@ -67,7 +73,7 @@ def summarise(
         seconds=seconds,
         warnings=job.notes
         + coded("order_between_cells", _between_cells(job, pairs_kept))
-        + order_notes(audits, job.options)
+        + order_notes(audits, promises)
         + warnings,
         options=asdict(job.options),
         input_fingerprint=f"{job.scan.fingerprint:016x}",
@@ -77,7 +83,10 @@ def summarise(
 
 def guarantees(job: Job, audits: PerStratum) -> dict[str, Any]:
     """The fields that a summary and a verification share."""
-    counted, promises = audits[counts(job, audits)], set(audits["order_promise"].tolist())
+    counted = audits[counts(job, audits)]
+    alike = {name: audits[audits["order_promise"] == name] for name in get_args(Promise)}
+    shares = {name: float(own["rows"].sum() / audits["rows"].sum()) for name, own in alike.items()}
+    used = [name for name, own in alike.items() if len(own)]
     before, after = counted["scatters"].sum(axis=0)
     errors = {
         n: float(audits[n].max()) for n in ("max_row_error", "max_share_error", "allowed_error")
@@ -87,7 +96,9 @@ def guarantees(job: Job, audits: PerStratum) -> dict[str, Any]:
     return errors | {
         "margins": margins,
         "rows": job.scan.rows,
-        "order_promise": "none" if "none" in promises else promises.pop(),
+        "order_promise": used[-1],
+        "order_shares": {name: share for name, share in shares.items() if share or name != "slack"},
+        "order_violations_by_promise": {n: int(alike[n]["order_violations"].sum()) for n in used},
         "largest_reversal": _largest(audits["largest_reversal"]),
         "order_violations": int(audits["order_violations"].sum()),
         "order_check": ", ".join(sorted(set(audits["order_check"].tolist()))),
@@ -117,11 +128,16 @@ def _strata(
 
     classes, paths = job.columns.classes, evidence["path"].tolist()
     solvers = {bits: as_path(bits)[-1] for bits in set(paths)}
+    orders = [rung.promise for rung in job.rungs]
+    reasons = {
+        harms: {
+            order: harm.name.lower() for order, harm in zip(orders, harms, strict=False) if harm
+        }
+        for harms in product(Harm, repeat=2)
+    }
     measured = "max_row_error", "max_share_error", "order_promise", "order_violations"
     columns = {
-        "stratum": named(
-            job.targets.by, (job.targets.strata[s] for s in audits["stratum"].tolist())
-        ),
+        "stratum": named(job.cells.by, (job.cells.keys[s] for s in audits["stratum"].tolist())),
         "status": verdict.statuses.tolist(),
         "solver": [solvers[bits] for bits in paths],
         "partitions": evidence["partitions"].tolist(),
@@ -129,6 +145,8 @@ def _strata(
         "iterations": evidence["sweeps"].tolist(),
         "gap": [None if math.isnan(gap) else gap for gap in verdict.gap.tolist()],
         **{name: audits[name].tolist() for name in measured},
+        "order_reasons": [reasons[own] for own in map(tuple, evidence["harms"].tolist())],
+        "distance": [job.rungs[k].distance for k in evidence["rung"].tolist()],
         "spread_kept": verdict.spread_kept.tolist(),
         "targets": named(classes, targets[audits["stratum"]].tolist()),
         "totals_before": named(classes, totals[:, 0].tolist()),

@@ -51,6 +51,9 @@ class Summary:
     input_fingerprint: str
     version: str
     order_promise: Promise = "strict"
+    order_shares: dict[str, float] | None = None
+    order_reasons: dict[str, dict[str, float]] = field(default_factory=dict)
+    order_violations_by_promise: dict[str, int] | None = None
     largest_reversal: float | None = None
     distance: str = "euclidean"
     zeros_raised: int | None = None

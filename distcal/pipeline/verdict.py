@@ -7,17 +7,17 @@ from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Matrix, PerStratum
 from distcal.kernels.sums import spread_ratio
-from distcal.notes import Code, Note, coded
-from distcal.options import Options
+from distcal.notes import MOST_NAMED, Code, Note, coded, some
 from distcal.pipeline.audit import broken
 from distcal.pipeline.job import Job
+from distcal.pipeline.promises import Promises
 from distcal.pipeline.summary import Status
 from distcal.problem import DISTANCES
 from distcal.projections import order_for
+from distcal.report import wording
 from distcal.solvers.certificate import relative_gap, require_consistent
+from distcal.solvers.harm import Harm
 from distcal.solvers.methods import as_path
-from distcal.tables.targets.reconcile import some
-from distcal.tables.targets.stratum_index import MOST_NAMED
 
 _LOW_SPREAD = 0.7
 
@@ -28,11 +28,13 @@ class Verdict:
     def __init__(self, job: Job, audits: PerStratum, evidence: PerStratum) -> None:
         self._job, self._audits, self._evidence = job, audits, evidence
         cost, weight, bound = audits["cost"], audits["weight"], evidence["bound"]
+        distances = [DISTANCES[rung.distance] for rung in job.rungs]
         # A table that misses its sums may cost less than the bound, by this much at most.
         allowance = (
             evidence["row_sensitivity"] * (audits["max_row_error"] + audits["storage_noise"])
             + evidence["share_sensitivity"] * audits["max_share_error"]
-            + evidence["lent_weight"] * DISTANCES[job.options.distance].dearest_row
+            + evidence["lent_weight"]
+            * np.take([d.dearest_row for d in distances], evidence["rung"])
         )
         self.raked = np.isnan(evidence["gap_goal"])
         require_consistent(cost, np.where(self.raked, -np.inf, bound), allowance, weight)
@@ -68,19 +70,25 @@ class Verdict:
     def warnings(self) -> list[str]:
         options, audits, notes = self._job.options, self._audits, dict[Code, str]()
         if zeros := int(audits["zeros_raised"].sum()):
+            squared = self._job.rungs[0].distance != "kl" and (self._evidence["rung"] == 0)
             why = (
                 "The totals or the order forced that"
-                if options.distance == "kl"
+                if not (
+                    audits["zeros_raised"] * (squared | (options.distance == "euclidean"))
+                ).any()
                 else "With --distance kl, a 0 rises only if the totals or the order force it to"
             )
             moved = "or 1 moved, by" if options.score else "rose, to"
             rise = f"{moved} at most {audits['largest_rise'].max():.2g}"
             notes["zeros_raised"] = f"{zeros:,} score{'s' * (zeros > 1)} of 0 {rise}. {why}."
-        if options.method != "rake" and self.raked.any():
+        if options.order == "auto" and self._evidence["rung"].any():
+            notes["order_relaxed"] = self._relaxation()
+        elif options.method != "rake" and self.raked.any():
             where = self._some(self.raked, lambda k: "the spread would have been lost")
             notes["strata_raked"] = f"Raked with no order kept, as --on-flatten asks: {where}."
-        if options.promise == "strict" and options.min_spread <= self._pooled < _LOW_SPREAD:
-            losses = self._some(self._judged < _LOW_SPREAD, self._loss)
+        flatter = (self._judged < _LOW_SPREAD) & (audits["order_promise"] == "strict")
+        if flatter.any() and options.min_spread <= self._pooled < _LOW_SPREAD:
+            losses = self._some(flatter, self._loss)
             notes["low_spread"] = (
                 f"Strict order flattens the scores here: {losses}. {self._relief()} "
                 "`distcal tradeoff` shows what each choice keeps."
@@ -94,6 +102,19 @@ class Verdict:
         if self._flat.any():
             notes["flattened"] = self._flattening()
         return [Note(code, words) for code, words in notes.items()]
+
+    def order_reasons(self) -> dict[str, dict[str, float]]:
+        """For each order that was given up, the share of the rows that each harm did that for."""
+        rows, found = self._audits["rows"], {}
+        for rung, harms in zip(self._job.rungs[:-1], self._evidence["harms"].T, strict=False):
+            shares = np.bincount(harms, rows, len(Harm)) / rows.sum()
+            if own := {h.name.lower(): float(shares[h]) for h in Harm if h and shares[h]}:
+                found[str(rung.promise)] = own
+        return found
+
+    def _relaxation(self) -> str:
+        sentences = [wording.why_given_up(*own) for own in self.order_reasons().items()]
+        return f"{' '.join(sentences)} --order strict would keep strict order regardless."
 
     def _flattening(self) -> str:
         options, losses = self._job.options, self._some(self._flat, self._loss)
@@ -115,7 +136,7 @@ class Verdict:
 
     def _some(self, where: NDArray[np.bool_], finding: Callable[[int], str]) -> str:
         places, strata = np.flatnonzero(where).tolist(), self._audits["stratum"]
-        named = [self._job.targets.about(strata[k], finding(k)) for k in places[:MOST_NAMED]]
+        named = [self._job.cells.about(strata[k], finding(k)) for k in places[:MOST_NAMED]]
         return some(named + [""] * (len(places) - len(named)))
 
     def _shortfall(self, k: int) -> str:
@@ -127,7 +148,7 @@ class Verdict:
         return f"{as_path(evidence['path'])[-1]} stopped{after}: {', and '.join(unmet)}"
 
     def _loss(self, k: int) -> str:
-        whose = "raking's" if self._job.options.distance == "kl" else "the"
+        whose = "the" if np.isnan(self._evidence["raked_scatter"][k]) else "raking's"
         loss = f"{self._judged[k]:.1%} of {whose} spread is kept"
         if (j := self._evidence["limiting_class"][k]) < 0:
             return loss
@@ -136,15 +157,19 @@ class Verdict:
 
     def _relief(self) -> str:
         options = self._job.options
+        if options.order == "auto":
+            return "That is expected to do no harm, but --bands 10 keeps more."
         if len(self._job.columns.classes) == 2:
             return "With two classes, --distance kl keeps both the order and the spread."
         if options.promise == "strict":
-            return "To keep more, relax the order with --bands 10 and --distance kl."
+            return "To keep more, use --order auto in place of any flags for the order or solver."
         return "Fewer bands keep more." if options.bands else "A looser order keeps more."
 
     def _remedy(self) -> str:
         options, evidence = self._job.options, self._evidence[self._short][0]
         if np.isnan(evidence["gap_goal"]):
+            if options.method != "rake":
+                return "Accept a larger --tol."
             if evidence["sweeps"] > options.max_iter:
                 return "Raise --max-iter."
             return (
@@ -182,7 +207,8 @@ def missed_levels(job: Job, audits: PerStratum) -> list[str]:
     return job.margins.missed(cell_totals(job, audits)[1], float(audits["allowed_error"].max()))
 
 
-def order_notes(audits: PerStratum, options: Options) -> list[str]:
-    reversal = float(np.nan_to_num(audits["largest_reversal"]).max())
-    caveats = order_for(options).caveats(int(audits["rows"].max()), reversal)
+def order_notes(audits: PerStratum, promises: Promises) -> list[str]:
+    reversal, rows = float(np.nan_to_num(audits["largest_reversal"]).max()), audits["rows"].max()
+    used = (promises.rungs[k] for k in np.unique(promises.of_strata[audits["stratum"]]))
+    caveats = [note for rung in used for note in order_for(rung).caveats(int(rows), reversal)]
     return coded("order_not_promised", caveats)

@@ -231,6 +231,37 @@ class SolvedMap:
         return missed
 
 
+@dataclass(frozen=True)
+class StrataMaps:
+    """The maps of a job whose strata may follow different rules. Each stratum is in at most one."""
+
+    maps: list[SolvedMap]
+
+    @classmethod
+    def of(cls, parts: Sequence[tuple[Any, SolvedMap]], strata: int, classes: int) -> "StrataMaps":
+        """Given the maps of some strata, in rising order."""
+        alike: dict[Rules, list[tuple[Any, SolvedMap]]] = {}
+        for part in parts:
+            alike.setdefault(part[1].rules, []).append(part)
+        return cls([SolvedMap.blank(r, strata, classes).filled(own) for r, own in alike.items()])
+
+    @property
+    def forms(self) -> NDArray[np.uint8]:
+        forms: NDArray[np.uint8] = np.max([own.forms for own in self.maps], axis=0)
+        return forms
+
+    def with_raked(self, logs: Matrix) -> "StrataMaps":
+        return StrataMaps([own.with_raked(logs) for own in self.maps])
+
+    def apply(self, p: Matrix, keys: Matrix, strata: Integers) -> tuple[Matrix, Vector]:
+        """As `SolvedMap.apply`."""
+        q, overtaking = self.maps[0].apply(p, keys, strata)
+        for own in self.maps[1:]:
+            at = np.flatnonzero(own.forms[strata] != Form.UNSEEN)
+            q[:, at], overtaking[at] = own.apply(p[:, at], keys[:, at], strata[at])
+        return q, overtaking
+
+
 def rake(p: Matrix, logs: Matrix, floor: Vector | float = 0.0) -> Matrix:
     """Each row by factors of its own. One that they would leave empty stays as it is."""
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):

@@ -55,7 +55,7 @@ class Unordered(Order):
     asked_ties: Ties = "free"
 
     promise = "none"
-    flag: ClassVar[str] = "--method rake"
+    flag: ClassVar[str] = "Raking"
 
     def column_step(self, engine: Engine, mass: Chunked[Vector], use: Use) -> Projection:
         return lambda values: values

@@ -14,7 +14,7 @@ _NEAR_LOSS, _NEAR_SPREAD = 0.02, 0.05
 @dataclass(frozen=True, kw_only=True)
 class Recommendation:
     flags: str
-    """To add to `distcal run`. Empty if its defaults will do."""
+    """To add to `distcal run`."""
     options: dict[str, Any]
     """The same, as keywords."""
     headline: str
@@ -57,7 +57,7 @@ def recommend(choices: list[Fields], scores: Measures, is_sample: bool) -> Recom
     return Recommendation(
         flags=best["flags"],
         options={"distance": "euclidean"} | options if "euclidean" in best["flags"] else options,
-        headline=f"Use {best['flags'] or 'the defaults, with no further flags'}.",
+        headline=f"Use {best['flags']}.",
         reason=" ".join([_promise(best, two_classes), why, *_against(choices[0], best)]),
     )
 

@@ -30,8 +30,7 @@ def run_page(table: str, summary: Fields, comparison: Comparison, trace: Sequenc
         guarantees=verdicts.run_guarantees(summary),
         convergence=charts.convergence([*trace, result], goals) if has_curve else [],
         moves=moves_by_margin(summary),
-        solved=wording.unraked(summary),
-        raked=wording.raked(summary),
+        relaxed=wording.relaxed(summary),
         strata=largest_moves(summary["strata"]),
         troubled=heapq.nsmallest(MOST_STRATA, filter(_is_troubled, summary["strata"]), key=_health),
     )

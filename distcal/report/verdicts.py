@@ -9,14 +9,16 @@ from distcal.report.wording import (
     DISTANCES,
     FIGURES,
     Figure,
+    altered,
+    bands,
     error,
     further,
     name,
     parts,
     percent,
-    raked,
     score,
-    unraked,
+    totals_met,
+    why_given_up,
     zeros,
 )
 
@@ -50,6 +52,7 @@ def run_guarantees(summary: Fields) -> list[Guarantee]:
     totals = f"is its target{where}"
     if summary["margins"]:
         totals = "meets its target or range in every level of every margin"
+        totals += ", as altered" * any(map(altered, summary["margins"]))
     return [
         Guarantee(
             "Totals",
@@ -63,7 +66,7 @@ def run_guarantees(summary: Fields) -> list[Guarantee]:
             f"Off by at most {error(rows)}.",
             rows <= allowed,
         ),
-        *_orders(summary),
+        *(_order(summary, *own) for own in summary["order_violations_by_promise"].items()),
         *_between_cells(summary),
         _least_change(summary, max(rows, shares) <= allowed),
     ]
@@ -78,16 +81,13 @@ def run_verdict(summary: Fields, comparison: Comparison) -> Headline:
     elif summary["status"] != "converged":
         tone, headline = "bad", "The run stopped before it could meet its guarantees."
     else:
-        tone, headline = "good", f"The totals are met, {_order_in_brief(unraked(summary))}."
-        if (count := len(raked(summary))) and summary["gap"] is not None:
-            headline = (
-                f"{headline[:-1]}, except in {count:,} raked strat{'a' if count > 1 else 'um'}."
-            )
+        tone, headline = "good", f"{totals_met(summary)}, {_order_in_brief(summary)}."
         if worse := _worsened(after, before):
             tone, headline = (
                 "mixed",
                 f"{headline} But the {_and([f.title for f in worse])} got worse.",
             )
+    sentences += [why_given_up(*own) for own in summary["order_reasons"].items()]
     kept = f"The result keeps {percent(spread)} of the scores' spread"
     sentences.append(f"{kept}, and rows moved by {score(after.distance)} (root mean square).")
     if summary["gap"] is not None:
@@ -214,26 +214,20 @@ def _order_in_brief(summary: Fields) -> str:
         f" of its {parts(summary, False)}" * bool(summary["strata"]),
     )
     within = f" within each {parts(summary, False)}" * bool(summary["strata"])
+    if len(used := summary["order_violations_by_promise"]) > 1:
+        names = {"strict": "strict order", "bands": f"the order between {bands(summary):,} bands"}
+        names |= {"slack": "the order to a slack", "none": "no order"}
+        shares = [f"{percent(summary['order_shares'][n])} keep {names[n]}" for n in used]
+        return f"and of the rows, {_and(shares)}"
     match summary["order_promise"]:
         case "strict":
             return f"and no row overtook another{where}"
         case "bands":
-            return f"and the order between {options['bands']:,} bands of scores is kept{within}"
+            return f"and the order between {bands(summary):,} bands of scores is kept{within}"
         case "slack":
             return f"and the order is kept to a slack of {options['slack']:g} a step"
     how = "by raking" if summary["solver"] == "rake" else "with a penalty on reversals"
     return f"{how}, which promises no order"
-
-
-def _orders(summary: Fields) -> list[Guarantee]:
-    own = _order(unraked(summary))
-    if summary["gap"] is None or not (strata := raked(summary)):
-        return [own]
-    found = f"{sum(s['order_violations'] for s in strata):,} values out of order."
-    return [
-        own._replace(promised=f"{own.promised} This leaves out the raked strata."),
-        Guarantee("Raked strata", "No order, and no least change.", found, None),
-    ]
 
 
 def _between_cells(summary: Fields) -> list[Guarantee]:
@@ -244,25 +238,26 @@ def _between_cells(summary: Fields) -> list[Guarantee]:
     return [Guarantee("Between cells", promised, measured, None)]
 
 
-def _order(summary: Fields) -> Guarantee:
-    options, promise, count = (summary[k] for k in ("options", "order_promise", "order_violations"))
+def _order(summary: Fields, promise: str, count: int) -> Guarantee:
+    options, share = summary["options"], summary["order_shares"][promise]
+    subject = "Order" if share == 1 else f"Order, {percent(share)} of rows"
     where = f"Within a class and {parts(summary, False)}" if summary["strata"] else "Within a class"
     found = f"{count:,} value{'s' * (count != 1)}"
     largest = summary["largest_reversal"]
     reversal = "" if largest is None else f" The largest reversal is {error(largest)}."
     if promise == "strict":
         promised = f"{where}, no row overtakes one that scored higher."
-        return Guarantee("Order", promised, f"{found} out of order.", count == 0)
+        return Guarantee(subject, promised, f"{found} out of order.", count == 0)
     if promise == "none":
         how = "Raking ignores it." if summary["solver"] == "rake" else "Reversals only cost more."
-        return Guarantee("Order", f"Nothing. {how}", f"{found} out of order.{reversal}", None)
+        return Guarantee(subject, f"Nothing. {how}", f"{found} out of order.{reversal}", None)
     promised = (
         f"{where}, no row overtakes one in a higher band. Order within a band is free."
         if promise == "bands"
         else f"{where}, a value falls by at most {options['slack']:g} from one score to the next. "
         "Such falls add up."
     )
-    return Guarantee("Order", promised, f"{found} against that.{reversal}", count == 0)
+    return Guarantee(subject, promised, f"{found} against that.{reversal}", count == 0)
 
 
 def _least_change(summary: Fields, feasible: bool) -> Guarantee:
@@ -272,6 +267,7 @@ def _least_change(summary: Fields, feasible: bool) -> Guarantee:
         return Guarantee(subject, promised, "No bound is computed.", None)
     promised = f"The cost is within a gap of {goal:g} of the least that keeps the promises above."
     promised += " Each cell has raking's totals." * bool(summary["margins"])
+    promised += " Raked rows have no bound." * (summary["solver"] == "rake")
     promised += f" The distance is {DISTANCES[summary['distance']]}."
     if not feasible:
         return Guarantee(subject, promised, "Not certified, since the sums are not met.", False)

@@ -7,9 +7,16 @@ from typing import Any, NamedTuple
 
 from distcal.metrics import Measures
 from distcal.notes import Code, code_of
+from distcal.options import AUTO_BANDS
 
 ABSENT, STRICT = "-", "strict order"
 DISTANCES = {"euclidean": "squared distance", "kl": "KL divergence"}
+DISTANCES["mixed"] = "squared distance in strict order, and KL divergence elsewhere"
+HARMS = {
+    "spread": "would have made the rows nearly alike",
+    "accuracy": "was expected to be less accurate than the scores",
+    "convergence": "did not converge soon enough",
+}
 _LONGEST_NAME = 60
 _HEADINGS: dict[Code, str] = {
     "rows_skipped": "Some rows have no result.",
@@ -20,8 +27,11 @@ _HEADINGS: dict[Code, str] = {
     "totals_blank": "Some totals are not known.",
     "strata_free": "Some groups have no totals.",
     "margin_fitted": "The margins disagreed.",
+    "margin_restated": "Some totals count something other than the table's rows.",
+    "units_assumed": "The totals were taken for percentages.",
     "order_between_cells": "Rows of different cells may have changed places.",
     "zeros_raised": "Some outcomes that the scores ruled out are now possible.",
+    "order_relaxed": "Strict order would have done harm.",
     "strata_raked": "Some strata did not keep their order.",
     "low_spread": "The result tells rows apart less well than the scores did.",
     "flattened": "Some results are nearly the same for every row.",
@@ -57,6 +67,8 @@ def total(value: float, whole: float) -> str:
 
 def further(gap: float, distance: str) -> str:
     """What a gap means for the distance, where that is all of the cost."""
+    if distance == "mixed":
+        return f"costs at most {100 * gap / (1 - gap):.2g}% more than needed"
     if distance == "kl":
         return f"has at most {100 * gap / (1 - gap):.2g}% more KL divergence than needed"
     return f"moved at most {100 * ((1 - gap) ** -0.5 - 1):.2g}% further than needed"
@@ -86,7 +98,10 @@ def keywords(order: str, setting: float | None) -> dict[str, Any]:
     """A row of the trade-off, as `distcal.run` is asked for it."""
     if order == "rake":
         return {"method": "rake"}
-    distance = {"distance": "kl"} if order.startswith("kl_") else {}
+    if order == "strict":
+        return {"order": "strict"}
+    named = {"bands": "euclidean", "kl_bands": "kl", "kl_strict": "kl"}
+    distance = {"distance": named[order]} if order in named else {}
     return distance | ({} if setting is None else {order.removeprefix("kl_"): setting})
 
 
@@ -95,28 +110,35 @@ def flags(options: dict[str, Any]) -> str:
 
 
 def choice(order: str, setting: float | None) -> str:
-    return flags(keywords(order, setting)) or STRICT
+    return flags(keywords(order, setting))
 
 
-def raked(summary: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The strata that --on-flatten raked."""
-    by_choice = summary["options"]["method"] == "rake"
-    return [s for s in summary["strata"] if s["solver"] == "rake" and not by_choice]
+def why_given_up(promise: str, harms: Mapping[str, float]) -> str:
+    """Given the share of the rows for which each harm ruled an order out."""
+    reasons = [f"{HARMS[harm]} for {percent(share)} of the rows" for harm, share in harms.items()]
+    return f"{order(promise).capitalize()} {', and '.join(reasons)}."
 
 
-def unraked(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """The summary, with the solver and the order of the strata that --on-flatten left alone."""
-    kept = [s for s in summary["strata"] if s["solver"] != "rake"]
-    if not kept or not raked(summary):
-        return dict(summary)
-    return {
-        **summary,
-        "solver": max((s["solver"] for s in kept), key=summary["path"].index),
-        "iterations": max(s["iterations"] for s in kept),
-        "order_promise": kept[0]["order_promise"],
-        "order_violations": sum(s["order_violations"] for s in kept),
-        "largest_reversal": None,
-    }
+def order(promise: str) -> str:
+    return {"strict": STRICT, "bands": "order between bands"}.get(promise, "the order")
+
+
+def bands(summary: Mapping[str, Any]) -> int:
+    return int(summary["options"]["bands"] or AUTO_BANDS)
+
+
+def relaxed(summary: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The strata that gave up the job's strongest order, the largest first."""
+    return sorted(
+        (s for s in summary["strata"] if s.get("order_reasons")), key=lambda s: -s["rows"]
+    )
+
+
+def solved(summary: Mapping[str, Any]) -> tuple[str, int]:
+    """The last solver and the most sweeps, leaving out raked strata if there are others."""
+    kept = [s for s in summary["strata"] if s["solver"] != "rake"] or [summary]
+    solver = max((s["solver"] for s in kept), key=summary["path"].index)
+    return solver, max(s["iterations"] for s in kept)
 
 
 def heading(note: str) -> str | None:
@@ -136,6 +158,18 @@ def parts(summary: Mapping[str, Any], plural: bool = True) -> str:
 
 def margin(record: Mapping[str, Any]) -> str:
     return name(", ".join(record["by"]) or "overall")
+
+
+def altered(record: Mapping[str, Any]) -> float:
+    """The most by which a margin's targets differ from those given, or 0."""
+    most: float = record.get("moved", 0.0) + record.get("restated", 0.0)
+    return most * (most > 1e-9)
+
+
+def totals_met(summary: Mapping[str, Any]) -> str:
+    if any(map(altered, summary["margins"])):
+        return "Some totals were altered. The result matches them as altered"
+    return "The totals are met"
 
 
 def points(share: float) -> str:

@@ -13,7 +13,7 @@ import scipy
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.factors import FLOOR
 from distcal.solvers.margins import (
-    Margin,
+    MarginLimits,
     as_one_row_each,
     factors_from,
     rake_to_margins,
@@ -27,11 +27,11 @@ _ALL_THE_WAY = 25.0  # a logarithmic factor that takes a blank or a range to its
 class SharedBlocks(NamedTuple):
     """Two margins, each summed over the blocks that they share. Their `levels` are their own."""
 
-    earlier: Margin
-    later: Margin
+    earlier: MarginLimits
+    later: MarginLimits
 
     @classmethod
-    def of(cls, earlier: Margin, later: Margin, cell_weights: Vector) -> "SharedBlocks":
+    def of(cls, earlier: MarginLimits, later: MarginLimits, cell_weights: Vector) -> "SharedBlocks":
         count, linked = len(earlier.weights), cell_weights > 0
         links = earlier.levels[linked], count + later.levels[linked]
         graph = scipy.sparse.coo_array(
@@ -47,17 +47,17 @@ class SharedBlocks(NamedTuple):
         apart = np.maximum(earlier.low - later.high, later.low - earlier.high)
         return earlier.as_shares(apart.clip(0))
 
-    def implied(self, earlier_levels: Integers) -> Margin | None:
+    def implied(self, earlier_levels: Integers) -> MarginLimits | None:
         """The blocks' limits, if the two say more together than either does alone."""
         earlier, later = self
         low = np.maximum(earlier.low, later.low)
         high = np.maximum(np.minimum(earlier.high, later.high), low)
         gains = (own.as_shares(own.high - own.low - (high - low)).max() for own in self)
-        both = Margin(earlier.levels[earlier_levels], earlier.weights, low, high)
+        both = MarginLimits(earlier.levels[earlier_levels], earlier.weights, low, high)
         return both if min(gains) > AGREED else None
 
 
-def fitted(later: Margin, earlier: Sequence[Margin], own: Matrix) -> Margin:
+def fitted(later: MarginLimits, earlier: Sequence[MarginLimits], own: Matrix) -> MarginLimits:
     """Its levels' totals, raked to the earlier margins' sums wherever they disagree with those.
 
     `own` are the table's totals in each cell, which stand in for blanks and ranges. Those give way
@@ -75,7 +75,9 @@ def fitted(later: Margin, earlier: Sequence[Margin], own: Matrix) -> Margin:
             return moved
         ways = found
         sums = [
-            Margin(b.levels, a.weights, np.where(way, a.low, 0.0), np.where(way, a.high, np.inf))
+            MarginLimits(
+                b.levels, a.weights, np.where(way, a.low, 0.0), np.where(way, a.high, np.inf)
+            )
             for (a, b), way in zip(pairs, ways, strict=True)
         ]
         pull = np.sum([way[p.later.levels] for p, way in zip(pairs, ways, strict=True)], axis=0)
@@ -86,7 +88,7 @@ def fitted(later: Margin, earlier: Sequence[Margin], own: Matrix) -> Margin:
         moved = later._replace(low=low, high=np.where(is_total, low, later.high + totals - inside))
 
 
-def _as_far_as_allowed(margin: Margin, totals: Matrix, ways: Matrix) -> Matrix:
+def _as_far_as_allowed(margin: MarginLimits, totals: Matrix, ways: Matrix) -> Matrix:
     """Each level's totals within its limits, with classes taken up or down to their ends."""
     respond, tilt = as_one_row_each(totals, FLOOR), factors_from(_ALL_THE_WAY * ways)
     alone = margin._replace(levels=np.arange(len(margin.weights)))
@@ -94,6 +96,6 @@ def _as_far_as_allowed(margin: Margin, totals: Matrix, ways: Matrix) -> Matrix:
     return np.clip(found, margin.low, margin.high)
 
 
-def _summed(margin: Margin, blocks: Integers, count: int) -> Margin:
+def _summed(margin: MarginLimits, blocks: Integers, count: int) -> MarginLimits:
     low, high = (sums_by_level(blocks, count, limits) for limits in margin.attainable())
-    return Margin(blocks, np.bincount(blocks, margin.weights, count).astype(float), low, high)
+    return MarginLimits(blocks, np.bincount(blocks, margin.weights, count).astype(float), low, high)

@@ -20,7 +20,7 @@ RespondByCell = Callable[[Matrix], tuple[Matrix, Matrix]]
 _NOTHING = 1e-14  # of a level's weight: what rounding leaves of a difference that is 0
 
 
-class Margin(NamedTuple):
+class MarginLimits(NamedTuple):
     """Limits on each level's totals. They are equal for a total, and 0 and infinity if free."""
 
     levels: Integers  # of each cell
@@ -35,6 +35,11 @@ class Margin(NamedTuple):
         """How far each level's shares are outside their limits."""
         totals = self.sums(by_cell)
         return self.as_shares(np.abs(totals - np.clip(totals, self.low, self.high)))
+
+    def shifts(self, other: "MarginLimits") -> Matrix:
+        """How far each level's limits are from another's, as shares."""
+        highs = (np.nan_to_num(own.high, posinf=0) for own in (self, other))
+        return self.as_shares(np.maximum(abs(self.low - other.low), abs(np.subtract(*highs))))
 
     def as_shares(self, totals: Matrix) -> Matrix:
         return totals / np.where(self.weights > 0, self.weights, np.inf)[:, None]
@@ -61,7 +66,7 @@ class Raked(NamedTuple):
 
 
 def rake_to_margins(
-    respond: RespondByCell, margins: Sequence[Margin], tol: float, start: Raked | None = None
+    respond: RespondByCell, margins: Sequence[MarginLimits], tol: float, start: Raked | None = None
 ) -> Raked:
     """Until every level's shares are within `tol`, or come no nearer."""
     cells, classes = len(margins[0].levels), margins[0].low.shape[1]
@@ -110,13 +115,13 @@ def sums_by_level(levels: Integers, count: int, by_cell: Matrix) -> Matrix:
     return np.column_stack([np.bincount(levels, own, count)[:count] for own in by_cell.T])
 
 
-def _shut(margin: Margin) -> Matrix:
+def _shut(margin: MarginLimits) -> Matrix:
     whole = margin.weights[:, None]
     implied = (margin.low == 0) & (margin.attainable()[1] <= _NOTHING * whole)
     return np.where(implied & (whole > 0), -np.inf, 0.0)
 
 
-def _design(margins: Sequence[Margin]) -> Sparse:
+def _design(margins: Sequence[MarginLimits]) -> Sparse:
     """A row for each margin's level and class, and a column for each cell and class."""
     sparse, cells = scipy.sparse, np.arange(len(margins[0].levels))
     members = [

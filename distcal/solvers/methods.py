@@ -10,7 +10,8 @@ import numpy as np
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix, Vector
-from distcal.kernels.sums import Moments, spread_ratio
+from distcal.kernels.factors import FLOOR
+from distcal.kernels.sums import Moments
 from distcal.options import Options
 from distcal.problem.chunks import Chunked, Rows
 from distcal.problem.kl import with_zeros
@@ -51,6 +52,10 @@ class Profile:
     """Whether it is solved as one task."""
     few_scores: bool = False
     """Whether its order has a band for each score. Only one that is not whole needs to know."""
+    lifts_zeros: bool = False
+    """Whether raking may raise scores of 0, where the totals are otherwise out of its reach."""
+    is_brief: bool = False
+    """Whether to stop where sweeps crawl, and not go on to the dearer `interior`."""
 
     @property
     def can_be_sampled(self) -> bool:
@@ -257,12 +262,18 @@ class Evidence(NamedTuple):
     resumed_at: int = -1
     limiting_class: int = -1
     raked_scatter: float = math.nan
-    """Under KL, the raked table's summed squares, against which the result's spread is judged."""
+    """The raked table's summed squares, if the result's spread is judged against those."""
     distinct_rows: int = -1
     partitions: int = 1
+    certified: bool = False
+    cut_short: bool = False
+    """Whether a brief solve left a solver untried."""
+    rung: int = 0
+    harms: tuple[int, int] = (0, 0)
+    """The `Harm` that each stronger rung would have done."""
 
 
-EVIDENCE = np.dtype(list(Evidence.__annotations__.items()))
+EVIDENCE = np.dtype(list((Evidence.__annotations__ | {"harms": "2i1"}).items()))
 
 
 class Solution(NamedTuple):
@@ -276,26 +287,13 @@ def solve(problem: Problem, table: Profile, journal: Journal, observe: Observer)
     options, unit = table.options, problem.weight_unit
     goal = Goal(table.gap, options.tol, options.max_iter)
     if options.method == "rake":
-        return _raked(Raking(problem, goal.working_tol, goal.max_iter, 0.0, observe), [])
+        return _raked(problem, goal, table.lifts_zeros, observe)
     best = Incumbent(problem, goal)
     _try_in_turn(best, table, journal, observe)
 
     q, by_factors = best.table, problem.distance.by_factors
     if by_factors and not isinstance(best.map, LogitShift):
         q, best.map = problem.rows.view(_settled, q, problem.shares, goal.tol), None
-    reference = (
-        _scatter(problem, best.raking.table) if by_factors else problem.moments.scatter.sum()
-    )
-    if options.on_flatten == "rake" and (
-        spread_ratio(_scatter(problem, q), reference, problem.total_weight) < options.min_spread
-    ):
-        raking = Raking(problem, goal.working_tol, goal.max_iter, 0.0, observe)
-        if raking.met:
-            return _raked(raking, best.path)
-        floored = _raked(best.raking, best.path)  # Zeros are in the way, so some must rise.
-        return floored._replace(
-            table=problem.rows.view(_settled, floored.table, problem.shares, goal.tol)
-        )
     evidence = Evidence(
         as_bits(best.path),
         best.iterations,
@@ -308,7 +306,9 @@ def solve(problem: Problem, table: Profile, journal: Journal, observe: Observer)
         sample_rows=best.sample_rows,
         resumed_at=best.resumed_at,
         limiting_class=problem.affine.limiting_class,
-        raked_scatter=reference * unit if by_factors else math.nan,
+        raked_scatter=_scatter(problem, best.raking.table) * unit if by_factors else math.nan,
+        certified=best.certified,
+        cut_short=table.is_brief and not best.certified and _interior_applies(table),
     )
     # A row's sum may pass 1 by its noise; a value may not.
     return Solution(q.view(np.minimum, 1.0), evidence, best.map)
@@ -330,7 +330,7 @@ def _try_in_turn(best: Incumbent, table: Profile, journal: Journal, observe: Obs
             continue
         if best.interrupted and solver.name != best.path[-1]:  # The saved job had no such step.
             continue
-        if not best.steps_left:
+        if not best.steps_left or (table.is_brief and solver.name == "interior"):
             break
         best.path = [*finished, solver.name]
         solver.run(best, table, observe)
@@ -338,9 +338,14 @@ def _try_in_turn(best: Incumbent, table: Profile, journal: Journal, observe: Obs
             best.save()
 
 
-def _raked(raking: Raking, path: list[str]) -> Solution:
+def _raked(problem: Problem, goal: Goal, lifts_zeros: bool, observe: Observer) -> Solution:
     """Raking is asked for no gap, so it has no bound."""
-    return Solution(raking.table, Evidence(as_bits([*path, "rake"]), raking.passes))
+    raking = Raking(problem, goal.working_tol, goal.max_iter, 0.0, observe)
+    table = raking.table
+    if lifts_zeros and not raking.met:
+        raking = Raking(problem, goal.working_tol / 2, goal.max_iter, FLOOR, observe)
+        table = problem.rows.view(_settled, raking.table, problem.shares, goal.tol)
+    return Solution(table, Evidence(as_bits(["rake"]), raking.passes))
 
 
 def _settled(rows: Rows, q: Matrix, shares: Vector, tol: float) -> Matrix:

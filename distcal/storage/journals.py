@@ -41,6 +41,14 @@ class Store:
         )
         return Store(scratch, checkpoint, self.seconds_between_saves)
 
+    def beside(self, name: str) -> "Store":
+        """For another solve of the same rows. A journal clears the folders within its own."""
+        scratch, checkpoint = (
+            path and path.with_name(f"{path.name}.{name}")
+            for path in (self.scratch, self.checkpoint)
+        )
+        return Store(scratch, checkpoint, self.seconds_between_saves)
+
     def journal(self, chunks: Chunked[Any], remote: bool) -> Journal:
         """`remote` says that the chunks are on a cluster, and not in this process."""
         folder = self.checkpoint or (self.scratch if remote else None)

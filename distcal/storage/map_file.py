@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from distcal.kernels.arrays import Matrix
 from distcal.kernels.knots import Knots
 from distcal.options import Options
-from distcal.problem.solved_map import Form, Rules, SolvedMap
+from distcal.problem.solved_map import Form, Rules, SolvedMap, StrataMaps
 from distcal.storage import model_document
 from distcal.storage.paths import Location, PathName
 
-FORMAT_VERSION = 3
-"""It follows the calibrators' formats, so that a release that has only those says to upgrade."""
+FORMAT_VERSION = 4
+"""Formats 1 and 2 are the calibrators'. Format 3 had one `map`, where this has a list of `maps`."""
 SETTINGS = (
     *("columns", "score", "weight", "input_kind", "input_prefix", "output_prefix"),
     *("on_bad_row", "missing_strata", "ties"),
@@ -46,7 +46,7 @@ class TotalsModel:
 
     method: ClassVar[str] = "totals"
 
-    map: SolvedMap
+    map: StrataMaps
     classes: list[str]
     cells: StoredTotals
     margins: Sequence[StoredTotals] = ()
@@ -71,15 +71,12 @@ class TotalsModel:
     @classmethod
     def restored(cls, content: dict[str, Any]) -> "TotalsModel":
         """Raises ValueError, TypeError or LookupError unless the parts fit together."""
-        classes, stored = [str(name) for name in content["classes"]], content["map"]
+        classes = [str(name) for name in content["classes"]]
         cells, *margins = (
             _totals(t, len(classes)) for t in [content["cells"], *content["margins"]]
         )
-        arrays = {name: _array(stored, name) for name in stored if name != "rules"}
-        knots = Knots(*map(arrays.pop, Knots._fields))
-        arrays["numbers"] = arrays["numbers"].reshape(cells.low.shape)
-        solved = SolvedMap(Rules(**stored["rules"]), knots=knots, **arrays)
-        _require_whole(solved)
+        first, *others = [content["map"]] if content["format_version"] == 3 else content["maps"]
+        solved = StrataMaps([_map(stored, cells.low.shape) for stored in (first, *others)])
         if any(margin.logs is None for margin in margins):
             raise ValueError("a margin has no factors")
         Options(**{name: content["settings"][name] for name in SETTINGS})
@@ -88,8 +85,6 @@ class TotalsModel:
         return cls(map=solved, classes=classes, cells=cells, margins=margins, **rest)
 
     def _content(self) -> dict[str, Any]:
-        arrays = dict(vars(self.map))
-        rules, knots = arrays.pop("rules"), arrays.pop("knots")
         return {
             "format_version": FORMAT_VERSION,
             "method": self.method,
@@ -101,8 +96,23 @@ class TotalsModel:
             "job_key": self.job_key,
             "cells": _as_text(vars(self.cells)),
             "margins": [_as_text(vars(margin)) for margin in self.margins],
-            "map": _as_text({"rules": rules._asdict(), **arrays, **knots._asdict()}),
+            "maps": list(map(_map_as_text, self.map.maps)),
         }
+
+
+def _map_as_text(solved: SolvedMap) -> dict[str, Any]:
+    arrays = dict(vars(solved))
+    rules, knots = arrays.pop("rules"), arrays.pop("knots")
+    return _as_text({"rules": rules._asdict(), **arrays, **knots._asdict()})
+
+
+def _map(stored: dict[str, Any], shape: tuple[int, ...]) -> SolvedMap:
+    arrays = {name: _array(stored, name) for name in stored if name != "rules"}
+    knots = Knots(*map(arrays.pop, Knots._fields))
+    arrays["numbers"] = arrays["numbers"].reshape(shape)
+    solved = SolvedMap(Rules(**stored["rules"]), knots=knots, **arrays)
+    _require_whole(solved)
+    return solved
 
 
 def _as_text(fields: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from distcal.metrics import measure
 from distcal.pipeline.request import JobRequest
 from distcal.pipeline.subsample import Subsample
 from distcal.progress import ignore
-from distcal.tables.targets.sources import Sources
+from distcal.totals.arguments import TotalsArguments
 from tests import samples
 from tests.metrics.test_measures import labelled
 
@@ -103,7 +103,9 @@ def test_a_sample_says_so_and_comes_near_the_whole_table(tmp_path):
 
 
 def miniature(path, totals, **options):
-    request = JobRequest.with_targets(path, Sources(totals), {"by": "s", "weight": "w"} | options)
+    request = JobRequest.with_targets(
+        path, TotalsArguments(totals), {"by": "s", "weight": "w"} | options
+    )
     with request.job(ignore) as job:
         return Subsample.of(job, None, 1_000, 0)
 

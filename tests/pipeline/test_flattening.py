@@ -24,7 +24,7 @@ def test_a_rare_class_that_raking_shrinks_is_not_flattened(options):
 
 def test_with_two_classes_the_advice_is_kl_and_not_bands():
     with pytest.warns(distcal.CalibrationWarning, match="--distance kl") as caught:
-        distcal.calibrate(samples.softmax(2000, 2, scale=0.5), [0.0001, 0.9999])
+        distcal.calibrate(samples.softmax(2000, 2, scale=0.5), [0.0001, 0.9999], order="strict")
     assert "--bands" not in str(caught[0].message)
 
 
@@ -49,14 +49,16 @@ def test_only_the_strata_that_would_be_flattened_are_raked(cli, precincts, flags
     own = precincts.precinct == "y"
     raked = distcal.calibrate(precincts[own], {"a": 57, "b": 0, "c": 43}, method="rake").q
     assert_allclose(pd.read_parquet("out.parquet").filter(like="q_")[own], raked, atol=1e-4)
-    assert (cli(f"{VERIFY} --on-flatten rake").status, cli(VERIFY).status) == (0, 1)
+    asked = "--on-flatten rake", "", "--order strict"
+    assert [cli(f"{VERIFY} {flags}").status for flags in asked] == [0, 0, 1]
 
 
 def test_verify_excuses_only_the_strata_that_the_summary_names(cli, precincts):
     assert cli(f"{RUN} --on-flatten rake --summary s.json").status == 0
+    written = pd.read_parquet("out.parquet")
+    written.to_parquet("out.parquet")  # which drops the file's own record
     assert "--summary" in cli(f"{VERIFY} --on-flatten rake").err
     assert cli(f"{VERIFY} --on-flatten rake --summary s.json").status == 0
-    written = pd.read_parquet("out.parquet")
     results = ["q_a", "q_b", "q_c"]
     written.loc[[0, 3], results] = written.loc[[3, 0], results].to_numpy()
     written.to_parquet("out.parquet")

@@ -69,7 +69,7 @@ def pairs_kept(table):
 
 
 def test_order_holds_in_each_cell_and_the_summary_says_that_it_does_not_between_them(table):
-    result = distcal.calibrate(table, margins=margins_of(table))
+    result = distcal.calibrate(table, margins=margins_of(table), order="strict")
     assert not any(reversed_pairs(cell) for _, cell in result.table.groupby(list(NAMES)))
     assert result.pairs_kept_overall == pytest.approx(1 - reversed_pairs(result.table))
     assert result.pairs_kept_overall < 0.99
@@ -257,9 +257,11 @@ def test_blanks_give_way_before_stated_totals_do(table, sign, excess):
     room = room.where(stated.precinct < 2, 0)
     stated["total"] += sign * (spare + excess) * room / room.sum()
     margins["precinct"] = stated
-    result = distcal.calibrate(
-        table, margins=margins, missing_strata="free", rescale_targets=excess > 1, method="rake"
-    )
+    job = {"margins": margins, "missing_strata": "free", "method": "rake"}
+    if excess > 1:  # More than rounding, so the third's totals would be made up.
+        assert "a level that it does not list" in refusal(table, rescale_targets=True, **job)
+        return
+    result = distcal.calibrate(table, **job)
     assert result.converged
     met = stated.dropna().merge(sums(result.table, "precinct", "q_"), on=["precinct", "class"])
     assert (met.total_x - met.total_y).abs().sum() == pytest.approx(excess, abs=1e-5)

@@ -19,7 +19,7 @@ from distcal.pipeline.request import JobRequest
 from distcal.progress import ignore
 from distcal.report import charts, verdicts, wording
 from distcal.report.comparison import Comparison
-from distcal.tables.targets.sources import Sources
+from distcal.totals.arguments import TotalsArguments
 from tests import samples
 from tests.api.test_tradeoff import write
 from tests.browser import chromium, visit
@@ -130,7 +130,9 @@ def test_a_page_made_on_workers_shows_what_one_made_here_does(tmp_path, client):
 
 def test_a_bad_label_is_refused_before_the_solve(tmp_path):
     write(tmp_path, 50)
-    request = JobRequest.with_targets(tmp_path / "t.parquet", Sources(tmp_path / "targets.csv"), {})
+    request = JobRequest.with_targets(
+        tmp_path / "t.parquet", TotalsArguments(tmp_path / "targets.csv"), {}
+    )
     with request.job(ignore) as job, pytest.raises(InputError, match="row 1: s is 0"):
         Reporter(ignore, "s").check(job)
 

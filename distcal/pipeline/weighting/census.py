@@ -13,21 +13,19 @@ from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Vector, add_each
 from distcal.kernels.hashing import DistinctCounter, fingerprint, group_identical, hash_rows
 from distcal.kernels.sums import sums_by
-from distcal.notes import coded
+from distcal.notes import MOST_NAMED, coded, some
 from distcal.options import OnBadRow
+from distcal.pipeline.weighting.survey import RowReader, SurveyColumns, SurveyRows, is_missing
 from distcal.solvers.replicates import are_multipliers
 from distcal.solvers.weighting import Units
 from distcal.tables.formats import caps
 from distcal.tables.formats.parquet_source import with_codes
 from distcal.tables.formats.source import Piece, Table, read_piece
 from distcal.tables.formats.tags import tag
-from distcal.tables.targets.levels import KnownMargin
-from distcal.tables.targets.reconcile import some
-from distcal.tables.targets.stratum_index import MOST_NAMED
-from distcal.tables.targets.targets import Key, describe
+from distcal.tables.levels import Key, describe
 from distcal.tables.validation.columns import require_numeric
 from distcal.tables.validation.faults import Faults
-from distcal.tables.validation.survey import RowReader, SurveyColumns, SurveyRows, is_missing
+from distcal.totals.margin import Margin
 
 MOST_SUMS = 100_000_000  # cells × columns of weights, which one process holds
 _ROWS_JUDGED = 4_000  # to tell whole replicate weights from multipliers
@@ -124,7 +122,7 @@ class Census:
 
 
 def take_census(
-    table: Table, columns: SurveyColumns, margins: Sequence[KnownMargin], on_bad_row: OnBadRow
+    table: Table, columns: SurveyColumns, margins: Sequence[Margin], on_bad_row: OnBadRow
 ) -> Census:
     if not table.sizes:
         raise InputError(f"{table.name} has no rows. Check the step that wrote it.")
@@ -217,7 +215,7 @@ def _require_whole_weights(columns: SurveyColumns, weights: Matrix) -> None:
         )
 
 
-def _require_listed(table: str, margins: Sequence[KnownMargin], strays: Sequence[_Strays]) -> None:
+def _require_listed(table: str, margins: Sequence[Margin], strays: Sequence[_Strays]) -> None:
     complaints = [
         f"{table} has {own.rows:,} row{'s' * (own.rows > 1)} in levels that have no total in "
         f"{margin.name}: {some([describe(margin.by, key) for key in own.first_few], False)}."

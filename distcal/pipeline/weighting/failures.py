@@ -9,14 +9,13 @@ import numpy as np
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix
+from distcal.notes import MOST_NAMED, some
 from distcal.pipeline.weighting.census import Census, Pooled
 from distcal.pipeline.weighting.known import Known
+from distcal.pipeline.weighting.survey import SurveyRows
 from distcal.progress import Observer, Progress
 from distcal.solvers.weight_bounds import room_needed
 from distcal.solvers.weighting import Goals, Link, Units, fit_in_turn
-from distcal.tables.targets.reconcile import some
-from distcal.tables.targets.stratum_index import MOST_NAMED
-from distcal.tables.validation.survey import SurveyRows
 
 MOST_EXACT_ROWS = 20_000
 _CLEARANCE = 2e-4  # A logit's factors only approach their bounds.

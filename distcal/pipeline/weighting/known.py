@@ -8,23 +8,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Vector
+from distcal.notes import MOST_NAMED, some
 from distcal.solvers.weighting import Goals
-from distcal.tables.targets.levels import KnownMargin
-from distcal.tables.targets.reconcile import some
-from distcal.tables.targets.stratum_index import MOST_NAMED
+from distcal.totals.margin import Margin
 
 
 @dataclass(frozen=True)
 class Known:
     """The totals of every margin, end to end, as the job will meet them."""
 
-    margins: Sequence[KnownMargin]
+    margins: Sequence[Margin]
     offsets: Integers
     wanted: Goals
     sizes: Vector
     """Of each stratum's population, or else of its starting weights."""
     is_sized: NDArray[np.bool_]
     """Where the totals fix that size."""
+    moved: list[float]
+    """The most by which each margin was scaled, to agree with those before it."""
     notes: list[str]
 
     @property

@@ -8,11 +8,11 @@ from distcal.kernels.arrays import Vector
 from distcal.kernels.sums import sums_by
 from distcal.pipeline.weighting.census import Census
 from distcal.pipeline.weighting.known import Known
-from distcal.tables.validation.survey import SurveyRows
+from distcal.pipeline.weighting.survey import SurveyRows
 
 
-def at_mean_weight(census: Census, known: Known, bounded: bool) -> Census:
-    """Where the totals leave a stratum's size open, rows stay at 1 unless there are bounds."""
+def at_mean_weight(census: Census, known: Known) -> Census:
+    """Where the totals leave a stratum's size open, those that are given suggest its mean."""
     before, strata = census.before, len(known.sizes)
     low, high, _, stratum = known.wanted
     given = (low > 0) & (before > 0)
@@ -21,10 +21,9 @@ def at_mean_weight(census: Census, known: Known, bounded: bool) -> Census:
     def take(totals: Vector, starts: Vector) -> None:
         np.divide(totals, starts, out=mean, where=totals > 0)
 
-    if bounded:  # The totals that are given suggest a mean. Counts do so best, and come last.
-        for own in given & ~known.are_counts, given & known.are_counts:
-            middles = (low[own] + np.where(high < np.inf, high, low)[own]) / 2
-            take(*(sums_by(stratum[own], strata, each) for each in (middles, before[own])))
+    for own in given & ~known.are_counts, given & known.are_counts:  # Counts do so best.
+        middles = (low[own] + np.where(high < np.inf, high, low)[own]) / 2
+        take(*(sums_by(stratum[own], strata, each) for each in (middles, before[own])))
     take(known.sizes * known.is_sized, before[:strata])
     sums = np.vstack([census.sums[0], census.sums[1:] * mean[census.levels[0]]])
     return replace(census, rows=census.rows.view(_scaled, mean), sums=sums)

@@ -6,8 +6,8 @@ from typing import Annotated
 import numpy as np
 
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Vector
+from distcal.pipeline.weighting.survey import SurveyRows
 from distcal.solvers.weighting import Link
-from distcal.tables.validation.survey import SurveyRows
 
 BINS = 30
 NEAR_A_BOUND = 0.01  # of the way back to a factor of 1

@@ -1,8 +1,6 @@
 """From margins as they were given to counts that agree: their units, their sums and their rows."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,61 +9,94 @@ from numpy.typing import NDArray
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.sums import sums_by
-from distcal.notes import Note
+from distcal.notes import Note, some
 from distcal.pipeline.weighting.census import Census
 from distcal.pipeline.weighting.known import Known
 from distcal.solvers.agreement import AGREED, SharedBlocks
-from distcal.solvers.margins import Margin
+from distcal.solvers.margins import MarginLimits
 from distcal.solvers.weighting import Goals
-from distcal.tables.targets.levels import KnownMargin
-from distcal.tables.targets.reconcile import some
+from distcal.totals.margin import Margin, Unit
+from distcal.totals.units import TO_STATE_UNITS, Groups, Plausibility, require_settled_mark
 
-_ROUNDED_SUM, _ROUNDED_SHARES = 1e-3, 0.0201  # the most that rounding is taken to explain
+_ROUNDED_SUM = 1e-3  # the most that rounding is taken to explain
 _MOST_ROUNDS = 100
 
 
-def as_known(margins: Sequence[KnownMargin], census: Census, rescale: bool) -> Known:
-    """Where a file does not show whether 1,234 is above a thousand, the other figures decide."""
-    if (doubt := next((m.other_reading for m in margins if m.other_reading), None)) is None:
-        return _Settlement(margins, census, rescale).known()
-    others = [replace(m, totals=m.other_reading[0]) if m.other_reading else m for m in margins]
-    readings = []
-    for reading in margins, others:
-        with suppress(InputError):
-            readings.append(_Settlement(reading, census, False).known())
-    weight = census.sums[1].sum()
-    near = [own for own in readings if weight / 2 < own.sizes.sum() < 2 * weight]
-    for candidates in readings, near:
-        if len(candidates) == 1:
-            return candidates[0]
-    raise InputError(doubt.complaint)
+def as_known(margins: Sequence[Margin], census: Census, rescale: bool) -> Known:
+    def refusal(reading: Sequence[Margin]) -> str | None:
+        try:
+            _Settlement(reading, census, rescale).known()
+        except InputError as error:
+            return str(error)
+        return None
+
+    def judge(reading: Sequence[Margin]) -> Plausibility:
+        if refusal(reading):
+            return Plausibility.REFUSED
+        return _Settlement(reading, census, False).plausibility()
+
+    def differ() -> bool:
+        return not (own := refusal(margins)) or own != refusal([m.other_reading for m in margins])
+
+    require_settled_mark(margins, judge, differ)
+    return _Settlement(margins, census, rescale).known()
 
 
 class _Settlement:
-    def __init__(self, margins: Sequence[KnownMargin], census: Census, rescale: bool) -> None:
+    def __init__(self, margins: Sequence[Margin], census: Census, rescale: bool) -> None:
         self._census, self._rescale, self._strata = census, rescale, margins[0]
-        low, high, _ = np.vstack([margin.totals for margin in margins]).T.copy()
+        low, high = np.hstack([(margin.low[:, 0], margin.high[:, 0]) for margin in margins])
         stratum = np.zeros(len(low), np.int64)
         stratum[census.levels] = census.levels[0]
         self._peopled = census.by_total(census.sums[0]) > 0
-        self._weights = census.by_total(census.sums[1])[: len(self._strata.strata)]
+        self._weights = census.by_total(census.sums[1])[: len(self._strata.keys)]
         wanted, sizes = Goals(low, high, np.ones(len(low)), stratum), self._weights.copy()
         # The steps below fill in its arrays.
-        self._known = Known(margins, census.offsets, wanted, sizes, np.zeros(len(sizes), bool), [])
+        self._known = known = Known(
+            margins,
+            census.offsets,
+            wanted,
+            sizes,
+            np.zeros(len(sizes), bool),
+            [0.0] * len(margins),
+            [],
+        )
+        self._groups = {
+            m: Groups(margin, stratum[own], self._weights, self._peopled[own])
+            for m, (margin, own) in enumerate(zip(margins, known.spans, strict=True))
+            if m and margin.numeric is None
+        }
+
+    def plausibility(self) -> Plausibility:
+        """Margins agree, and their counts are whole people or else sum to the table's weight."""
+        try:
+            size = self.known().sizes.sum()
+        except InputError:
+            return Plausibility.ODD
+        counted = [own for m, own in self._groups.items() if not self._are_shares(m)]
+        for own in counted:
+            fits = own.units(self._weights)[own.is_complete] == Unit.WEIGHT
+            if (own.margin.figures % 1).any() and not fits.all():
+                return Plausibility.ODD
+        # Design weights roughly show the population's size, and the rows alone do not.
+        is_near = self._census.columns.weight and 0.5 < size / self._weights.sum() < 2
+        return Plausibility.BORNE_OUT if counted and is_near else Plausibility.LIKELY
 
     def known(self) -> Known:
         known = self._known
         margins, (low, high, scale, stratum) = known.margins, known.wanted
         self._require_rows()
         low[~self._peopled], high[~self._peopled] = -np.inf, np.inf
-        counted = [m for m, margin in enumerate(margins) if m and margin.numeric is None]
-        shares = self._in_shares(counted)
+        counted, shares = list(self._groups), self._in_shares()
         for m in reversed([m for m in counted if m not in shares]):  # so that the first decides
             self._require_counts(m)
             sums = self._sums(m)
             known.sizes[~np.isnan(sums)] = sums[~np.isnan(sums)]
         for m in shares:
             self._to_counts(m)
+        for m, own in enumerate(known.spans):  # A mean is of a whole too.
+            means = (margins[m].units == Unit.SHARE) & self._peopled[own] & (m not in counted)
+            self._fix_sizes(stratum[own][means])
         self._agree(counted)
         for m in reversed([0, *counted]):
             sums = self._sums(m)
@@ -79,8 +110,8 @@ class _Settlement:
         numeric = range(len(counted) + 1, len(margins))
         for m, squares in zip(numeric, self._census.moments[1], strict=True):
             own, size = known.spans[m], known.sizes[stratum[known.spans[m]]]
-            unit = np.where(margins[m].are_shares & self._peopled[own], size, 1.0)  # It is a mean.
-            self._multiply(own, unit)
+            is_mean = (margins[m].units == Unit.SHARE) & self._peopled[own]
+            self._multiply(own, np.where(is_mean, size, 1.0))
             typical = np.sqrt(
                 _ratio(self._census.by_total(squares)[own], self._weights[stratum[own]])
             )
@@ -90,7 +121,7 @@ class _Settlement:
         return known
 
     def _exact(self, m: int) -> Vector:
-        """Margin m's totals, with NaN for a blank or a range."""
+        """MarginLimits m's totals, with NaN for a blank or a range."""
         own = self._known.spans[m]
         low, high = (limit[own] for limit in self._known.wanted[:2])
         return np.where(self._peopled[own], np.where(low == high, low, np.nan), 0.0)
@@ -104,43 +135,58 @@ class _Settlement:
         has_rows = self._peopled[: len(self._weights)]
         return np.where(has_rows, self._by_stratum(m, self._exact(m)), np.nan)
 
-    def _sum_to(self, m: int, whole: float) -> NDArray[np.bool_]:
-        """The strata where they do, within what rounding explains."""
-        figures, own = np.nan_to_num(self._exact(m)), self._known.spans[m]
-        places = next((k for k in range(9) if np.allclose(figures.round(k), figures, 1e-12, 0)), 7)
-        rounding = self._by_stratum(m, self._peopled[own] * 0.499 * 10.0**-places)
-        return np.abs(self._sums(m) - whole) <= rounding.clip(1e-6 * whole, _ROUNDED_SHARES * whole)
+    def _are_shares(self, m: int) -> bool:
+        """Whether the margin says so, or sums to 1 or 100 in every stratum."""
+        groups = self._groups[m]
+        if groups.stated.any() or groups.margin.by == self._strata.by:  # the latter: the size
+            return bool((groups.margin.units == Unit.SHARE).any())
+        units = groups.units()[self._peopled[: len(self._weights)]]
+        return bool(np.isin(units, [Unit.SHARE, Unit.PERCENT]).all())
 
-    def _in_shares(self, counted: list[int]) -> list[int]:
+    def _in_shares(self) -> list[int]:
         """Beside counts, a sum of 100 is a count too, unless its figures say otherwise."""
-        empty, sure, hundreds = ~self._peopled[: len(self._weights)], [], []
-        for m in counted:
-            margin = self._known.margins[m]
-            given = np.nan_to_num(margin.totals[:, :2], posinf=0, neginf=0).any(axis=1)
-            if margin.are_shares.any() and not margin.are_shares[given].all():
+        shares = [m for m in self._groups if self._are_shares(m)]
+        hundreds = []
+        for m, groups in self._groups.items():
+            margin, units = groups.margin, groups.units()
+            stated = margin.units[margin.figures.any(axis=1)] == Unit.SHARE
+            if stated.any() and not stated.all():
                 raise InputError(
                     f"{margin.name} has both counts and percentages. Give it one kind."
                 )
-            if margin.are_shares.any():
-                sure.append(m)
-            elif margin.by != self._strata.by:
-                ones = self._sum_to(m, 1) | empty
-                sure += [m] * bool(ones.all())
-                hundreds += [m] * bool((ones | self._sum_to(m, 100)).all())
-        return counted if {*sure, *hundreds} == set(counted) else sure
+            others = [other in shares for other in self._groups if other != m]
+            groups.require_plain_counts(units, bool(others) and all(others))
+            hundreds += [m] * (m in shares and not stated.any() and Unit.PERCENT in units)
+        if len(shares) < len(self._groups):
+            return [m for m in shares if m not in hundreds]
+        whole = not any((self._groups[m].margin.figures % 1).any() for m in hundreds)
+        if hundreds and whole and not np.allclose(self._weights[self._weights > 0], 100):
+            words = (
+                f"The totals in {self._groups[hundreds[0]].margin.name} sum to about 100, so they "
+                "were taken for percentages. If they are counts, name their column count."
+            )
+            self._known.notes.append(Note("units_assumed", words))
+        return shares
+
+    def _fix_sizes(self, strata: Integers) -> None:
+        """A share is of a whole. Where no levels fix that, the stratum's own total does."""
+        known = self._known
+        for groups in self._groups.values():
+            strata = strata[~groups.is_complete[strata]]
+        known.wanted.low[strata] = known.wanted.high[strata] = known.sizes[strata]
 
     def _to_counts(self, m: int) -> None:
-        known, sums = self._known, self._sums(m)
+        known, sums, units = self._known, self._sums(m), self._groups[m].units()
         margin, own, complete = known.margins[m], known.spans[m], ~np.isnan(sums)
-        percent = self._sum_to(m, 100)
-        unfit = complete & ~(percent | self._sum_to(m, 1))
+        percent = units == Unit.PERCENT
+        unfit = complete & (units == Unit.COUNT)
         for s in np.flatnonzero(unfit & ((sums == 0) | (not self._rescale)))[:1]:
             raise InputError(
                 f"The shares in {margin.name} sum to {sums[s]:.4%}{self._within(s)}, and not to "
                 "100%. Correct them, or add --rescale-targets to use them as proportions."
             )
         stratum = known.wanted.stratum[own]
-        limits = np.nan_to_num(margin.totals[:, :2], posinf=0, neginf=0).max(axis=1)
+        limits = margin.figures.max(axis=1)
         for level in np.flatnonzero((limits > 1) & ~complete[stratum])[:1]:
             raise InputError(
                 f"{margin.name} has the share {limits[level]:g} for {margin.describe(level)}, "
@@ -151,9 +197,7 @@ class _Settlement:
             words = f"The shares in {margin.name} sum to {sums[s]:.6g}{self._within(s)}"
             known.notes.append(Note("targets_rescaled", f"{words}, and were scaled to a whole."))
         self._multiply(own, (known.sizes / np.where(complete, sums, 1.0))[stratum])
-        # A share is of a whole, so where the levels do not fix that, the stratum's own total does.
-        loose = np.flatnonzero(~complete & self._peopled[: len(sums)])
-        known.wanted.low[loose] = known.wanted.high[loose] = known.sizes[loose]
+        self._fix_sizes(np.flatnonzero(self._peopled[: len(sums)]))
 
     def _multiply(self, own: slice, factors: Vector) -> None:
         for limit in self._known.wanted[:2]:
@@ -181,7 +225,8 @@ class _Settlement:
             if worst <= AGREED:
                 break
         for m in counted:
-            if (most := np.abs(moved[known.spans[m]] - 1).max()) > 1e-9:
+            most = known.moved[m] = float(np.abs(moved[known.spans[m]] - 1).max())
+            if most > 1e-9:
                 reason = "rounding explains" if most <= _ROUNDED_SUM else "--rescale-targets asks"
                 words = (
                     f"{known.margins[m].name} was scaled by up to {100 * most:.2g}% to agree with "
@@ -193,9 +238,9 @@ class _Settlement:
         """The block of each level, in each of two margins."""
         known, census, both = self._known, self._census, []
         for m in pair:
-            nothing = np.zeros((len(known.margins[m].strata), 1))
+            nothing = np.zeros((len(known.margins[m].keys), 1))
             both.append(
-                Margin(census.levels[m] - known.offsets[m], nothing[:, 0], nothing, nothing)
+                MarginLimits(census.levels[m] - known.offsets[m], nothing[:, 0], nothing, nothing)
             )
         return [side.levels for side in SharedBlocks.of(both[0], both[1], census.sums[0])]
 
@@ -214,7 +259,7 @@ class _Settlement:
         remedy = "Correct one, or add --rescale-targets to scale later margins to the first."
         if not (first and second):
             remedy = "Correct one."
-        elif np.isclose([first, second], 100, _ROUNDED_SHARES).any():
+        elif np.isclose([first, second], 100, 0.02).any():
             remedy += " Beside counts, write percentages with %."
         return InputError(
             f"The margins have different sums{where}: {first:,.10g} in {a.name}, but "
@@ -231,17 +276,25 @@ class _Settlement:
             )
 
     def _require_counts(self, m: int) -> None:
-        margin = self._known.margins[m]
-        figures = np.nan_to_num(margin.totals[:, :2], posinf=0, neginf=0)
+        """Refuse what may be shares with a slip in them, as the weights would be far too small."""
+        groups = self._groups[m]
+        margin, sums, figures = groups.margin, groups.sums, groups.margin.figures
+        if groups.stated.any() or not groups.is_complete.any():
+            return
+        rows = self._census.by_total(self._census.sums[0])[: len(sums)]
+        own = groups.is_complete & (groups.units(self._weights) != Unit.WEIGHT)
+        near_100 = own & (np.abs(sums - 100) <= 10) & ((rows > sums) | (figures % 1).any())
         if figures.max() <= 1 and (figures % 1).any() and self._weights.max() > 2:
-            s = int(np.nan_to_num(np.abs((sums := self._sums(m)) - 1), nan=-1).argmax())
-            found = (
-                f"they sum to {sums[s]:.6g}{self._within(s)}" if sums[s] > 0 else "some are blank"
-            )
-            raise InputError(
-                f"The totals in {margin.name} could be counts or shares: none is above 1, but "
-                f"{found}. Make them sum to 1, or write shares with % or in a column named share."
-            )
+            one, finding = 1, "none is above 1, but they sum to"
+        elif (near_100 == groups.is_complete).all() and not self._are_shares(m):
+            one, finding = 100, "they sum to"
+        else:
+            return
+        s = int(np.nan_to_num(np.abs(sums - one), nan=-1).argmax())
+        raise InputError(
+            f"The totals in {margin.name} could be counts or shares: {finding} {sums[s]:.6g}"
+            f"{self._within(s)}. Make them sum to {one}. {TO_STATE_UNITS}"
+        )
 
     def _require_some_left(self, m: int) -> None:
         """Raking would only approach the 0 that is left for a free level, and say nothing."""

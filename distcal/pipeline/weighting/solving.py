@@ -11,6 +11,7 @@ from distcal.pipeline.weighting.census import Census
 from distcal.pipeline.weighting.failures import Failure
 from distcal.pipeline.weighting.known import Known
 from distcal.pipeline.weighting.method import Weighting
+from distcal.pipeline.weighting.survey import SurveyRows
 from distcal.progress import Observer, Progress
 from distcal.solvers.weighting import (
     Fit,
@@ -22,7 +23,6 @@ from distcal.solvers.weighting import (
     fit_together,
     reply,
 )
-from distcal.tables.validation.survey import SurveyRows
 
 _TOL_SHARE = 0.1
 _CLEAR_MISS = 1e-7  # A smaller one may be rounding, and is left for the measurement to judge.

@@ -16,12 +16,12 @@ from distcal.pipeline.weighting.population import as_known
 from distcal.pipeline.weighting.solving import solve
 from distcal.pipeline.weighting.summarising import summarise_weights
 from distcal.pipeline.weighting.summary import WeightsSummary
+from distcal.pipeline.weighting.survey import SurveyColumns
 from distcal.progress import Observer, Progress
 from distcal.tables.formats.source import Table
 from distcal.tables.output.write import Writer
-from distcal.tables.targets.levels import KnownMargin, read_levels
-from distcal.tables.targets.sources import Sources
-from distcal.tables.validation.survey import SurveyColumns
+from distcal.totals.arguments import TotalsArguments
+from distcal.totals.margin import Margin
 
 OPTIONS = (
     *("weight", "by", "output_prefix", "on_bad_row", "rescale_targets", "tol", "partition_rows"),
@@ -34,16 +34,21 @@ OPTIONS = (
 class WeightsJob:
     """What is asked, matched to a table's columns before any row is read."""
 
-    margins: list[KnownMargin]
+    margins: list[Margin]
     columns: SurveyColumns
     asked: Weighting
     options: Options
 
     @classmethod
     def of(
-        cls, table: str, names: Sequence[str], given: Sources, asked: Weighting, options: Options
+        cls,
+        table: str,
+        names: Sequence[str],
+        given: TotalsArguments,
+        asked: Weighting,
+        options: Options,
     ) -> "WeightsJob":
-        margins = read_levels(given, table, names, options)
+        margins = given.for_weights(table, names, options)
         chosen = options.weight, asked.replicates, options.output_prefix
         return cls(margins, SurveyColumns.match(table, names, margins, *chosen), asked, options)
 
@@ -68,7 +73,7 @@ def weight_survey(
     # 2. Turn the margins into counts that agree, and 3. solve.
     known = as_known(survey.margins, census, options.rescale_targets)
     if survey.columns.weight is None:
-        census = at_mean_weight(census, known, survey.asked.bounds is not None)
+        census = at_mean_weight(census, known)
     solved = solve(census, known, survey.asked, options.tol, observe)
 
     # 4. Measure and 5. write, in one pass. Weights that are not written are kept for the caller.

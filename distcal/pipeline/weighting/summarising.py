@@ -73,8 +73,11 @@ def summarise_weights(
                 "levels": int(np.count_nonzero(rows[own])),
                 "error_before": float(off_before[own].max()),
                 "max_error": float(worst[own].max()),
+                "moved": moved,
             }
-            for margin, own in zip(known.margins[1:], known.spans[1:], strict=True)
+            for margin, own, moved in [*zip(known.margins, known.spans, known.moved, strict=True)][
+                1:
+            ]
         ],
         drivers=[levels[t] for t in _drivers(known, before, after, found.largest)],
         levels=list(levels.values()),
@@ -134,7 +137,7 @@ def _level_records(
         t: {"margin": m, "level": dict(zip(margin.by, key, strict=True))}
         | dict(zip(names, figures[t], strict=True))
         for m, (margin, own) in enumerate(zip(known.margins[1:], known.spans[1:], strict=True))
-        for t, key in enumerate(margin.strata, own.start)
+        for t, key in enumerate(margin.keys, own.start)
         if figures[t][0]
     }
 
@@ -153,6 +156,6 @@ def _stratum_records(known: Known, rows: Any, sums: Matrix, errors: Vector) -> l
     names = "rows", "before", "after", "design_effect", "effective_rows", "max_error"
     return [
         {"stratum": dict(zip(strata.by, key, strict=True))} | dict(zip(names, own, strict=True))
-        for key, *own in zip(strata.strata, *(array.tolist() for array in arrays), strict=True)
+        for key, *own in zip(strata.keys, *(array.tolist() for array in arrays), strict=True)
         if strata.by and own[0]
     ]

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,8 @@ FORMAT_VERSION = 1
 FORMAT_KEY = b"distcal.format_version"
 _MAP_KEY = b"distcal.affine_map"
 _SHIFT_KEY = b"distcal.logit_shift"
+_ORDER_KEY = b"distcal.order"
+_MOST_REPEATED_BYTES = 20_000  # Every part of a folder has its own copy of the metadata.
 MOST_DICTIONARY_ROWS = 50_000
 
 
@@ -69,14 +71,23 @@ class Writer:
         return self._folders.notes
 
     def parts(
-        self, checked: Checked, q: Partitions[Matrix], made_by: RisingMap | None = None
+        self,
+        checked: Checked,
+        q: Partitions[Matrix],
+        made_by: RisingMap | None = None,
+        order: dict[str, Any] | None = None,
     ) -> Partitions[None]:
-        """The writes, as a view, so that they can share a pass with other work."""
-        skipped, distinct = checked.skipped, checked.scan.distinct.estimate
+        """The writes, as a view, so that they can share a pass with other work.
+
+        `order` is the record of each stratum's promise.
+        """
+        if order and self._kind == "folder" and len(json.dumps(order)) > _MOST_REPEATED_BYTES:
+            order = {"see": "summary"}
+        skipped, about = checked.skipped, (checked.scan.distinct.estimate, made_by, order)
         if skipped is None:
-            return self.every_row(checked.table, checked.inputs, q, distinct, made_by)
+            return self.every_row(checked.table, checked.inputs, q, *about)
         q = checked.in_place(q, len(self._columns.classes))
-        return skipped.by_chunk(self.every_row(skipped.whole, skipped.inputs, q, distinct, made_by))
+        return skipped.by_chunk(self.every_row(skipped.whole, skipped.inputs, q, *about))
 
     def every_row(
         self,
@@ -85,6 +96,7 @@ class Writer:
         q: Partitions[Matrix],
         distinct_rows: int,
         made_by: RisingMap | None = None,
+        order: dict[str, Any] | None = None,
     ) -> Partitions[None]:
         """The same for a table with a result in every row. `inputs` are columns already read."""
         columns = self._columns
@@ -108,7 +120,7 @@ class Writer:
         numbers = columns.numbers if self._from_text else []
         types = _numeric_types(table, columns, style.decimal) if self._from_text else {}
         self._few_rows = distinct_rows <= MOST_DICTIONARY_ROWS
-        metadata = _metadata(made_by)
+        metadata = _metadata(made_by) | {_ORDER_KEY: json.dumps(order)}
         encoding = _Encoding(numbers, types, style.decimal, metadata, self._few_rows, self._keys)
         rows = rows.view(with_results, q, columns.results)
         return rows.view(_write_parquet, encoding, q.like(self._parts))
@@ -155,6 +167,11 @@ def claimed_map(name: str, schema: pa.Schema, classes: int) -> RisingMap | None:
         return AffineMap(float(slope), means, shares)
     except (LookupError, TypeError, ValueError):  # It only spares a sort.
         return None
+
+
+def claimed_order(schema: pa.Schema) -> Any:
+    """The record of each stratum's promise in a written table, as text, or None."""
+    return (schema.metadata or {}).get(_ORDER_KEY)
 
 
 def _metadata(made_by: RisingMap | None) -> dict[bytes, str]:

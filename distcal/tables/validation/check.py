@@ -1,7 +1,7 @@
 """A table's rows, checked and read as probabilities. Every command starts here."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -9,16 +9,14 @@ import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.execution.partitions import Partitions
-from distcal.kernels.arrays import Matrix
+from distcal.kernels.arrays import Integers, Matrix
 from distcal.notes import Note, coded
 from distcal.options import Options
 from distcal.problem.chunks import Scores
 from distcal.tables.formats.source import Table, read_piece
 from distcal.tables.formats.tags import tag
-from distcal.tables.targets.reconcile import require_same_strata
-from distcal.tables.targets.stratum_index import StratumIndex
-from distcal.tables.targets.targets import TO_WEIGHT_ROWS, Targets
-from distcal.tables.validation.columns import Columns, require_numeric
+from distcal.tables.levels import Levels, StratumIndex
+from distcal.tables.validation.columns import TO_WEIGHT_ROWS, Columns, require_numeric
 from distcal.tables.validation.row_sums import OrderSource, to_probabilities
 from distcal.tables.validation.scan import Raw, Scan, as_raw, scan
 from distcal.tables.validation.skipping import Skipped
@@ -58,16 +56,19 @@ class Checked:
 
 
 def check(
-    table: Table, columns: Columns, options: Options, targets: Targets | None = None
+    table: Table,
+    columns: Columns,
+    options: Options,
+    strata: Levels | None = None,
+    admit: Callable[[Scan, Integers], None] = lambda found, rows: None,
 ) -> Checked:
-    """`targets` say which strata there are, if `columns` has any."""
+    """A job with totals has `strata`. `admit` may refuse their rows, with any that were skipped."""
     if not table.sizes:
         raise InputError(f"{table.name} has no rows. Check the step that wrote it.")
     require_numeric(table.name, table.schema, columns.numbers)
-    index = StratumIndex(targets, table.name, table.schema, columns.by)
+    index = StratumIndex(strata, table.name, table.schema, columns.by)
     inputs, kind = table.pieces.view(read_piece, columns.inputs), options.input_kind
     notes = coded("file_layout", tag(table.schema, "notes", []))
-    notes += targets.notes if targets else ()
 
     def as_numbers(index: StratumIndex) -> Partitions[Raw]:
         raw = inputs.view(as_raw, columns, index, kind)
@@ -80,13 +81,13 @@ def check(
     raw = as_numbers(index)
     found = scanned(table, raw)
     if found.unknown_strata:
-        strata = table.pieces.view(read_piece, index.by)
-        if respelled := index.respelled(strata.collect(index.spellings, table.first_rows)):
+        keys = table.pieces.view(read_piece, index.by)
+        if respelled := index.respelled(keys.collect(index.spellings, table.first_rows)):
             raw = as_numbers(index := respelled)
             found = scanned(table, raw)
     faults, skipped = found.faults, None
     if options.on_bad_row == "refuse" or not faults.skippable:
-        with _pointing_to_weights(found, targets):
+        with _pointing_to_weights(found, strata):
             faults.refuse(table.name)
     if faults.found:
         skipped = Skipped(table, inputs, raw, kind, len(found.stratum_rows))
@@ -96,30 +97,27 @@ def check(
         table, inputs, raw = skipped.kept_table(), skipped.kept(inputs), skipped.kept(raw)
         # The skipped rows are in the output, so they are part of what identifies the input.
         found = replace(scanned(table, raw), fingerprint=found.fingerprint)
-    if targets is not None:
-        rows = found.stratum_rows + (skipped.losses.rows if skipped else 0)
-        strays = found.rows - int(found.stratum_rows.sum())
-        require_same_strata(table.name, targets, rows, found.unknown_strata, strays)
+    admit(found, found.stratum_rows + (skipped.losses.rows if skipped else 0))
     if not 0 < found.weight < math.inf:
         raise InputError(
             f"The weights in {columns.weight!r} sum to {found.weight:g}. Their sum must be "
             "positive and finite."
         )
-    with _pointing_to_weights(found, targets):
+    with _pointing_to_weights(found, strata):
         made = to_probabilities(table.name, raw, table.row_numbers, found, options)
     notes += coded("rows_repaired", made.notes)
-    notes += [_ONE_HOT] * (found.is_binary and targets is not None)
+    notes += [_ONE_HOT] * (found.is_binary and strata is not None)
     return Checked(
         table, inputs, raw, made.scores, made.order_source, found, notes, skipped=skipped
     )
 
 
 @contextmanager
-def _pointing_to_weights(found: Scan, targets: Targets | None) -> Iterator[None]:
+def _pointing_to_weights(found: Scan, strata: Levels | None) -> Iterator[None]:
     """Columns that mark the levels of several variables, or of only some, are refused as scores."""
     try:
         yield
     except InputError as error:
-        if not found.is_binary or targets is None:
+        if not found.is_binary or strata is None:
             raise
         raise InputError(f"{error}\n{_ONE_HOT}") from None

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import pyarrow as pa
 
@@ -18,7 +19,10 @@ from distcal.tables.formats.names import (
     without_prefix,
 )
 from distcal.tables.formats.text import is_text, safe_cell
-from distcal.tables.targets.targets import TO_WEIGHT_ROWS, Targets, score_classes
+
+TO_WEIGHT_ROWS = (
+    "To weight a survey's rows to the totals of a column's levels, use `distcal weights`."
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,33 @@ class Columns:
         return list(dict.fromkeys([*self.numbers, *self.by]))
 
 
-def match_columns(table: str, names: Sequence[str], targets: Targets, options: Options) -> Columns:
+class ClassesOfTotals(Protocol):
+    """Totals, as far as matching columns needs to know them."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def by(self) -> tuple[str, ...]: ...
+
+    @property
+    def classes(self) -> list[str]: ...
+
+
+def score_classes(options: Options) -> list[str]:
+    """The class that --score gives the probability of, and the rest."""
+    name = without_prefix(str(options.score), options.input_prefix) or str(options.score)
+    return [name, f"not {name}"]
+
+
+def is_single(classes: Sequence[str]) -> bool:
+    """Whether these are the classes of --score."""
+    return list(classes[1:]) == [f"not {classes[0]}"]
+
+
+def match_columns(
+    table: str, names: Sequence[str], targets: ClassesOfTotals, options: Options
+) -> Columns:
     require_distinct(table, names)
     weight = options.weight
     weight = None if weight is None else find_column(table, names, weight, "--weight")

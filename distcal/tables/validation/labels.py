@@ -22,11 +22,10 @@ from distcal.tables.formats.names import (
     without_prefix,
 )
 from distcal.tables.formats.tags import tag
-from distcal.tables.formats.text import is_printable
-from distcal.tables.targets.stratum_index import as_labels
-from distcal.tables.targets.targets import is_single
+from distcal.tables.formats.text import is_printable, plain_cell
+from distcal.tables.levels import as_labels
 from distcal.tables.validation.check import Checked
-from distcal.tables.validation.columns import Columns, chosen_columns, single_score
+from distcal.tables.validation.columns import Columns, chosen_columns, is_single, single_score
 from distcal.tables.validation.faults import MOST_VALUES, Cause, Faults, RowNumbers
 
 MISSING = -1
@@ -64,7 +63,7 @@ def scored_columns(
             f"{len(scores)} of {listed(names)}. Set --input-prefix, or list them in --columns."
             + if_unsplit(names)
         )
-    classes = [without_prefix(name, prefix) or name for name in scores]
+    classes = [without_prefix(name, prefix) or plain_cell(name) for name in scores]
     if twice := [label for label, count in Counter(classes).items() if count > 1]:
         raise InputError(f"--columns gives class {twice[0]!r} two columns. Keep one of them.")
     results = [options.output_prefix + label for label in classes]

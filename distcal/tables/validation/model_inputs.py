@@ -11,7 +11,8 @@ from distcal.errors import InputError
 from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Matrix
 from distcal.options import Options
-from distcal.tables.targets.stratum_index import as_labels
+from distcal.tables.formats.text import safe_cell
+from distcal.tables.levels import as_labels
 from distcal.tables.validation.check import Checked
 from distcal.tables.validation.columns import require_numeric
 from distcal.tables.validation.faults import Cause, Faults, RowNumbers
@@ -39,6 +40,7 @@ def read_features(
 ) -> Partitions[Matrix]:
     """Features × rows, after a pass that refuses bad cells in the `used` rows, or in any."""
     table = checked.table
+    names = [safe_cell(n) if safe_cell(n) in table.schema.names else n for n in names]
     if missing := [name for name in names if name not in table.schema.names]:
         raise InputError(
             f"The model needs the feature {missing[0]!r}, but {table.name} has no such column."

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Positions, Vector
 from distcal.kernels.hashing import DistinctCounter, fingerprint, hash_rows
 from distcal.kernels.sums import sums_by
+from distcal.notes import MOST_NAMED
 from distcal.options import InputKind
 from distcal.tables.formats.numerals import parse_numbers
 from distcal.tables.formats.source import Piece
 from distcal.tables.formats.text import is_text, numbers_in
-from distcal.tables.targets.stratum_index import MOST_NAMED, StratumIndex
-from distcal.tables.targets.targets import Key
+from distcal.tables.levels import Key, StratumIndex
 from distcal.tables.validation.columns import Columns
 from distcal.tables.validation.faults import Cause, Faults
 

@@ -24,7 +24,7 @@ from distcal.storage.paths import locate, written_whole
 from distcal.tables.formats import caps, csv_source, stat_source, text_file
 from distcal.tables.formats.numerals import parse_numbers
 from distcal.tables.formats.opening import open_table
-from distcal.tables.targets.sources import Sources
+from distcal.totals.arguments import TotalsArguments
 from tests import samples
 
 HEADER = ["id", "serial", "name", "income", "p_a", "p_b", "p_c", "w"]
@@ -151,7 +151,7 @@ def test_the_demo_table_is_one_input_however_it_is_saved():
     pyreadstat.write_sav(table, "t.sav")
     found = []
     for path in Path().iterdir():
-        with JobRequest.with_targets(path, Sources(demo / "anes96.targets.csv"), {}).job(
+        with JobRequest.with_targets(path, TotalsArguments(demo / "anes96.targets.csv"), {}).job(
             ignore
         ) as job:
             found.append(job.scan.fingerprint)

@@ -82,7 +82,7 @@ def test_weights_guards_its_output_too(cli):
 
 @pytest.mark.parametrize("prefix", ["p_", ""])
 @pytest.mark.parametrize("margins", [False, True])
-@pytest.mark.parametrize("strata", [["=x", "-y z", "+1"], ["\tx", "@y", "z"]])
+@pytest.mark.parametrize("strata", [["=x", "-y z", "+1"], ["x", "\tx", "=y"], ["=x", "=X", "y"]])
 def test_guarded_strata_and_classes_still_match(cli, prefix, margins, strata):
     classes = ["=a", "-b", "@c", "d"]
     table = samples.frame(samples.softmax(60)).set_axis([prefix + c for c in classes], axis=1)
@@ -98,3 +98,5 @@ def test_guarded_strata_and_classes_still_match(cli, prefix, margins, strata):
     again = pd.read_csv("again.csv")
     assert_allclose(again.filter(regex="^r_"), again.filter(regex="^q_"), atol=1e-9)
     assert again.filter(regex="^r_").shape == (60, 4)
+    columns = " --columns =a,-b,@c,d" * (not prefix)
+    assert cli(f"evaluate out.csv --label label{columns}").status == 0

@@ -58,7 +58,7 @@ def test_rows_are_numbered_across_partitions(refused, table, scheduler):
         ("class,total\na,0\nb,0\nc,0\nd,0\n", ["positive"]),
         ("class,total\na,5\nb,5\nc,5\nd,5\n", ["sum to 20", "60 rows", "--rescale-targets"]),
         ("a,15\nb,15\nc,15\nd,15\n", ["class,total"]),
-        ("class,count\na,30\nb,30\n", ["'class,count'", "class,total"]),
+        ("class,people\na,30\nb,30\n", ["'class,people'", "class,total"]),
         ("class,total,remarks\na,1,500,\nb,30,\n", ["Line 2", "4 fields"]),
         ("class,total\na,15\nb,15\nc,15\nd,15\nTotal,70\n", ["Line 6", "sum to 60"]),
         ("class,total\na,25%\nb,25%\nc,25%\nd,0.25\n", ["Line 5", "among percentages"]),

@@ -13,7 +13,7 @@ import distcal
 from distcal import InputError
 from distcal.pipeline.request import JobRequest
 from distcal.progress import ignore
-from distcal.tables.targets.sources import Sources
+from distcal.totals.arguments import TotalsArguments
 from tests import oracles, samples
 from tests.samples import CLASSES, SHARES
 
@@ -82,7 +82,7 @@ def test_in_memory(spoilt, client):
 
 def test_other_columns_stay_row_for_row(spoilt, client):
     request = JobRequest.with_targets(
-        "in.csv", Sources(TOTALS), SKIP | {"partition_rows": 10, "client": client}
+        "in.csv", TotalsArguments(TOTALS), SKIP | {"partition_rows": 10, "client": client}
     )
     with request.job(ignore) as job:
         checked, good = job, spoilt.drop(BAD)

@@ -1,8 +1,8 @@
-"""Targets as people lay them out: a row or a column for each class, among titles and notes."""
+"""Totals as people lay them out: a row or a column for each class, among titles and notes."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -15,11 +15,15 @@ from distcal.tables.formats.names import as_seen, folded, is_total, listed, with
 from distcal.tables.formats.numerals import is_numeral
 from distcal.tables.formats.text import plain_cell
 from distcal.tables.formats.text_file import Record
-from distcal.tables.targets.targets import TO_WEIGHT_ROWS, Key, score_classes, scored
+from distcal.tables.levels import Key
+from distcal.tables.validation.columns import TO_WEIGHT_ROWS, score_classes
+from distcal.totals.margin import Unit
 
 _FOOTNOTE = re.compile(r"(?i)\s*((sources?|notes?|n\.?b)\b|[*#†`]|.*: )")
 _NO_VALUE = re.compile(r"(?i)\W*(n/?a|nan|null|none|inf|infinity|x)?\W*$|#")
-_UNITS, _LIMITS = ("total", "share"), ("low", "high")
+_UNITS = {"total": Unit.UNKNOWN, "share": Unit.SHARE, "count": Unit.COUNT}
+"""The names of a column of totals. If a source has several, the first is read."""
+_FIGURES = (*_UNITS, *(_LIMITS := ("low", "high")))
 _UNCERTAINTY = re.compile(
     r"(^|[\W_])(se|sd|moe|std\w*|err\w*|ci|cv|var(iance)?|uncertainty|lo|hi|low(er)?|high|upper"
     r"|min|max|[lu]cl|[lu]b|sigma|sem|\w*(lower|upper|error|stdev)\w*)([\W\d_]|$)|±|\+/-"
@@ -32,15 +36,31 @@ _TO_GIVE_A_RANGE = (
 )
 
 
+class Expected(NamedTuple):
+    """What a source of totals should hold."""
+
+    by: tuple[str, ...]
+    columns: Sequence[str]
+    """The table's, which tell a class from a sum or a remark."""
+    options: Options
+    is_for_weights: bool = False
+
+    @property
+    def has_classes(self) -> bool:
+        """If not, each level has one figure, and a column named `class` may hold levels."""
+        return self.options.score is None and not self.is_for_weights
+
+
 class Entry(NamedTuple):
     line: int
-    stratum: Key
+    """0 if the source has no lines."""
+    level: Key
     label: str
     text: str
     column: str = "total"
     """Or `low` or `high`."""
-    is_share: bool = False
-    """Whether its column or its % says so."""
+    unit: Unit = Unit.UNKNOWN
+    """As its column or its % gives it."""
 
 
 class Entries(NamedTuple):
@@ -48,13 +68,13 @@ class Entries(NamedTuple):
     notes: list[str]
 
 
-def targets_header(options: Options) -> Recognise:
-    by = set(map(folded, options.by or ()))
+def totals_header(expected: Expected) -> Recognise:
+    by = set(map(folded, expected.by))
 
     def recognise(row: Row) -> bool:
         names = set(map(folded, row))
-        has_figures = not names.isdisjoint(_UNITS + _LIMITS)
-        if options.score is not None:
+        has_figures = not names.isdisjoint(_FIGURES)
+        if not expected.has_classes:
             return by <= names and has_figures
         return ("class" in names and has_figures) or (
             bool(by) and by < names and filled(row) > len(by) + 1
@@ -63,32 +83,26 @@ def targets_header(options: Options) -> Recognise:
     return recognise
 
 
-def read_entries(
-    name: str, records: Iterable[Record], options: Options, columns: Sequence[str]
-) -> Entries:
-    """`columns` are the table's."""
-    layout, rows, at, rest = _headed(name, records, options)
+def read_entries(name: str, records: Iterable[Record], expected: Expected) -> Entries:
+    layout, rows, at, rest = _headed(name, records, expected)
     body = layout.body(rest)
-    found = (
-        layout.long(body)
-        if "class" in layout.places
-        else layout.wide(body, rows[at + 1 :], columns)
-    )
-    if options.score is not None:
+    if not expected.has_classes:
         found = layout.single(body)
+    else:
+        found = layout.long(body) if "class" in layout.places else layout.wide(body, rows[at + 1 :])
     entries, strata, labels = [], set(), set()
     for entry in found:
         entries.append(entry)
-        strata.add(entry.stratum)
+        strata.add(entry.level)
         labels.add(entry.label)
         caps.require_few_strata(name, len(strata))
         caps.require_few_classes(name, len(labels))
     return Entries(entries, coded("file_layout", header.title_note(name, rows[:at])) + layout.notes)
 
 
-def require_few_strata(name: str, records: Iterable[Record], options: Options) -> None:
+def require_few_strata(name: str, records: Iterable[Record], expected: Expected) -> None:
     """Far quicker than finding that out while reading the totals."""
-    layout, _, _, rest = _headed(name, records, options)
+    layout, _, _, rest = _headed(name, records, expected)
     strata, last = set(), max(layout.by, default=0)
     for _, cells in rest if layout.by else ():
         if len(cells) > last:
@@ -97,21 +111,21 @@ def require_few_strata(name: str, records: Iterable[Record], options: Options) -
 
 
 def _headed(
-    name: str, records: Iterable[Record], options: Options
-) -> tuple["_TargetsSheet", list[list[str]], int, Iterator[Record]]:
+    name: str, records: Iterable[Record], expected: Expected
+) -> tuple["_Layout", list[list[str]], int, Iterator[Record]]:
     """The layout, the first rows, the header's place among them, and all that is below it."""
     records = iter(records)
     head = list(islice(records, header.SEARCHED_ROWS))
     if not head:
-        raise InputError(f"{name} has no header. {_remedy(options)}")
+        raise InputError(f"{name} has no header. {_remedy(expected)}")
     rows = [record.cells for record in head]
-    at = header.find_header(rows, targets_header(options))
-    return _TargetsSheet(name, rows[at], options), rows, at, chain(head[at + 1 :], records)
+    at = header.find_header(rows, totals_header(expected))
+    return _Layout(name, rows[at], expected), rows, at, chain(head[at + 1 :], records)
 
 
-class _TargetsSheet:
-    def __init__(self, name: str, names: Row, options: Options) -> None:
-        self._name, self._options = name, options
+class _Layout:
+    def __init__(self, name: str, names: Row, expected: Expected) -> None:
+        self._name, self._expected, self._options = name, expected, expected.options
         self._spellings: dict[str, str] = {}
         self._read_as: dict[str, str] = {}
         self._fields = len(names)
@@ -120,7 +134,7 @@ class _TargetsSheet:
         for k, cell in enumerate(self._names):
             self.places[folded(cell)].append(k)
         self.by: list[int] = []  # An error in finding them looks here.
-        self.by += map(self._place, options.by or ())
+        self.by += map(self._place, expected.by)
         self.notes: list[str] = []
         self._has_ranged_totals = False
 
@@ -147,7 +161,7 @@ class _TargetsSheet:
                 continue
             if not entry.label:
                 raise InputError(f"Line {line:,} of {self._name} names no class. Fill it in.")
-            first = seen.setdefault((entry.stratum, entry.label), record)
+            first = seen.setdefault((entry.level, entry.label), record)
             differing = [self._names[k] for k in others if first.cells[k] != cells[k]]
             if differing and not is_total(entry.label):
                 raise InputError(
@@ -157,9 +171,10 @@ class _TargetsSheet:
             yield from (entry, *limits)
 
     def single(self, body: Iterable[Record]) -> Iterator[Entry]:
-        """One figure or range for each stratum, of the class that --score names."""
-        figures, label = self._figures(), score_classes(self._options)[0]
-        if self.places.keys() >= set(_UNITS) or self._has("class"):
+        """One figure or range for each level."""
+        figures = self._figures()
+        label = "" if self._expected.is_for_weights else score_classes(self._options)[0]
+        if (self._has("total") and self._has("share")) or self._has("class"):
             raise self._unfit()
         self._unused(list(figures.values()))
         seen: dict[Key, int] = {}
@@ -177,25 +192,27 @@ class _TargetsSheet:
         return bool(set(self.places.get(column, ())) - set(self.by))
 
     def _figures(self) -> dict[str, int]:
-        """The places of the total or else the share, and of a range's ends."""
-        there = [n for n in _UNITS + _LIMITS if self._has(n)]
+        """The places of the totals, and of a range's ends."""
+        there = [*islice(filter(self._has, _UNITS), 1), *filter(self._has, _LIMITS)]
         if not there:
             raise self._unfit()
-        return {n: self._place(n) for n in there if n != "share" or "total" not in there}
+        return {name: self._place(name) for name in there}
 
     def _entries(self, record: Record, label: str, figures: dict[str, int]) -> list[Entry]:
         """A line's total, and then the ends of its range. A range leaves the total blank."""
         line, cells = record
         texts = {name: cells[k] for name, k in figures.items()}
         ends = {name: texts[name] for name in _LIMITS if not is_blank(texts.get(name, ""))}
-        total = texts.get("total", texts.get("share", ""))
+        total, unit = next(
+            ((texts[n], _UNITS[n]) for n in _UNITS if n in texts), ("", Unit.UNKNOWN)
+        )
         if ends and not is_blank(total) and not self._has_ranged_totals:
             words = f"In {self._name}, a line that gives a range is held to it, not to its total"
             self.notes.append(Note("targets_unused", f"{words}, starting with line {line:,}."))
             self._has_ranged_totals = True
         key = self._key(cells)
         return [
-            Entry(line, key, label, text, column, "share" in figures or "%" in text)
+            Entry(line, key, label, text, column, Unit.SHARE if "%" in text else unit)
             for column, text in ({"total": "" if ends else total} | ends).items()
         ]
 
@@ -206,13 +223,11 @@ class _TargetsSheet:
             self.notes.append(Note("uncertainty_unused", words))
         return others
 
-    def wide(
-        self, body: Iterable[Record], sample: Sequence[Row], columns: Sequence[str]
-    ) -> Iterator[Entry]:
+    def wide(self, body: Iterable[Record], sample: Sequence[Row]) -> Iterator[Entry]:
         caps.require_few_classes(self._name, len(self._names) - len(self.by))
         rest = [k for k in range(len(self._names)) if k not in self.by]
         rows = [row for row in sample if filled(row) > 1 or any(map(is_numeral, row))]
-        known = scored([self._names[k] for k in rest], columns, self._options)
+        known = scored([self._names[k] for k in rest], self._expected)
         titles = [k for k in rest if self._is_title(k, rows, known)]
         labels = {k: self._names[k] for k in rest if k not in titles}
         classes = [k for k, label in labels.items() if not is_total(label)]
@@ -236,7 +251,9 @@ class _TargetsSheet:
                     f"give it to --by. {self._remedy()}"
                 )
             for k, label in labels.items():
-                yield Entry(line, key, label, cells[k], is_share="%" in cells[k])
+                yield Entry(
+                    line, key, label, cells[k], unit=Unit.SHARE if "%" in cells[k] else Unit.UNKNOWN
+                )
 
     def _is_title(self, k: int, rows: Sequence[Row], known: set[str]) -> bool:
         """Whether a column holds something other than totals. `known` are the table's classes."""
@@ -277,9 +294,23 @@ class _TargetsSheet:
 
     def _remedy(self) -> str:
         of_levels = not self._has("class") and any(map(self._has, _UNITS))
-        return _remedy(self._options) + f" {TO_WEIGHT_ROWS}" * (
-            of_levels and self._options.score is None
-        )
+        hint = f" {TO_WEIGHT_ROWS}" * (of_levels and self._expected.has_classes)
+        return _remedy(self._expected) + hint
+
+
+def scored(labels: Collection[str], expected: Expected) -> set[str]:
+    """The labels that the table has scores for. Beside p_dem and p_rep, `year` is no class."""
+    options, prefix = expected.options, expected.options.input_prefix
+    taken = {folded(name) for name in (options.weight, *expected.by) if name}
+    offered = [name for name in expected.columns if folded(name) not in taken]
+    prefixed = [name for name in offered if prefix and without_prefix(name, prefix)]
+    found = named_classes(labels, [*prefixed, *(options.columns or ())], prefix)
+    return found if len(found) > 1 else named_classes(labels, offered, prefix)
+
+
+def named_classes(labels: Iterable[str], columns: Iterable[str], prefix: str) -> set[str]:
+    names = {folded(without_prefix(name, prefix) or name) for name in columns}
+    return {label for label in labels if folded(without_prefix(label, prefix) or label) in names}
 
 
 def is_blank(cell: str) -> bool:
@@ -295,11 +326,11 @@ def _of_uncertainty(names: Sequence[str]) -> list[str]:
     ]
 
 
-def _remedy(options: Options) -> str:
-    by = options.by or ()
-    if options.score is not None:
-        headers = (",".join([*by, unit]) for unit in _UNITS)
-        give = "For --score, give" if options.score else "Give"  # `weights` reads no score.
+def _remedy(expected: Expected) -> str:
+    by = expected.by
+    if not expected.has_classes:
+        headers = (",".join([*by, unit]) for unit in ("total", "share"))
+        give = "Give" if expected.is_for_weights else "For --score, give"
         return "{} it the header {} for counts, or {} for shares.".format(give, *headers)
     row = f"a row for each {','.join(by)}" if by else "one row of totals"
     return (

@@ -6,7 +6,6 @@ care is read here, with the same result.
 
 import io
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +15,14 @@ from pyarrow import csv
 from distcal.tables.formats import caps
 from distcal.tables.formats.numerals import parse_numbers
 from distcal.tables.formats.text_file import UTF8, TextFile
-from distcal.tables.targets.targets import Targets
+from distcal.totals.margin import Margin
 
 _NAME = r"^[A-Za-z0-9]([A-Za-z0-9_./-]| [A-Za-z0-9])*$"
 _SUM = r"(?i)total|sum"
 _NUMBER = r"^[0-9]{1,15}(\.[0-9]+)?(e-[0-9]+)?$"
 
 
-def read_plain(file: TextFile, by: Sequence[str]) -> Targets | None:
+def read_plain(file: TextFile, by: Sequence[str]) -> Margin | None:
     """None unless it is exactly the `by` columns, class and total, with a line for every cell."""
     names = [*by, "class", "total"]
     if not by or file.encoding != UTF8 or file.head[0].rstrip("\r\n") != ",".join(names):
@@ -52,16 +51,16 @@ def read_plain(file: TextFile, by: Sequence[str]) -> Targets | None:
     is_grid = (of_class[lines] == np.arange(len(classes))).all() and (keys == keys[..., :1]).all()
     if not is_grid or not totals.any():
         return None
+    in_order = np.argsort(lines.min(axis=1))
+    lines, totals = lines[in_order], totals[in_order]
     caps.require_few_strata(file.name, len(lines))
     caps.require_few_classes(file.name, len(classes))
     strata = list(
         zip(*(column.take(lines[:, 0]).to_pylist() for column in columns[:-1]), strict=True)
     )
     fractions = pc.replace_substring_regex(written, r"^[0-9]+\.?(0$)?|^.*e.*$", "")
-    places = pc.utf8_length(fractions).to_numpy()[lines].max(axis=1).tolist()
-    decimals = {key: shown for key, shown in zip(strata, places, strict=True) if shown}
-    found = Targets(file.name, tuple(by), strata, classes, totals, decimals=decimals)
-    return replace(found, first_lines=lines.min(axis=1).tolist())
+    places = pc.utf8_length(fractions).to_numpy()[lines].max(axis=1).astype(np.int64)
+    return Margin(file.name, tuple(by), strata, classes, totals, totals, 0 * places, places)
 
 
 def _all_match(cells: pa.Array, pattern: str) -> bool:

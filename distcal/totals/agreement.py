@@ -7,35 +7,36 @@ import numpy as np
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix, Vector
-from distcal.notes import Note
+from distcal.notes import Note, some
 from distcal.options import Options
 from distcal.report.wording import points
 from distcal.solvers.agreement import AGREED, SharedBlocks, fitted
-from distcal.solvers.margins import Margin
-from distcal.tables.targets.limits import ROUNDING
-from distcal.tables.targets.reconcile import some
-from distcal.tables.targets.targets import Targets
+from distcal.solvers.margins import MarginLimits
 from distcal.tables.validation.check import Checked
+from distcal.totals.margin import Margin
+from distcal.totals.units import COUNT_SLACK
 
+_ASKED = "--rescale-targets asks"
 _MOST_ROUNDING = 0.005  # of the weight, so that few digits cannot excuse a real difference
-_WORTH_A_NOTE = 1e-9
+WORTH_A_NOTE = 1e-9
+_MOST_LEVERAGE = 2.0  # A fit may move a level by so many times the disagreement that it settles.
 
 
 class _AcceptedMargin(NamedTuple):
     name: str
-    margin: Margin
+    margin: MarginLimits
     digits: Vector
     """The weight that each level's last digit stands for."""
-    targets: Targets | None
+    targets: Margin | None
     """None for what two margins imply together."""
-    unfitted: Margin
+    unfitted: MarginLimits
 
     def grown(self, cell_weights: Vector) -> "_AcceptedMargin":
         """With the shares that it stated, of these weights."""
         levels, weights, low, high = self.unfitted
         new = self.margin.sums(cell_weights[:, None])[:, 0]
         growth = np.divide(new, weights, out=np.ones(len(new)), where=weights > 0)[:, None]
-        return self._replace(margin=Margin(levels, new, low * growth, high * growth))
+        return self._replace(margin=MarginLimits(levels, new, low * growth, high * growth))
 
 
 class _Overlap(NamedTuple):
@@ -55,7 +56,7 @@ class _Overlap(NamedTuple):
     def unexplained(self) -> Matrix:
         """The differences, less what rounding explains."""
         rounding = self.blocks.earlier.as_shares(self.digits[:, None])
-        excess: Matrix = self.blocks.differences - rounding.clip(ROUNDING, _MOST_ROUNDING)
+        excess: Matrix = self.blocks.differences - rounding.clip(COUNT_SLACK, _MOST_ROUNDING)
         return excess
 
 
@@ -70,23 +71,51 @@ class AgreedMargins:
         self._sources: list[_AcceptedMargin] = []
 
     def add(
-        self, targets: Targets, margin: Margin, digits: Vector
-    ) -> tuple[Margin, float, list[str]]:
+        self, targets: Margin, margin: MarginLimits, digits: Vector
+    ) -> tuple[MarginLimits, float, list[str]]:
         """The margin as it will be met, the most by which a share moved, and notes."""
         later = _AcceptedMargin(targets.name, margin, digits, targets, margin)
         reasons = [why for earlier in self._sources if (why := self._excuse(earlier, later))]
         earlier = [source.margin for source in self._sources]
         moved = fitted(margin, earlier, self._own()) if reasons else margin
+        if _ASKED in reasons:
+            self._require_proportionate(later, moved)
         self._keep(later._replace(margin=moved))
 
-        highs = (np.nan_to_num(own.high, posinf=0) for own in (moved, margin))
-        shifts = margin.as_shares(np.maximum(abs(moved.low - margin.low), abs(np.subtract(*highs))))
-        if (most := float(shifts.max())) <= _WORTH_A_NOTE:
+        shifts = margin.shifts(moved)
+        if (most := float(shifts.max())) <= WORTH_A_NOTE:
             return moved, most, []
         s, j = divmod(int(shifts.argmax()), len(self._classes))
         largest = targets.about(s, f"class {self._classes[j]!r} moved by {points(most)}")
         words = f"{targets.name} was fitted to the margins before it, as {min(reasons)}."
         return moved, most, [Note("margin_fitted", f"{words} At most, {largest}.")]
+
+    def _require_proportionate(self, later: _AcceptedMargin, moved: MarginLimits) -> None:
+        """A level with no totals takes all of a difference that it can, however small it is."""
+        margin, own = later.margin, later.margin.sums(self._own())
+        shifts, apart = margin.shifts(moved), np.zeros(len(margin.weights))
+        is_free = ((margin.low == 0) & (margin.high == np.inf)).all(axis=1)
+        for earlier in self._sources:
+            blocks = SharedBlocks.of(earlier.margin, margin, self._weights)
+            differences, block = blocks.differences, blocks.later.levels
+            apart = np.maximum(apart, differences.max(axis=1)[block])
+            falls = (blocks.later.low > blocks.earlier.high)[block]
+            room = margin.as_shares(np.where(falls, own, margin.weights[:, None] - own))
+            pressed = is_free[:, None] & (differences > _MOST_ROUNDING)[block]
+            shifts = np.maximum(shifts, room * pressed)
+        excess = shifts - (_MOST_LEVERAGE * apart + _MOST_ROUNDING)[:, None]
+        if excess.max() <= 0:
+            return
+        s, j = divmod(int(excess.argmax()), len(self._classes))
+        assert later.targets is not None
+        listed = s < len(later.targets.keys)
+        level = later.targets.describe(s) if listed else "a level that it does not list"
+        raise InputError(
+            f"{later.name} disagrees with the margins before it by {points(apart[s])}, but fitting "
+            f"it would move class {self._classes[j]!r} by {points(shifts[s, j])} in {level}. "
+            "Correct one, or give it ranges with low and high. If they are results of one "
+            "election, give them all as votes."
+        )
 
     def _keep(self, new: _AcceptedMargin) -> None:
         """Some counties' totals and the other counties' precincts fix the state's between them."""
@@ -105,7 +134,7 @@ class AgreedMargins:
         if self._agree_with_skipped_rows(earlier, later):
             return "it counts skipped rows too"
         if self._rescale:
-            return "--rescale-targets asks"
+            return _ASKED
         raise self._disagreement(earlier, later, overlap)
 
     def _agree_with_skipped_rows(self, earlier: _AcceptedMargin, later: _AcceptedMargin) -> bool:
@@ -128,8 +157,8 @@ class AgreedMargins:
         if np.count_nonzero(found.blocks.earlier.weights) > 1:
             sides = zip((earlier.targets, later.targets), found.blocks, strict=True)
             members = [(own, np.flatnonzero(side.levels == block)) for own, side in sides if own]
-            own, levels = min(members, key=lambda m: (m[1].max() >= len(m[0].strata), len(m[1])))
-            where = "in " + some([own.describe(s) for s in levels[levels < len(own.strata)]])
+            own, levels = min(members, key=lambda m: (m[1].max() >= len(m[0].keys), len(m[1])))
+            where = "in " + some([own.describe(s) for s in levels[levels < len(own.keys)]])
         return InputError(
             f"The margins disagree: {where}, class {self._classes[j]!r} sums to {sums[0]} in "
             f"{earlier.name}, but to {sums[1]} in {later.name}. Correct one, or give it ranges "

@@ -56,7 +56,7 @@ def test_a_file_for_each_margin(cli):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("class,count\nlow,2\nhigh,3\n", "Give it the header class,total for counts"),
+        ("class,people\nlow,2\nhigh,3\n", "Give it the header class,total for counts"),
         ("class,total\nlow,2\nhigh,many\n", "Line 3 of class.csv has the total 'many'"),
         ("class,total\nlow,2\nlow,3\n", "Lines 2 and 3"),
         ("class,total\nlow,\nhigh,\n", "Every total in class.csv is blank"),

@@ -1,4 +1,4 @@
-"""Which of the targets' strata each row is in."""
+"""The levels of some columns, and which of them each row is in."""
 
 import copy
 import math
@@ -6,12 +6,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers, Positions
+from distcal.notes import MOST_NAMED
 from distcal.tables.formats.level_text import (
     is_missing_code,
     is_period_or_interval,
@@ -20,31 +22,52 @@ from distcal.tables.formats.level_text import (
 )
 from distcal.tables.formats.names import as_seen, folded, listed
 from distcal.tables.formats.tags import tag
-from distcal.tables.formats.text import is_printable, is_text
-from distcal.tables.targets.targets import Key, Targets
+from distcal.tables.formats.text import is_printable, is_text, plain_cell
 
-MOST_NAMED = 10
-
+Key = tuple[str, ...]
+"""A level's value in each of its columns. With no columns, the whole table is the one level ()."""
 Spellings = list[dict[str, int]]
 """For each `by` column, values that resemble one of the targets', and the first row of each."""
 
 
+@dataclass(frozen=True)
+class Levels:
+    name: str
+    """What messages call their source."""
+    by: tuple[str, ...]
+    keys: list[Key]
+
+    def describe(self, level: int) -> str:
+        return describe(self.by, self.keys[level])
+
+    def about(self, level: int, finding: str) -> str:
+        """A finding, after the level's name if it has one."""
+        return f"in stratum {self.describe(level)}, {finding}" if self.by else finding
+
+
+def describe(by: Sequence[str], key: Key) -> str:
+    return ", ".join(f"{column}={value[:60]!r}" for column, value in zip(by, key, strict=True))
+
+
 class StratumIndex:
-    """Numbers each row's stratum. Values match as spelled, until `respelled` has seen them all."""
+    """Numbers each row's level, among sorted `levels`.
+
+    Values match as spelled, until `respelled` has seen them all.
+    """
 
     def __init__(
-        self, targets: Targets | None, table: str, schema: pa.Schema, by: Sequence[str]
+        self, levels: Levels | None, table: str, schema: pa.Schema, by: Sequence[str]
     ) -> None:
         self.by = list(by)
-        self.unknown = len(targets.strata) if targets else 1
+        self.unknown = len(levels.keys) if levels else 1
         """The number given to a row whose stratum has no targets."""
-        if targets is None or not by:
+        if levels is None or not by:
             return
-        self._table, self._targets = table, targets.name
+        self._table, self._targets = table, levels.name
         self._codes: list[dict[str, int]] = []
         self._fields = [schema.field(name) for name in self.by]
         codes = []
-        for field, labels in zip(self._fields, zip(*targets.strata, strict=True), strict=True):
+        for field, labels in zip(self._fields, zip(*levels.keys, strict=True), strict=True):
             if not is_printable(field.type):
                 raise InputError(
                     f"Column {field.name!r} of {table} is of type {field.type}. Give --by text "
@@ -103,6 +126,9 @@ class StratumIndex:
             theirs, ours = _alike(known), _alike(rows)
             index._codes.append(dict(known))
             for text in sorted(rows.keys() - known.keys()):
+                if (plain := plain_cell(text).strip()) in known:  # as a CSV output guards it
+                    index._codes[k][text] = known[plain]
+                    continue
                 meant, rivals = theirs[_loose(text)], ours[_loose(text)]
                 place = f"Row {rows[text] + 1:,} of {self._table} has {name}={text!r}"
                 if len({known[label] for label in meant}) > 1:

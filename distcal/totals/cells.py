@@ -1,7 +1,7 @@
 """The cells in which margins cross: which of them a table has, and each one's levels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,49 +9,58 @@ import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers
+from distcal.notes import some, some_of
 from distcal.options import Options
 from distcal.tables.formats import caps
-from distcal.tables.formats.names import as_seen, find_column, folded, listed, without_prefix
+from distcal.tables.formats.names import as_seen, find_column, listed
 from distcal.tables.formats.source import Piece, Table, read_piece
-from distcal.tables.targets.reconcile import require_same_strata
-from distcal.tables.targets.stratum_index import StratumIndex, as_labels
-from distcal.tables.targets.targets import Key, Targets
+from distcal.tables.levels import Key, Levels, StratumIndex, as_labels, describe
+from distcal.totals.arguments import ClassTotals
+from distcal.totals.margin import Margin
 
 
 @dataclass(frozen=True)
-class Cells(Targets):
-    """Strata whose totals follow from margins. There are none until `find_cells` has looked."""
+class Cells(Levels):
+    """A table's strata: the combinations of all its margins' levels."""
 
-    margins: Sequence[Targets] = ()
-    levels: Sequence[Integers] = ()
+    levels: list[Integers]
     """Each cell's, in each margin. Levels that a margin does not list are numbered after those."""
 
-    @classmethod
-    def crossing(cls, margins: Sequence[Targets], by: Sequence[str], options: Options) -> "Cells":
-        first = margins[0]
-        alike = [_with_classes_of(first, margin, options.input_prefix) for margin in margins]
-        notes = [note for margin in margins for note in margin.notes]
-        totals = np.empty((0, len(first.classes)))
-        return cls(first.name, tuple(by), [], first.classes, totals, notes, margins=alike)
 
-    @property
-    def facts(self) -> list[Any]:
-        return [margin.facts for margin in self.margins]
-
-
-def find_cells(table: Table, targets: Targets, options: Options) -> Targets:
-    """With the cells that have rows. It reads only the margins' columns, and only for `Cells`."""
-    if not isinstance(targets, Cells) or not table.sizes:
-        return targets
-    indices = [_index(table, margin) for margin in targets.margins]
-    keys, rows = distinct_cells(table, targets.by, indices)
-    labels = pa.table(dict(zip(targets.by, zip(*keys, strict=True), strict=True)))
+def find_cells(table: Table, totals: ClassTotals, options: Options) -> Cells:
+    """Where margins cross, one pass over their columns finds the cells that have rows."""
+    if not totals.need_raking or not table.sizes:
+        first = totals.margins[0]
+        return Cells(first.name, first.by, first.keys, [np.arange(len(first.keys))])
+    indices = [_index(table, margin) for margin in totals.margins]
+    keys, rows = distinct_cells(table, totals.by, indices)
+    labels = pa.table(dict(zip(totals.by, zip(*keys, strict=True), strict=True)))
     levels = [
         _levels(table, margin, index, labels, rows, options.missing_strata == "free")
-        for margin, index in zip(targets.margins, indices, strict=True)
+        for margin, index in zip(totals.margins, indices, strict=True)
     ]
-    totals = np.full((len(keys), len(targets.classes)), np.nan)
-    return replace(targets, strata=keys, totals=totals, levels=levels)
+    return Cells(totals.name, totals.by, keys, levels)
+
+
+def require_same_levels(
+    table: str, margin: Margin, rows: Integers, unknown: Sequence[Key], unknown_rows: int
+) -> None:
+    """`rows` are each level's. The `unknown` are the first few levels that have no totals."""
+    complaints = []
+    if unknown:
+        names = some([describe(margin.by, key) for key in unknown], counted=False)
+        complaints.append(
+            f"{table} has {unknown_rows:,} rows in strata with no totals in {margin.name}: "
+            f"{names}. Add their totals, or remove those rows, or leave them free with "
+            "--missing-strata free."
+        )
+    if names := some_of((rows == 0) & (margin.low > 0).any(axis=1), margin.describe):
+        complaints.append(
+            f"{margin.name} has positive totals for strata with no rows in {table}: "
+            f"{names}. Remove those totals, or make the names agree."
+        )
+    if complaints:
+        raise InputError("\n".join(complaints))
 
 
 def distinct_cells(
@@ -113,13 +122,13 @@ def _spelled_alike(column: pa.ChunkedArray, name: str, indices: Sequence[Stratum
     return pa.array([spelling[as_seen(label)] for label in labels]).take(places)
 
 
-def _index(table: Table, margin: Targets) -> StratumIndex:
+def _index(table: Table, margin: Margin) -> StratumIndex:
     by = [find_column(table.name, table.schema.names, name, "a margin") for name in margin.by]
     return StratumIndex(margin, table.name, table.schema, by)
 
 
 def _levels(
-    table: Table, margin: Targets, index: StratumIndex, cells: pa.Table, rows: Integers, free: bool
+    table: Table, margin: Margin, index: StratumIndex, cells: pa.Table, rows: Integers, free: bool
 ) -> Integers:
     if not index.by:
         return np.zeros(len(rows), np.int64)
@@ -130,27 +139,9 @@ def _levels(
     counts = np.bincount(numbers, rows, index.unknown + 1).astype(np.int64)
     unlisted = numbers == index.unknown
     strangers = index.unknown_strata(cells, numbers) if unlisted.any() and not free else []
-    require_same_strata(table.name, margin, counts[:-1], strangers, int(counts[-1]))
+    require_same_levels(table.name, margin, counts[:-1], strangers, int(counts[-1]))
     levels = numbers.astype(np.int64)
     if unlisted.any():
         places = np.array([as_labels(cells[name])[1][unlisted] for name in index.by])
         levels[unlisted] += np.unique(places, axis=1, return_inverse=True)[1].ravel()
     return levels
-
-
-def _with_classes_of(first: Targets, margin: Targets, prefix: str) -> Targets:
-    """Its classes in the same order and spelling."""
-
-    def plain(label: str) -> str:
-        return folded(without_prefix(label, prefix) or label)
-
-    exact = set(margin.classes) == set(first.classes)
-    places = {c if exact else plain(c): j for j, c in enumerate(margin.classes)}
-    wanted = first.classes if exact else list(map(plain, first.classes))
-    if sorted(places) != sorted(wanted) or len(places) < len(margin.classes):
-        raise InputError(
-            f"{first.name} has the classes {listed(first.classes)}, but {margin.name} has "
-            f"{listed(margin.classes)}. Give every margin the same classes, with a blank total "
-            "where one is not known."
-        )
-    return replace(margin.of_classes([places[label] for label in wanted]), classes=first.classes)

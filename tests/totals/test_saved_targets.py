@@ -11,7 +11,7 @@ import distcal
 from distcal import InputError, Options
 from distcal.tables.formats import caps
 from distcal.tables.formats.text import plain_cell, safe_cell
-from distcal.tables.targets.given import as_targets
+from distcal.totals.arguments import TotalsArguments
 from tests import samples
 from tests.tables.formats.test_saved_tables import workbook
 
@@ -35,9 +35,10 @@ def saved(content):
 
 
 def read(content, names=(), **options):
-    found = as_targets(saved(content), Options(**options), columns=names)
+    names = names or Options(**options).by or ()
+    (found,) = TotalsArguments(saved(content)).for_classes("it", names, Options(**options)).margins
     rows = (dict(zip(found.classes, row, strict=True)) for row in found.totals.tolist())
-    return dict(zip(found.strata, rows, strict=True))
+    return dict(zip(found.keys, rows, strict=True))
 
 
 @pytest.mark.parametrize(

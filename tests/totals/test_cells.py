@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pyarrow as pa
 
-from distcal.tables.targets import cells
+from distcal.totals import cells
 
 
 def as_dask_sends_them(levels, rows):

@@ -15,8 +15,7 @@ from distcal.kernels.hashing import group_identical
 from distcal.solvers.weighting import Units
 from distcal.tables.formats.names import find_column, listed
 from distcal.tables.formats.text import is_text
-from distcal.tables.targets.levels import KnownMargin
-from distcal.tables.targets.stratum_index import StratumIndex, as_labels
+from distcal.tables.levels import StratumIndex, as_labels
 from distcal.tables.validation.columns import Columns, require_distinct, require_results_absent
 from distcal.tables.validation.faults import Cause, Faults
 from distcal.tables.validation.scan import (
@@ -27,6 +26,7 @@ from distcal.tables.validation.scan import (
     bad_weights,
     quoted,
 )
+from distcal.totals.margin import Margin
 
 _MISSING = ["", "NA", "nan"]  # as R and NumPy write it
 _BAD_REPLICATE = Cause(
@@ -50,7 +50,7 @@ class SurveyColumns:
         cls,
         table: str,
         names: Sequence[str],
-        margins: Sequence[KnownMargin],
+        margins: Sequence[Margin],
         weight: str | None,
         patterns: Sequence[str],
         prefix: str,
@@ -119,10 +119,10 @@ class RowReader:
 
     @classmethod
     def of(
-        cls, table: str, schema: pa.Schema, columns: SurveyColumns, margins: Sequence[KnownMargin]
+        cls, table: str, schema: pa.Schema, columns: SurveyColumns, margins: Sequence[Margin]
     ) -> "RowReader":
         indices = [StratumIndex(margin, table, schema, margin.by) for margin in margins]
-        return cls(columns, indices, np.cumsum([0, *(len(margin.strata) for margin in margins)]))
+        return cls(columns, indices, np.cumsum([0, *(len(margin.keys) for margin in margins)]))
 
     def rows(self, table: pa.Table) -> SurveyRows:
         columns = self.columns

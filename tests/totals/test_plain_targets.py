@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import distcal
-from distcal.tables.targets import target_files
+from distcal.totals import files
+from distcal.totals.layouts import Expected
 
 LINES = [
     "9,u,b,1.50",
@@ -21,16 +22,16 @@ LINES = [
 def read(tmp_path, monkeypatch, lines, many):
     """The targets or the complaint, and whether they were read as columns."""
     (path := tmp_path / "targets.csv").write_text("\n".join(["id,area,class,total", *lines, ""]))
-    careful, calls = target_files.from_records, []
+    careful, calls = files.from_records, []
     with monkeypatch.context() as patch:
-        patch.setattr(target_files, "_MANY_LINES", many)
-        patch.setattr(target_files, "from_records", lambda *a: calls.append(1) or careful(*a))
+        patch.setattr(files, "_MANY_LINES", many)
+        patch.setattr(files, "from_records", lambda *a: calls.append(1) or careful(*a))
         try:
-            found = target_files.read_targets(path, distcal.Options(by=["id", "area"]))
+            found = files.read_file(path, Expected(("id", "area"), (), distcal.Options()))
         except distcal.InputError as error:
             return str(error), not calls
-    shown = {key: found.decimals.get(key, 0) for key in found.strata}
-    return (found.strata, found.classes, found.totals.tobytes(), [*found.notes], shown), not calls
+    shown = found.decimals.tolist()
+    return (found.keys, found.classes, found.totals.tobytes(), [*found.notes], shown), not calls
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -1,1 +1,0 @@
-"""The targets: reading them, and fitting them to a table."""
