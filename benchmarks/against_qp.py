@@ -42,8 +42,8 @@ def time_clarabel(p: Matrix, shares: Vector, gap: float | None = None) -> tuple[
 @click.option("--rows", default=6_400, show_default=True)
 def main(rows: int) -> None:
     p = softmax_table(rows)
-    distcal.calibrate(softmax_table(200), SHARES, gap=GAP)  # compiles
-    runs = [timed(lambda: distcal.calibrate(p, SHARES, gap=GAP)) for _ in range(5)]
+    distcal.calibrate(softmax_table(200), SHARES, order="strict", gap=GAP)  # compiles
+    runs = [timed(lambda: distcal.calibrate(p, SHARES, order="strict", gap=GAP)) for _ in range(5)]
     ours, result = statistics.median(seconds for seconds, _ in runs), runs[0][1]
     sweeps = result.iterations + result.feasibility_sweeps
     print(f"distcal: {ours:.3f} s, {result.status}, {sweeps} sweeps, cost {result.cost:.5f}")

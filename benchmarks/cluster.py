@@ -33,7 +33,8 @@ def two_workers(memory_limit: str = "3GB") -> Iterator[Client]:
     with workspace() as folder, cluster.runner(True, folder) as runner:
         client = cast(DaskRunner, runner).client
         table, targets = distcal.synth(folder / "warm", 16_000)
-        distcal.run(table, targets, folder / "out", client=client, partition_rows=4_000, gap=0.3)
+        loosely: dict[str, Any] = {"order": "strict", "partition_rows": 4_000, "gap": 0.3}
+        distcal.run(table, targets, folder / "out", client=client, **loosely)
         time_copy(table, folder, client)
         processes = set(client.run(os.getpid).values())
         yield client

@@ -16,7 +16,7 @@ from benchmarks.common import timed
 JOBS: dict[str, dict[str, Any]] = {
     "raking": {"method": "rake"},
     "KL, 10 bands": {"distance": "kl", "bands": 10},
-    "strict order": {},
+    "strict order": {"order": "strict"},
 }
 
 

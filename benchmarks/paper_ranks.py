@@ -84,8 +84,12 @@ def _methods(
 
     return {
         "Uncalibrated": lambda: p,
-        "Rank-preserving, true totals": lambda: calibrated(totals, "true", gap=0.01),
-        "Rank-preserving, EM's totals": lambda: calibrated(em().shares_, "EM's", gap=0.01),
+        "Rank-preserving, true totals": lambda: calibrated(
+            totals, "true", order="strict", gap=0.01
+        ),
+        "Rank-preserving, EM's totals": lambda: calibrated(
+            em().shares_, "EM's", order="strict", gap=0.01
+        ),
         "KL, 10 bands, true totals": lambda: calibrated(
             totals, "KL to true", distance="kl", bands=10, gap=0.01
         ),

@@ -33,7 +33,7 @@ main = click.Group(help=__doc__)
 def copies(
     sizes: tuple[int, ...], distinct: int | None, strata: int | None, **options: Any
 ) -> None:
-    """Default options at each number of rows, in copies."""
+    """Strict order, or bands, at each number of rows, in copies."""
     seconds = []
     for rows in sizes:
         with workspace() as folder:
@@ -110,7 +110,9 @@ def strata() -> None:
     with workspace() as folder, two_workers() as client:
         table, targets = distcal.synth(folder / "in", 1_000_000, strata=1_000)
         for _ in range(2):  # The first run compiles the loop over small strata.
-            ours = time_run(table, targets, folder, client=client, by=["stratum"]).seconds
+            ours = time_run(
+                table, targets, folder, client=client, by=["stratum"], order="strict"
+            ).seconds
         rows, totals = pd.read_parquet(table), pd.read_csv(targets)
     samples = [
         (
@@ -128,11 +130,11 @@ def strata() -> None:
 @click.argument("rows", type=int)
 @click.argument("count", type=int)
 def classes(rows: int, count: int) -> None:
-    """Default options on ROWS × COUNT classes."""
+    """Strict order on ROWS × COUNT classes."""
     with workspace() as folder, two_workers() as client:
         table, targets = distcal.synth(folder / "in", rows, classes=count)
         before = sum(client.run(time.process_time).values())
-        seconds = time_run(table, targets, folder, client=client).seconds
+        seconds = time_run(table, targets, folder, client=client, order="strict").seconds
         busy = sum(client.run(time.process_time).values()) - before
         print(f"  {busy / seconds:.2f} cores busy, {peak_memory(client)}")
 

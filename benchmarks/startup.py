@@ -42,7 +42,7 @@ def main() -> None:
             show(f"distcal {words}", median_seconds(["-m", "distcal", *words.split()], folder))
         run = ["-m", "distcal", "run", str(demo / "anes96.csv"), "--overwrite"]
         run += ["--targets", str(demo / "anes96.targets.csv"), "--output", f"{folder}/out.csv"]
-        for k, flags in enumerate(["", "--distance kl --bands 10"]):
+        for k, flags in enumerate(["--order strict", "--distance kl --bands 10"]):
             job, cache = [*run, *flags.split()], f"{folder}/cache-{k}"
             show(f"500 rows, first run {flags}", seconds(job, cache))
             show(f"500 rows, later runs {flags}", median_seconds(job, cache))

@@ -20,9 +20,9 @@ from benchmarks.common import softmax_table
 CLASSES, PART_ROWS = ["a", "b", "c", "d"], 1_000_000
 ORDERS: dict[str, dict[str, Any]] = {
     "rake": {"method": "rake"},
-    "bands": {"bands": 10},
+    "bands": {"distance": "euclidean", "bands": 10},
     "kl": {"distance": "kl", "bands": 10},
-    "strict": {},
+    "strict": {"order": "strict"},
 }
 TABLES = {
     "counties": (10_000_000, 300, list(ORDERS)),

@@ -32,6 +32,13 @@ with DAG("trials", default_args={"retries": 2, "retry_delay": timedelta(0), "pyt
         retries=0,
     )
     calibrate("unconverged", {"solver": "dykstra", "momentum": "{{ False }}", "max_iter": 2})
+    calibrate("default", {})
+    calibrate("strict", {"order": "strict"}) >> VerifyOperator(
+        task_id="strict_holds",
+        config=f"{FOLDER}/job.toml",
+        output_path=f"{FOLDER}/strict/out",
+        options={"order": "strict"},
+    )
     calibrate("misspelt", {"wieght": "w"}, input_path="memory://user:{{ 'pass' * 3 }}@x/in.csv")
     CalibrateOperator.partial(
         task_id="mapped",

@@ -37,7 +37,7 @@ def data(tmp_path):
     samples.frame(P).to_parquet(folder / "in.parquet")
     samples.write_targets(folder / "targets.csv")
     job = 'input = "in.parquet"\ntargets = "targets.csv"\noutput = "out"\nworkers = 8\n'
-    (folder / "job.toml").write_text(job)
+    (folder / "job.toml").write_text(f'{job}order = "strict"\n')
     return folder
 
 

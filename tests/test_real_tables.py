@@ -22,7 +22,7 @@ def run_and_check(shared, name, source, output, tol=None, **options):
     by = options.get("by")
     targets = shared / "data" / f"{name}.targets{'_by_stratum' if by else ''}.csv"
     weight = "weight" if "weight" in pd.read_parquet(source) else None
-    summary = distcal.run(source, targets, output, weight=weight, **options)
+    summary = distcal.run(source, targets, output, weight=weight, order="strict", **options)
     assert summary.converged
     given = {"weight": weight, "by": by, "tol": tol}
     flags = [f"--{flag}={value}" for flag, value in given.items() if value]
@@ -77,7 +77,7 @@ def test_relaxed_order(shared, tmp_path, name, options, least_spread):
     source = shared / "data" / f"{name}.parquet"
     targets = source.with_suffix(f".targets{'_by_stratum' * ('by' in options)}.csv")
     options["weight"] = "weight" if "weight" in pd.read_parquet(source) else None
-    summary = distcal.run(source, targets, tmp_path / "out", **options)
+    summary = distcal.run(source, targets, tmp_path / "out", distance="euclidean", **options)
     assert summary.converged
     assert summary.spread_kept >= least_spread
     assert distcal.verify(tmp_path / "out", targets, **options).holds

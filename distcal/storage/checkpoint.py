@@ -36,9 +36,12 @@ def require_same_job(folder: Location, identity: dict[str, Any]) -> None:
     now = json.loads(json.dumps(identity))
     changed = [name for name in earlier if now.get(name) != earlier[name]]
     if changed := [name for name in changed if name not in _FREE_TO_CHANGE]:
+        # The default distance depends on the release, so the same command may not be enough.
+        distance = f" with --distance {earlier.get('--distance')}" * ("--distance" in changed)
         raise InputError(
             f"The checkpoint {folder} was made by another job, which differs in: "
-            f"{', '.join(changed)}. Repeat that job's command, or give --checkpoint a new folder."
+            f"{', '.join(changed)}. Repeat that job's command{distance}, or give --checkpoint a "
+            "new folder."
         )
 
 

@@ -82,7 +82,10 @@ class TotalsModel:
         Options(**{name: content["settings"][name] for name in SETTINGS})
         plain = "settings", "order_source", "fidelity", "notes", "job_key"
         rest = {name: content[name] for name in plain}
-        return cls(map=solved, classes=classes, cells=cells, margins=margins, **rest)
+        model = cls(map=solved, classes=classes, cells=cells, margins=margins, **rest)
+        if content["format_version"] < FORMAT_VERSION:  # Laid out anew, it would have another.
+            object.__setattr__(model, "checksum", model_document.checksum(content))
+        return model
 
     def _content(self) -> dict[str, Any]:
         return {

@@ -7,6 +7,7 @@ import pytest
 
 import distcal
 from distcal.errors import InputError
+from tests import samples
 from tests.tools import CHECKOUT
 
 # By its path, since importing its package imports Airflow.
@@ -29,6 +30,16 @@ def test_a_single_score_and_its_distance_reach_run_and_verify(cli, table, tmp_pa
     assert distcal.Summary.read("s.json").distance == "euclidean"
     del job["input"]
     assert cli("", *arguments("verify", job)).status == 0
+
+
+@pytest.mark.parametrize(("given", "status"), [({}, 1), ({"order": "strict"}, 0)])
+def test_the_order_reaches_run_and_verify(cli, table, tmp_path, given, status):
+    samples.write_targets(tmp_path / "targets.csv", [0.06, 0.2, 0.3, 0.44])
+    assert cli("", *arguments("run", JOB | given)).status == 0
+    assert distcal.Summary.read("out/_summary.json").options["order"] == given.get("order", "auto")
+    job = {"targets": "targets.csv", "output": "out"}
+    assert cli("", *arguments("verify", job)).status == 0
+    assert cli("", *arguments("verify", job | {"order": "strict"})).status == status
 
 
 def test_a_flag_is_true_or_false():

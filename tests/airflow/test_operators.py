@@ -183,6 +183,15 @@ def test_a_killed_task_and_a_lost_cluster_are_retried_from_the_checkpoint(trials
     assert list(output.parent.iterdir()) == [output]
 
 
+def test_the_order_is_auto_unless_the_options_ask_for_strict(airflow, trials):
+    for task in "default", "strict", "strict_holds":
+        assert trials.tasks[task] == ("success", 1), trials.log
+    default, strict = (airflow.returned(TRIAL_DAY, task) for task in ("default", "strict"))
+    assert (default["options"]["order"], strict["options"]["order"]) == ("auto", "strict")
+    q = pd.read_parquet(trials.folder / "strict" / "out").filter(like="q_").to_numpy()
+    oracles.assert_guarantees(P, q, samples.SHARES)
+
+
 def test_a_timeout_stops_the_job(trials):
     assert trials.tasks["times_out"] == ("failed", 1)
     assert "AirflowTaskTimeout" in trials.log

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
 
 FAR = [0.06, 0.2, 0.3, 0.44]
 P, NEW = softmax(300), softmax(400, seed=1)
-KL, QUICK = {"distance": "kl"}, {"gap": 1e-2}
+KL, SQUARED, QUICK = {"distance": "kl"}, {"distance": "euclidean"}, {"gap": 1e-2}
+STRICT = {"order": "strict"}
 APART = {"solver": "admm", "partition_rows": 100, "gap": 0.05}
 TABLES = {
     "plain": (P, {}),
@@ -62,7 +63,11 @@ def assert_valid(q, tol=1e-9):
 @pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize(
     ("form", "options"),
-    [("raking", {"method": "rake"}), ("bands", {"bands": 5} | QUICK), ("bands", {"bands": 5} | KL)],
+    [
+        ("raking", {"method": "rake"}),
+        ("bands", {"bands": 5} | SQUARED | QUICK),
+        ("bands", {"bands": 5} | KL),
+    ],
 )
 def test_exact_forms_give_the_results_again(table, form, options):
     p, kind = TABLES[table]
@@ -73,7 +78,7 @@ def test_exact_forms_give_the_results_again(table, form, options):
 
 
 @pytest.mark.parametrize("table", TABLES)
-@pytest.mark.parametrize("options", [{}, KL, {"ties": "equal"}], ids=str)
+@pytest.mark.parametrize("options", [STRICT, KL, STRICT | {"ties": "equal"}], ids=str)
 def test_strict_order_gives_the_results_again(table, options):
     p, kind = TABLES[table]
     assert errors(solved(p, SHARES, weights(300), **options, **QUICK, **kind), p)[1] <= 1e-3
@@ -90,7 +95,9 @@ def test_each_solver_leaves_a_map(options):
     assert largest <= 1e-9 if "bands" in options else rms <= 1e-3
 
 
-@pytest.mark.parametrize("options", [{"method": "rake"}, APART | {"bands": 4}, APART], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"method": "rake"}, APART | SQUARED | {"bands": 4}, APART], ids=str
+)
 def test_a_map_is_found_across_partitions_and_used_in_any(options):
     result = solved(P, SHARES, **{"partition_rows": 100} | options)
     assert errors(result, P)[0] <= 1e-9
@@ -108,7 +115,7 @@ def test_raking_is_its_factors_and_promises_no_order():
 
 def test_the_affine_table_is_its_line_until_a_value_would_be_negative():
     p, shift = 0.6 * P + 0.1, np.array([-0.05, 0.05, 0, 0])
-    result = solved(p, p.mean(axis=0) + shift)
+    result = solved(p, p.mean(axis=0) + shift, **STRICT)
     assert result.saved_map["strata"] == {"affine": 1}
     new, fits = distcal.predict(NEW, result.model), NEW[:, 0] >= 0.05
     assert_allclose(new.q[fits], NEW[fits] + shift, rtol=0, atol=1e-12)
@@ -139,7 +146,7 @@ def test_zeros_stay_and_a_class_with_no_total_gets_nothing(options):
     assert_array_equal(q == 0, p[:50, ::-1] == 0)
 
 
-@pytest.mark.parametrize("options", [{}, KL], ids=str)
+@pytest.mark.parametrize("options", [STRICT, KL], ids=str)
 @pytest.mark.parametrize("table", [softmax, votes])
 def test_a_new_row_is_counted_only_if_no_valid_row_keeps_the_order(table, options):
     p, new = table(40), table(300, seed=1)
@@ -155,7 +162,7 @@ def test_a_new_row_is_counted_only_if_no_valid_row_keeps_the_order(table, option
         assert found.status == 2  # Infeasible, and not merely unsolved.
 
 
-@pytest.mark.parametrize("options", [QUICK, KL], ids=str)
+@pytest.mark.parametrize("options", [SQUARED | QUICK, KL], ids=str)
 def test_new_rows_keep_the_order_between_the_solved_bands(options):
     result = solved(P, FAR, bands=5, **options)
     edges = np.quantile(P, [0.2, 0.4, 0.6, 0.8], axis=0, method="inverted_cdf")
@@ -172,13 +179,13 @@ def test_an_error_in_the_last_digit_moves_no_row_to_another_band():
     assert_allclose(distcal.predict(P * (1 + 4e-16), result.model).q, result.q, rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("options", [QUICK, APART | {"partition_rows": 1_000}], ids=str)
+@pytest.mark.parametrize("options", [STRICT | QUICK, APART | {"partition_rows": 1_000}], ids=str)
 def test_a_large_table_keeps_fewer_knots_and_says_what_that_costs(monkeypatch, options):
     monkeypatch.setattr(mapping, "_MOST_KNOTS", 0)
     p = softmax(3_000, 3)
     result = solved(p, [0.25, 0.35, 0.4], **options)
     assert result.saved_map["order_tolerance"] == COARSE_STEP
-    assert len(result.model.map.knots.keys) < p.size / 2
+    assert len(result.model.map.maps[0].knots.keys) < p.size / 2
     assert errors(result, p)[1] <= 1e-3
     new = softmax(300, 3, seed=1)
     found, (low, high) = distcal.predict(new, result.model), room(p, result.q, new)
@@ -220,7 +227,7 @@ def totals_by(levels, seed=0):
     }
 
 
-@pytest.mark.parametrize("options", [{}, {"bands": 3} | KL, {"method": "rake"}], ids=str)
+@pytest.mark.parametrize("options", [STRICT, {"bands": 3} | KL, {"method": "rake"}], ids=str)
 def test_strata_from_the_compiled_loop(options):
     table = in_strata(softmax(4_000), 600)
     gap = {} if "method" in options else QUICK
@@ -327,10 +334,10 @@ def test_columns_are_matched_by_name():
     pd.testing.assert_frame_equal(found.q, result.q, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("options", [{"bands": 10} | KL, {}], ids=str)
+@pytest.mark.parametrize("options", [{"bands": 10} | KL, STRICT], ids=str)
 def test_a_forests_rounded_votes(shared, options):
     table = pd.read_parquet(shared / "data" / "crash_injury_forest.parquet")
     targets = shared / "data" / "crash_injury_forest.targets.csv"
     result = solved(table, targets, "weight", gap=0.05, **options)
     largest, rms = errors(result, table)
-    assert largest <= 1e-9 if options else rms <= 1e-3
+    assert largest <= 1e-9 if "bands" in options else rms <= 1e-3

@@ -44,7 +44,7 @@ def test_every_format_to_every_format(cli, table, scheduler, source, output, par
     shared = "--targets targets.csv --weight w"
     if partitioned:
         shared += f" --partition-rows 36 --scheduler {scheduler}"
-    assert cli(f"run {source} {shared} --output {output}").status == 0
+    assert cli(f"run {source} {shared} --order strict --output {output}").status == 0
     found = read(output)
     assert_frame_equal(found.drop(columns=RESULTS), table, check_exact=True)
     oracles.assert_guarantees(table.filter(like="p_"), found[RESULTS].to_numpy(), SHARES, table.w)
@@ -52,7 +52,7 @@ def test_every_format_to_every_format(cli, table, scheduler, source, output, par
 
 
 def test_the_closing_lines_and_the_summary(cli, table):
-    outcome = cli(f"{RUN} --output out --summary s.json")
+    outcome = cli(f"{RUN} --order strict --output out --summary s.json")
     for words in "converged: 60 rows", "before", "10.800", "row sums", "gap", "spread kept":
         assert words in outcome.out
     assert "solving with qp" in outcome.err
@@ -88,7 +88,7 @@ def test_columns_leaves_out_a_lookalike(cli, table):
 )
 def test_rescaled_targets_are_noted(cli, table, totals, flag):
     samples.write_targets(Path("targets.csv"), totals)
-    outcome = cli(f"{RUN} --output out {flag}")
+    outcome = cli(f"{RUN} --order strict --output out {flag}")
     assert outcome.status == 0
     assert "rescaled" in outcome.out
     oracles.assert_guarantees(table.filter(like="p_"), read("out")[RESULTS].to_numpy(), totals)
@@ -175,7 +175,7 @@ def test_a_failed_write_leaves_the_old_output_and_nothing_else(cli, table, monke
     ("flags", "status", "name"),
     [
         ("--solver dykstra --max-iter 3", 3, "iteration_limit"),
-        ("--min-spread 0.99", 4, "flattened"),
+        ("--order strict --min-spread 0.99", 4, "flattened"),
     ],
 )
 def test_an_unconverged_run_writes_only_its_summary(cli, table, flags, status, name):
@@ -207,7 +207,7 @@ def spoil(row, change):
     ],
 )
 def test_verify_finds_each_broken_guarantee(cli, table, tamper, complaint):
-    cli(f"{RUN} --output out.parquet")
+    cli(f"{RUN} --order strict --output out.parquet")
     found = read("out.parquet")
     found[RESULTS] = tamper(found[RESULTS].to_numpy())
     found.to_parquet("out.parquet")
@@ -219,8 +219,8 @@ def test_verify_finds_each_broken_guarantee(cli, table, tamper, complaint):
 def test_verify_applies_the_tie_rule(cli):
     samples.frame(samples.softmax(80).round(1)).to_parquet("in.parquet")
     samples.write_targets(Path("targets.csv"))
-    cli(f"{RUN} --output free")
-    cli(f"{RUN} --output equal --ties equal")
+    cli(f"{RUN} --order strict --output free")
+    cli(f"{RUN} --order strict --output equal --ties equal")
     assert cli("verify free --targets targets.csv").status == 0
     assert cli("verify equal --targets targets.csv --ties equal").status == 0
     assert cli("verify free --targets targets.csv --ties equal").status == 1
@@ -256,12 +256,15 @@ def test_no_output_appears_if_its_summary_cannot_be_written(cli, table, monkeypa
 
 def test_a_failed_overwrite_says_that_the_old_output_remains(cli, table):
     cli(f"{RUN} --output out.parquet")
-    assert "earlier run's" in cli(f"{RUN} --output out.parquet --overwrite --min-spread 1").out
+    assert (
+        "earlier run's"
+        in cli(f"{RUN} --output out.parquet --overwrite --order strict --min-spread 1").out
+    )
 
 
 def test_verify_never_takes_results_for_scores(cli, table):
     table.rename(columns=lambda name: name.removeprefix("p_")).to_parquet("in.parquet")
-    cli(f"{RUN} --output out.parquet --output-prefix p_")
+    cli(f"{RUN} --order strict --output out.parquet --output-prefix p_")
     found, names = read("out.parquet"), ["p_a", "p_b", "p_c", "p_d"]
     found[names] = found[names].to_numpy()[::-1]
     found.to_parquet("out.parquet")

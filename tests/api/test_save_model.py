@@ -39,7 +39,7 @@ def test_the_saved_map_gives_the_output_again(cli, table):
 
 
 def test_new_rows_are_reported_in_words_and_as_json(cli, table):
-    cli(JOB, "--save-model", "m.json")
+    cli(f"{JOB} --order strict --save-model m.json")
     samples.frame(samples.softmax(500, seed=1)).assign(year=2020).to_csv("new.csv", index=False)
     done = cli("apply new.csv --model m.json --output new --partition-by year --summary -")
     record = json.loads(done.out)
@@ -71,7 +71,7 @@ def test_one_score_by_stratum(cli, table):
         ("--slack 0.01", "--slack"),
         ("--penalty 1", "--penalty"),
         ("--ties stable", "--ties stable"),
-        ("--bands 4 --ties equal", "--bands and --ties equal"),
+        ("--bands 4 --ties equal", "bands and --ties equal"),
     ],
 )
 def test_an_order_with_no_map_is_refused_before_solving(cli, table, monkeypatch, flags, named, dry):
@@ -101,7 +101,7 @@ def test_a_model_is_replaced_only_when_asked_and_never_by_a_dry_run(cli, table):
 
 
 def test_the_model_is_written_only_with_the_output(cli, table):
-    job = f"{JOB} --min-spread 0.99 --save-model m.json"
+    job = f"{JOB} --order strict --min-spread 0.99 --save-model m.json"
     assert "The model was not saved" in cli(job).out
     assert not Path("m.json").exists()
     assert cli(f"{job} --keep-unconverged --overwrite").status == 4
@@ -109,7 +109,13 @@ def test_the_model_is_written_only_with_the_output(cli, table):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--bands 4", "--method rake", "--on-flatten rake --min-spread 1"]
+    "flags",
+    [
+        "--bands 4",
+        "--bands 4 --distance euclidean",
+        "--method rake",
+        "--on-flatten rake --min-spread 1",
+    ],
 )
 def test_a_missing_model_is_made_from_the_reused_output(cli, table, monkeypatch, flags):
     table.assign(g=["x", "y", "z"] * 20).to_parquet("in.parquet")

@@ -46,6 +46,15 @@ def test_the_fitted_rows_meet_the_totals_as_calibrate_has_them(totals):
     assert fitted.summary_.converged
 
 
+@pytest.mark.parametrize("order", [None, "auto", "strict"])
+def test_the_default_gives_up_an_order_that_would_do_harm(order):
+    far = [0.1, 0.3, 0.6]
+    fitted = TotalsCalibrator(LogisticRegression(), far, order=order).fit(X, Y)
+    assert (fitted.summary_.order_promise == "strict") == (order == "strict")
+    expected = distcal.calibrate(fitted.estimator_.predict_proba(X), far, order=order).q
+    assert_allclose(fitted.predict_proba(X), expected, rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("labels", [NUMBERS, NUMBERS.astype(float), NUMBERS > 0])
 def test_totals_name_labels_of_any_type(labels):
     totals = {1: 0.3, 0: 0.7} if labels.dtype == bool else {2: 0.2, 1: 0.1, 0: 0.7}

@@ -45,7 +45,7 @@ def test_each_row_is_the_result_of_its_setting(cli, tmp_path):
     rows = pd.read_csv("rows.csv")
     assert rows.order.tolist() == ["strict", "bands", "slack", "penalty", "rake", *KL]
     assert list(rows) == [*RELEASED.split(), "nll", "zeroed", "recommendation"]
-    solved = {"ties": "equal", "gap": 1e-7}
+    solved = {"distance": "euclidean", "ties": "equal", "gap": 1e-7}
     settings = [solved | more for more in ({}, {"bands": 4}, {"slack": 0.02}, {"penalty": 0.3})]
     p = frame.filter(like="p_").to_numpy()
     for row, setting in zip(rows[:5].itertuples(), [*settings, {"method": "rake"}], strict=True):
@@ -77,7 +77,7 @@ def test_the_usual_settings_differ_from_each_other_and_from_strict_order(tmp_pat
 def test_strata_keep_their_own_totals_and_order(tmp_path):
     frame, _, totals = write(tmp_path, 150, strata=3)
     found = tradeoff(tmp_path / "t.parquet", totals, by="s", weight="w", try_bands=[], **NO_LOCAL)
-    result = distcal.calibrate(frame, totals, "w", by="s", gap=0.01, tol=1e-4)
+    result = distcal.calibrate(frame, totals, "w", by="s", order="strict", gap=0.01, tol=1e-4)
     assert found.choices[0].spread_kept == pytest.approx(result.spread_kept)
     assert (found.choices[0].pairs_kept, found.choices[0].largest_reversal) == (1, 0)
     raked = distcal.calibrate(frame, totals, "w", by="s", method="rake", tol=1e-4).q.to_numpy()

@@ -23,7 +23,7 @@ def test_the_json_is_alone_on_stdout_and_also_with_the_output(cli, output, usual
 
 
 def test_a_run_that_writes_nothing_prints_its_status(cli):
-    done = cli(f"{RUN} o --min-spread 1")
+    done = cli(f"{RUN} o --order strict --min-spread 1")
     assert (done.status, json.loads(done.out)["status"]) == (4, "flattened")
 
 

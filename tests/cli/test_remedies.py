@@ -62,6 +62,7 @@ def follow(cli):
 
 
 SHEET = [SCORES, *SAMPLE.p.tolist()]
+STRICT = f"{RUN} --order strict"
 FOURTH = {"in.csv": TABLE.assign(p_value=0.5)}
 LOGITS = scores(SAMPLE.z)
 DROP = "--columns, --input-kind scores and --rescale-targets"
@@ -72,18 +73,18 @@ OTHER_MODEL = {"other.csv": scores(SAMPLE.p[::-1])["in.csv"].assign(q_a=0.2, q_b
 UNMET = {"in.csv": TABLE.assign(p_a=TABLE.p_a + TABLE.p_c, p_c=0.0)}
 CASES = [
     # A class that flattens the others
-    (totals(30, 30, 0), RUN, DROP, DROPPED),
-    (totals(30, 30, 0), RUN, DROP, "--columns p_a,p_b --input-kind scores"),
-    (totals(30, 29.9, 0.1), RUN, DROP, DROPPED),
-    (WIDE, RUN, DROP, DROPPED),
-    (WIDE | renamed(""), RUN, DROP, DROPPED),
+    (totals(30, 30, 0), STRICT, DROP, DROPPED),
+    (totals(30, 30, 0), STRICT, DROP, "--columns p_a,p_b --input-kind scores"),
+    (totals(30, 29.9, 0.1), STRICT, DROP, DROPPED),
+    (WIDE, STRICT, DROP, DROPPED),
+    (WIDE | renamed(""), STRICT, DROP, DROPPED),
     (
         totals(30, 30, 0) | LOGITS,
-        f"{RUN} --input-kind logits",
+        f"{STRICT} --input-kind logits",
         "with --columns and --rescale-targets",
         "--columns a,b --rescale-targets",
     ),
-    (totals(30, 29.9, 0.1), RUN, "relax the order with --bands", "--bands 2"),
+    (totals(30, 29.9, 0.1), STRICT, "relax the order with --bands", "--bands 2"),
     (UNMET, f"{RUN} --method rake", "--method project", "--method project"),
     # Totals
     (totals(5, 5, 5), RUN, "add --rescale-targets", "--rescale-targets"),

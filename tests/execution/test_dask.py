@@ -70,7 +70,9 @@ def test_solvers_converge_across_partitions(client, solver):
 
 def test_one_task_reports_progress_and_leaves_nothing_on_the_cluster(client):
     events = []
-    result = distcal.calibrate(samples.softmax(3000), SHARES, client=client, progress=events.append)
+    result = distcal.calibrate(
+        samples.softmax(3000), SHARES, client=client, progress=events.append, order="strict"
+    )
     assert (result.status, result.engine, result.partitions) == ("converged", "dask", 1)
     assert any(event.sweeps for event in events)
     wait_until(lambda: not any(client.has_what().values()), 20)

@@ -62,7 +62,7 @@ def refused(outcome, status, *words):
 
 def test_a_job_runs_over_tls(cli, table, secure, tls):
     assert secure.address.startswith("tls://")
-    outcome = cli(f"{RUN} --scheduler {secure.address} {flags(*tls)}")
+    outcome = cli(f"{RUN} --order strict --scheduler {secure.address} {flags(*tls)}")
     assert (outcome.status, "on Dask" in outcome.out) == (0, True)
     q = pd.read_parquet("out").filter(like="q_").to_numpy()
     oracles.assert_guarantees(table.filter(like="p_"), q, SHARES)

@@ -49,7 +49,7 @@ def test_each_stratum_is_solved_as_if_alone(ties, partition_rows):
     table = samples.frame(p).assign(state=state)
     options = {"ties": ties, "min_spread": 0}
     result = distcal.calibrate(
-        table, totals, w, by="state", partition_rows=partition_rows, **options
+        table, totals, w, by="state", partition_rows=partition_rows, order="strict", **options
     )
     assert (result.status, result.gap_goal) == ("converged", 1e-8)
     assert [entry["rows"] for entry in result.strata] == [1, 60, 50, 39]
@@ -67,7 +67,9 @@ def test_each_stratum_is_solved_as_if_alone(ties, partition_rows):
 def test_a_huge_stratum_goes_across_partitions_beside_small_ones():
     p, state = samples.softmax(400), np.where(np.arange(400) % 10, "big", "small")
     table, totals = samples.frame(p).assign(state=state), targets_for(["big", "small"])
-    result = distcal.calibrate(table, totals, by="state", partition_rows=150, gap=1e-2)
+    result = distcal.calibrate(
+        table, totals, by="state", partition_rows=150, gap=1e-2, order="strict"
+    )
     assert result.converged
     assert [entry["partitions"] for entry in result.strata] == [3, 1]
     for name, shares in totals.items():
@@ -82,7 +84,7 @@ def test_two_columns_make_cells_and_typed_values_match_their_text():
     totals = targets_for(
         [(year, urban) for year in ("2020", "2024.0") for urban in (True, "false")]
     )
-    result = distcal.calibrate(table, totals, by=["year", "urban"])
+    result = distcal.calibrate(table, totals, by=["year", "urban"], order="strict")
     assert len(result.strata) == 4
     rows = (table.year == 2024) & ~table.urban
     oracles.assert_guarantees(
@@ -156,7 +158,7 @@ def test_a_flattened_stratum_is_named(cli, table):
     samples.frame(samples.softmax(2100, 3)).assign(state=state).to_parquet("in.parquet")
     totals = {"Iowa": {"a": 0.3, "b": 0.3, "c": 0.4}, "Ohio": {"a": 0.5, "b": 0, "c": 0.5}}
     as_table(totals).to_csv("by.csv", index=False)
-    assert cli(RUN).status == 0
+    assert cli(f"{RUN} --order strict").status == 0
     summary = distcal.Summary.read("out/_summary.json")
     assert [entry["status"] for entry in summary.strata] == ["converged", "flattened"]
     assert "state='Ohio'" in summary.warnings[0]

@@ -14,7 +14,7 @@ from benchmarks import no_harm
 from distcal import InputError, Options
 from distcal.execution import ladder, placement
 from distcal.tables.output import write
-from tests import samples
+from tests import margins, oracles, samples
 
 JOB = "--targets by.csv --by g"
 RESULTS = ["q_a", "q_b", "q_c"]
@@ -128,6 +128,34 @@ def test_a_saved_map_has_each_stratum_s_own_form(tmp_path):
     errors = (distcal.predict(table, path).q - found.q).abs().max(axis=1)
     assert errors[table.g != "x"].max() < 1e-9
     assert errors.max() < 1e-3
+
+
+def test_with_margins_each_cell_keeps_its_own_promise(cli):
+    table = margins.voters()
+    job = margins.saved(Path(), table, "county", "age")
+    assert cli(f"run in.parquet {job} --output out.parquet").status == 0
+    summary, written = (
+        distcal.Summary.read("out.parquet.summary.json"),
+        pd.read_parquet("out.parquet"),
+    )
+    assert 0 < summary.order_shares["strict"] < 1
+    for name in "county", "age":
+        found, wanted = margins.sums(written, name, "q_"), margins.sums(table, name)
+        assert_allclose(found.total, wanted.total, atol=1e-6)
+    for cell in summary.strata:
+        rows = written.merge(pd.DataFrame([cell["stratum"]]))
+        falls = oracles.violations(rows[margins.P].to_numpy(), rows[RESULTS].to_numpy(), "free")
+        assert (falls == 0) == (cell["order_promise"] == "strict")
+    verify = f"verify out.parquet {job}"
+    assert (cli(verify).status, cli(f"{verify} --order strict").status) == (0, 1)
+
+
+def test_a_dry_run_lists_the_orders_that_it_would_fall_back_on(cli, mixed):
+    job = f"run in.parquet {JOB} --output out --dry-run"
+    default, strict = cli(job), cli(f"{job} --order strict")
+    assert (default.status, strict.status, Path("out").exists()) == (0, 0, False)
+    for step in "rake, to judge", "does harm, keep 10 bands under KL", "does harm, rake":
+        assert (step in default.out, step in strict.out) == (True, False)
 
 
 def test_a_stubborn_stratum_is_raked_and_withholds_nothing():

@@ -48,7 +48,15 @@ def reversed_pairs(table):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"distance": "kl"}, {"distance": "kl", "bands": 3}, {"method": "rake"}], ids=str
+    "options",
+    [
+        {},
+        {"order": "strict"},
+        {"distance": "kl"},
+        {"distance": "kl", "bands": 3},
+        {"method": "rake"},
+    ],
+    ids=str,
 )
 def test_every_margin_is_met_and_cells_take_rakings_totals(table, options):
     margins = margins_of(table, "county", "precinct", "age", weight="w")
@@ -149,7 +157,9 @@ def test_precincts_with_no_result_fall_back_on_their_county(table):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"method": "rake"}, {"distance": "kl", "bands": 4}], ids=str
+    "options",
+    [{}, {"order": "strict"}, {"method": "rake"}, {"distance": "kl", "bands": 4}],
+    ids=str,
 )
 def test_rows_under_no_total_stay_as_they_are(table, options):
     lines = sums(table, "precinct").query("precinct > 0")
@@ -459,8 +469,8 @@ def test_the_general_social_survey(shared):
     )
     margins = {name: shared / f"data/gss_margins.targets_by_{name}.csv" for name in names}
     truth = pd.get_dummies(table.label).to_numpy()
-    for method, brier in ("rake", 0.6220), ("project", 0.6233):
-        result = distcal.calibrate(table, margins=margins, method=method)
+    for options, brier in ({"method": "rake"}, 0.6220), ({"order": "strict"}, 0.6233):
+        result = distcal.calibrate(table, margins=margins, **options)
         assert (result.status, len(result.strata)) == ("converged", 406)
         found = ((result.q.to_numpy() - truth) ** 2).sum(axis=1).mean()
         assert found == pytest.approx(brier, abs=1e-4)

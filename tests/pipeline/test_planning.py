@@ -99,10 +99,10 @@ def test_a_table_streams_in_the_memory_planned_and_reads_other_columns_once(tmp_
         return read(piece, columns)
 
     monkeypatch.setattr(parquet_source.ParquetPiece, "read", counting)
-    distcal.run(table, targets, tmp_path / "compiling", gap=0.3)
+    distcal.run(table, targets, tmp_path / "compiling", gap=0.3, order="strict")
     assert sum(ids_read) == 1_000_000
     tracemalloc.start()
-    summary = distcal.run(table, targets, tmp_path / "out", gap=0.3)
+    summary = distcal.run(table, targets, tmp_path / "out", gap=0.3, order="strict")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (summary.status, summary.solver) == ("converged", "sample")
@@ -125,10 +125,10 @@ def test_synth_is_seeded_and_prints_a_command_that_works(cli):
 @pytest.mark.parametrize(
     ("p", "options"),
     [
-        (samples.softmax(200), {}),
-        (samples.softmax(6000), {"bands": 20, "gap": 5e-4}),
-        (samples.softmax(3000), {"partition_rows": 1500, "gap": 0.01}),
-        (samples.softmax(6000).round(2), {"partition_rows": 3000, "gap": 0.01}),
+        (samples.softmax(200), {"order": "strict"}),
+        (samples.softmax(6000), {"distance": "euclidean", "bands": 20, "gap": 5e-4}),
+        (samples.softmax(3000), {"order": "strict", "partition_rows": 1500, "gap": 0.01}),
+        (samples.softmax(6000).round(2), {"order": "strict", "partition_rows": 3000, "gap": 0.01}),
     ],
 )
 def test_a_dry_run_names_the_solvers_that_run_tries(tmp_path, monkeypatch, p, options):
@@ -148,7 +148,11 @@ def test_the_time_follows_the_work_and_the_plan_names_the_compiled_loop(cli):
     files = distcal.synth("in", 30_000, strata=600)
     raked, banded, strict = (
         distcal.plan(*files, "out", by="stratum", **options).seconds
-        for options in ({"method": "rake"}, {"bands": 10, "gap": 0.01}, {"gap": 0.01})
+        for options in (
+            {"method": "rake"},
+            {"bands": 10, "gap": 0.01},
+            {"order": "strict", "gap": 0.01},
+        )
     )
     assert 0 < raked < banded < strict
     outcome = cli(f"run {files[0]} --targets {files[1]} --by stratum --output out --dry-run")

@@ -80,11 +80,11 @@ def test_a_summary_vouches_for_no_file_that_another_job_has_replaced(table):
 
 
 def test_an_unconverged_output_is_reused_only_by_a_job_that_would_keep_it(table):
-    run(min_spread=1, keep_unconverged=True)
-    again = run(min_spread=1, keep_unconverged=True)
+    run(order="strict", min_spread=1, keep_unconverged=True)
+    again = run(order="strict", min_spread=1, keep_unconverged=True)
     assert (again.exit_status, again.warnings[0][:6]) == (4, "Reused")
     with pytest.raises(distcal.InputError, match="--overwrite"):
-        run(min_spread=1)
+        run(order="strict", min_spread=1)
 
 
 def test_a_missing_copy_of_the_summary_is_supplied(table):
@@ -112,7 +112,7 @@ def test_another_runs_copy_of_the_summary_is_not_left_to_stand_for_the_output(ta
 
 def test_the_record_of_a_failed_attempt_goes_when_the_output_is_reused(table):
     run()
-    run(min_spread=1, overwrite=True)
+    run(order="strict", min_spread=1, overwrite=True)
     assert distcal.Summary.read("out.summary.json").status == "flattened"
     run()
     assert not Path("out.summary.json").exists()
@@ -127,7 +127,7 @@ def test_a_report_is_kept_only_if_it_is_of_the_reused_output(table):
 
     run(report="r.html", label="truth", overwrite=True)
     assert Path("r.html").read_text().count("Brier") > page.count("Brier")
-    run(report="r.html", min_spread=1, overwrite=True)  # which writes no output
+    run(report="r.html", order="strict", min_spread=1, overwrite=True)  # which writes no output
     failed = Path("r.html").read_text()
     with pytest.raises(distcal.InputError, match=r"r\.html exists"):
         run(report="r.html")

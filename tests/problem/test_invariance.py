@@ -59,14 +59,16 @@ def test_identical_rows_get_identical_results_whatever_their_weights(solver):
 @pytest.mark.parametrize("unit", [1e-9, 1e12])
 def test_the_unit_of_weight(unit):
     p, w = samples.softmax(80), samples.weights(80)
-    scaled = distcal.calibrate(p, SHARES * (unit * w).sum(), unit * w)
+    scaled = distcal.calibrate(p, SHARES * (unit * w).sum(), unit * w, order="strict")
     assert scaled.converged
-    assert_allclose(scaled.q, distcal.calibrate(p, SHARES, w).q, atol=1e-7)
+    assert_allclose(scaled.q, distcal.calibrate(p, SHARES, w, order="strict").q, atol=1e-7)
 
 
 def test_counts_shares_and_percentages():
     p = samples.softmax(80)
-    counts, shares, percent = (distcal.calibrate(p, SHARES * whole) for whole in (80, 1, 100))
+    counts, shares, percent = (
+        distcal.calibrate(p, SHARES * whole, order="strict") for whole in (80, 1, 100)
+    )
     assert counts.warnings == shares.warnings == percent.warnings == []
     assert_allclose(counts.q, shares.q, atol=1e-7)
     assert_allclose(percent.q, shares.q, atol=1e-7)

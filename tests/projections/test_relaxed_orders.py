@@ -47,7 +47,7 @@ def assert_promise(p, result, shares, w, options):
 )
 def test_auto_matches_a_convex_solver(make, rows, classes, options):
     p, w, shares = make(rows, classes), samples.weights(rows), hard_shares(classes)
-    result = distcal.calibrate(p, shares, w, min_spread=0, **options)
+    result = distcal.calibrate(p, shares, w, min_spread=0, distance="euclidean", **options)
     assert_promise(p, result, shares, w, options)
     expected, cost = oracles.optimum(p, shares, w, **options)
     assert_allclose(result.q, expected, atol=1e-5)
@@ -58,7 +58,9 @@ def test_auto_matches_a_convex_solver(make, rows, classes, options):
 def test_admm_across_partitions_is_within_its_gap_of_a_convex_solver(options):
     p, w = np.vstack([samples.votes(40), samples.softmax(30)]), samples.weights(70)
     w[::9] = 0
-    result = distcal.calibrate(p, SHARES, w, solver="admm", partition_rows=24, **options)
+    result = distcal.calibrate(
+        p, SHARES, w, solver="admm", partition_rows=24, distance="euclidean", **options
+    )
     assert_promise(p, result, SHARES, w, options)
     assert result.partitions >= 3
     _, cost = oracles.optimum(p, SHARES, w, **options)
@@ -70,7 +72,10 @@ def test_admm_across_partitions_is_within_its_gap_of_a_convex_solver(options):
 def test_real_workers_give_the_in_process_answer(client, options):
     p, w = samples.softmax(60), samples.weights(60)
     settings = {"solver": "admm", "partition_rows": 40, "gap": 0.1, "tol": 1e-2, **options}
-    here, there = (distcal.calibrate(p, SHARES, w, client=c, **settings) for c in (None, client))
+    here, there = (
+        distcal.calibrate(p, SHARES, w, client=c, distance="euclidean", **settings)
+        for c in (None, client)
+    )
     assert (there.status, there.engine, there.partitions) == ("converged", "dask", 2)
     assert_allclose(there.q, here.q, atol=1e-12, rtol=0)
 
@@ -103,7 +108,7 @@ def test_the_limits_of_each_relaxation(make):
     p, w, shares = make(150), samples.weights(150), hard_shares(4)
 
     def q(**options):
-        result = distcal.calibrate(p, shares, w, min_spread=0, **options)
+        result = distcal.calibrate(p, shares, w, min_spread=0, distance="euclidean", **options)
         assert result.converged
         return result.q
 
@@ -133,11 +138,13 @@ def test_slack_reports_the_largest_reversal_and_warns_when_falls_can_add_up_to_a
 
 def test_strict_order_names_the_class_that_costs_the_spread():
     table, totals = samples.frame(samples.softmax(500)), {"a": 0.3, "b": 0.08, "c": 0.3, "d": 0.32}
-    (warning,) = distcal.calibrate(table, totals, gap=0.01).warnings
+    (warning,) = distcal.calibrate(table, totals, gap=0.01, order="strict").warnings
     assert "class 'b'" in warning
     assert "--bands" in warning
-    assert not distcal.calibrate(table, totals, gap=0.01, bands=10).warnings
-    assert not distcal.calibrate(table, dict(zip("abcd", SHARES, strict=True)), gap=0.01).warnings
+    assert not distcal.calibrate(table, totals, gap=0.01, bands=10, distance="euclidean").warnings
+    assert not distcal.calibrate(
+        table, dict(zip("abcd", SHARES, strict=True)), gap=0.01, order="strict"
+    ).warnings
 
 
 @pytest.mark.parametrize("options", EACH, ids=str)
@@ -148,10 +155,10 @@ def test_each_stratum_is_solved_as_it_would_be_alone(options):
         "x": dict(zip("abcd", SHARES, strict=True)),
         "y": dict(zip("dcba", SHARES, strict=True)),
     }
-    together = distcal.calibrate(table, totals, "w", by="g", **options)
+    together = distcal.calibrate(table, totals, "w", by="g", distance="euclidean", **options)
     assert together.converged
     for name, part in table.groupby("g"):
-        alone = distcal.calibrate(part, totals[name], "w", **options)
+        alone = distcal.calibrate(part, totals[name], "w", distance="euclidean", **options)
         assert_allclose(together.q.loc[part.index], alone.q, atol=1e-7)
 
 
@@ -162,6 +169,7 @@ def test_a_resumed_job_gives_the_undisturbed_result(cli, table, options):
             raise KeyboardInterrupt
 
     job = {"input": "in.parquet", "targets": "targets.csv", "solver": "admm", **options}
+    job["distance"] = "euclidean"
     saving = {"output": "out.parquet", "checkpoint": "saved", "checkpoint_every": 0}
     distcal.run(**job, output="plain.parquet")
     with pytest.raises(KeyboardInterrupt):
@@ -180,7 +188,7 @@ def test_verify_checks_the_promise_that_it_is_given(cli, table, scheduler, made,
     where = f"{parts} --scheduler {scheduler}" if parts else ""
     assert cli(f"{RUN} --output out.parquet {made}").status == 0
     assert cli(f"{VERIFY} {made} {where}").status == 0
-    for order in tighter, "":
+    for order in tighter, "--order strict":
         outcome = cli(f"{VERIFY} {order} {where}")
         assert (outcome.status, "out of order" in outcome.out) == (1, True)
 
@@ -212,7 +220,9 @@ def test_bad_settings_are_refused(cli, table, given, complaint):
 
 @pytest.mark.parametrize("options", EACH, ids=str)
 def test_rounded_rows_are_repaired_first(options):
-    result = distcal.calibrate(samples.softmax(150).round(2), SHARES, **options)
+    result = distcal.calibrate(
+        samples.softmax(150).round(2), SHARES, distance="euclidean", **options
+    )
     assert result.converged
     assert result.order_source == ("repaired" if "penalty" in options else "input")
 
@@ -231,13 +241,15 @@ def as_if_huge(monkeypatch):
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_a_huge_table_takes_the_cuts_of_a_sample_with_no_sort(dtype):
     p, w = samples.softmax(40_000).astype(dtype), samples.weights(40_000)
-    result = distcal.calibrate(p, SHARES, w, bands=20, partition_rows=20_000, gap=0.02)
+    result = distcal.calibrate(
+        p, SHARES, w, bands=20, partition_rows=20_000, gap=0.02, distance="euclidean"
+    )
     assert (result.status, result.path) == ("converged", ["affine", "cuts"])
     assert result.order_check == "levels"
     for keys, q in zip(p.T, result.q.T, strict=True):
         by_band = pd.Series(q).groupby(oracles.bands(keys, w, 20))
         assert (by_band.max().to_numpy()[:-1] <= by_band.min().to_numpy()[1:]).all()
-    exact = distcal.calibrate(p, SHARES, w, bands=20, gap=3e-3)
+    exact = distcal.calibrate(p, SHARES, w, bands=20, gap=3e-3, distance="euclidean")
     assert result.lower_bound <= exact.cost
     assert exact.lower_bound <= result.cost
 
@@ -245,9 +257,11 @@ def test_a_huge_table_takes_the_cuts_of_a_sample_with_no_sort(dtype):
 @pytest.mark.usefixtures("as_if_huge")
 def test_sweeps_go_on_from_the_cuts_when_they_fall_short():
     p, warm, cold = samples.softmax(6000), [], []
-    result = distcal.calibrate(p, SHARES, bands=20, partition_rows=3000, progress=warm.append)
+    result = distcal.calibrate(
+        p, SHARES, bands=20, partition_rows=3000, progress=warm.append, distance="euclidean"
+    )
     assert (result.status, result.path) == ("converged", ["affine", "cuts", "admm"])
-    distcal.calibrate(p, SHARES, bands=20, progress=cold.append)
+    distcal.calibrate(p, SHARES, bands=20, progress=cold.append, distance="euclidean")
     sweeps = [
         max(e.sweeps for e in seen if e.stage == "solving with admm") for seen in (warm, cold)
     ]
@@ -256,7 +270,9 @@ def test_sweeps_go_on_from_the_cuts_when_they_fall_short():
 
 def test_cuts_too_narrow_for_the_totals_move_toward_the_affine_table_s():
     shares = np.linspace(0.7, 1.3, 4) / 4
-    result = distcal.calibrate(samples.softmax(1_000_000).round(2), shares, bands=100)
+    result = distcal.calibrate(
+        samples.softmax(1_000_000).round(2), shares, bands=100, distance="euclidean"
+    )
     assert (result.status, result.solver) == ("converged", "cuts")
 
 
@@ -266,6 +282,7 @@ def test_a_large_table_in_one_task_takes_the_cuts_too_and_resumes_after_them(cli
     samples.frame(samples.softmax(6000)).to_parquet("in.parquet")
     totals = dict(zip("abcd", SHARES, strict=True))
     job = {"input": "in.parquet", "targets": totals, "bands": 20, "gap": 5e-4}
+    job["distance"] = "euclidean"
     saving = {"output": "out.parquet", "checkpoint": "saved", "checkpoint_every": 0}
 
     def stop(progress):

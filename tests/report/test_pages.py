@@ -48,8 +48,18 @@ def words(page, section):
 @pytest.mark.parametrize(
     ("options", "verdict", "promise", "states"),
     [
-        ({}, "The totals are met, and no row overtook another.", "no row overtakes", "HHHH"),
-        ({"bands": 5}, "order between 5 bands", "Order within a band is free", "HHHH"),
+        (
+            {"order": "strict"},
+            "The totals are met, and no row overtook another.",
+            "no row overtakes",
+            "HHHH",
+        ),
+        (
+            {"distance": "euclidean", "bands": 5},
+            "order between 5 bands",
+            "Order within a band is free",
+            "HHHH",
+        ),
         ({"slack": 0.01}, "slack of 0.01", "Such falls add up", "HHHH"),
         ({"penalty": 0.1}, "promises no order", "Reversals only cost more", "HH-H"),
         ({"method": "rake"}, "by raking, which promises no order", "No bound", "HH--"),
@@ -57,7 +67,7 @@ def words(page, section):
         ({"on_flatten": "rake", "min_spread": 0.9}, "by raking", "Raking ignores it", "HH--"),
         ({"solver": "admm", "max_iter": 3}, "stopped before", "gap of", "HHHX"),
         ({"solver": "dykstra", "max_iter": 3}, "No table was written", "Not certified", "XXHX"),
-        ({"min_spread": 0.9}, "too flat to use", "no row overtakes", "HHHH"),
+        ({"order": "strict", "min_spread": 0.9}, "too flat to use", "no row overtakes", "HHHH"),
     ],
 )
 def test_a_runs_page_says_what_was_and_was_not_promised(
@@ -276,7 +286,7 @@ def test_pages_open_offline_in_chromium_and_names_stay_text(pages):
 
 def test_the_command_writes_a_report_whatever_the_status_and_for_a_reused_output(cli, table):
     job = "run in.parquet --targets targets.csv --reuse"
-    assert cli(f"{job} --output flat --min-spread 1 --report flat.html").status == 4
+    assert cli(f"{job} --output flat --order strict --min-spread 1 --report flat.html").status == 4
     assert "flattened" in Path("flat.html").read_text()
     assert "--overwrite" in cli(f"{job} --output out --report flat.html").err
     assert cli(f"{job} --output out").status == 0

@@ -95,12 +95,15 @@ def test_a_partitioned_table_needs_no_sweep_and_no_sort(monkeypatch, distance, d
 def test_workers_give_the_bytes_of_one_process(monkeypatch, client):
     monkeypatch.setattr(placement, "ONE_TASK_CELLS", 0)
     p, options = samples.softmax(4_000), {"bands": 10, "partition_rows": 2_000}
-    here, there = (distcal.calibrate(p, SHARES, client=c, **options) for c in (None, client))
+    here, there = (
+        distcal.calibrate(p, SHARES, client=c, distance="euclidean", **options)
+        for c in (None, client)
+    )
     assert (there.engine, there.solver, there.partitions) == ("dask", "newton", 2)
     assert_array_equal(there.q, here.q)
 
 
 def test_sweeps_take_over_when_its_passes_run_out(monkeypatch):
     monkeypatch.setattr(cut_newton, "_MOST_PASSES", 2)
-    result = distcal.calibrate(samples.softmax(3_000), HARD, bands=10)
+    result = distcal.calibrate(samples.softmax(3_000), HARD, bands=10, distance="euclidean")
     assert (result.status, result.path[-2:]) == ("converged", ["newton", "admm"])

@@ -103,7 +103,9 @@ def as_if_huge(monkeypatch):
 @pytest.mark.usefixtures("as_if_huge")
 def test_a_huge_table_is_certified_with_no_sort_from_a_sample_that_grows():
     p, w = samples.softmax(100_000, 3), samples.weights(100_000)
-    result = distcal.calibrate(p, [0.2, 0.3, 0.5], w, partition_rows=40_000, gap=0.02)
+    result = distcal.calibrate(
+        p, [0.2, 0.3, 0.5], w, partition_rows=40_000, gap=0.02, order="strict"
+    )
     assert (result.status, result.path) == ("converged", ["affine", "sample"])
     assert (result.distinct_rows, result.order_check) == (None, "map")
     assert result.sample_rows > 2000
@@ -113,7 +115,7 @@ def test_a_huge_table_is_certified_with_no_sort_from_a_sample_that_grows():
 @pytest.mark.usefixtures("as_if_huge")
 def test_a_huge_table_of_few_rows_is_merged_and_checked_with_no_sort():
     p = np.tile(samples.softmax(200), (100, 1))
-    result = distcal.calibrate(p, SHARES, partition_rows=5000)
+    result = distcal.calibrate(p, SHARES, partition_rows=5000, order="strict")
     assert (result.status, result.solver, result.distinct_rows) == ("converged", "qp", 200)
     assert result.order_check == "levels"
     oracles.assert_guarantees(p, result.q, SHARES)
@@ -121,7 +123,7 @@ def test_a_huge_table_of_few_rows_is_merged_and_checked_with_no_sort():
 
 def test_auto_goes_on_across_partitions_when_a_sample_falls_short():
     p = samples.softmax(3000)
-    result = distcal.calibrate(p, SHARES, partition_rows=1500, gap=0.01)
+    result = distcal.calibrate(p, SHARES, partition_rows=1500, gap=0.01, order="strict")
     assert (result.status, result.path[-2:]) == ("converged", ["sample", "admm"])
     assert result.partitions > 1
     oracles.assert_guarantees(p, result.q, SHARES)
@@ -141,7 +143,10 @@ def test_levels_prove_only_what_is_true(seed, ties):
 def test_verify_believes_a_stored_map_only_value_by_value(tmp_path, client):
     samples.frame(samples.softmax(400)).to_parquet(tmp_path / "in.parquet")
     targets, out = samples.write_targets(tmp_path / "targets.csv"), tmp_path / "out.parquet"
-    assert distcal.run(tmp_path / "in.parquet", targets, out, gap=1.0).solver == "affine"
+    assert (
+        distcal.run(tmp_path / "in.parquet", targets, out, gap=1.0, order="strict").solver
+        == "affine"
+    )
     options = {"client": client, "partition_rows": 200}
     found = distcal.verify(out, targets, **options)
     assert (found.holds, found.order_check) == (True, "map")
@@ -159,7 +164,7 @@ def test_threads_change_no_bit(monkeypatch):
     p, results = samples.softmax(60_001), []
     for threads in 1, 3:
         monkeypatch.setattr("distcal.api.calibrate.CPU_COUNT", threads)
-        results.append(distcal.calibrate(p, SHARES, gap=0.2))
+        results.append(distcal.calibrate(p, SHARES, gap=0.2, order="strict"))
     assert results[0].iterations > 0
     assert_array_equal(results[0].q, results[1].q)
 

@@ -18,6 +18,7 @@ SIZES = [1, 2, 7, 20, 30, 40]
 STATE = np.random.default_rng(0).permutation(np.repeat(np.arange(len(SIZES)), SIZES))
 WEIGHTS = samples.weights(len(STATE))
 LOOSE = {"by": "state", "gap": 0.01, "min_spread": 0}
+STRICT = LOOSE | {"order": "strict"}
 
 pytestmark = pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
 
@@ -71,7 +72,7 @@ def test_every_stratum_keeps_the_guarantees_and_a_true_bound(alone, distance, ma
 def test_repeated_rows_and_zeros():
     p = samples.votes(len(STATE), trees=4)
     table, totals = job(p)
-    result = distcal.calibrate(table, totals, **LOOSE)
+    result = distcal.calibrate(table, totals, **STRICT)
     assert result.converged
     assert result.distinct_rows == len(table.drop_duplicates())
     for s, shares in totals.items():
@@ -105,7 +106,7 @@ def test_a_stratum_that_it_cannot_finish_is_solved_by_itself(alone):
 def test_the_limit_on_sweeps_ends_on_feasible_tables():
     p = samples.softmax(len(STATE))
     table, totals = job(p)
-    result = distcal.calibrate(table, totals, max_iter=3, **LOOSE)
+    result = distcal.calibrate(table, totals, max_iter=3, **STRICT)
     assert result.status == "iteration_limit"
     for s, shares in totals.items():
         oracles.assert_guarantees(
@@ -116,7 +117,7 @@ def test_the_limit_on_sweeps_ends_on_feasible_tables():
 def test_a_checkpoint_is_certified_afresh_with_no_more_sweeps(cli, monkeypatch):
     table, totals = job(samples.softmax(len(STATE)))
     table.to_parquet("in.parquet")
-    saving = LOOSE | {"checkpoint": "saved", "checkpoint_every": 0}
+    saving = STRICT | {"checkpoint": "saved", "checkpoint_every": 0}
     first = distcal.run("in.parquet", totals, "first", **saving)
     solve, sweeps = small_strata.solve_strata, []
 
@@ -134,7 +135,7 @@ def test_a_checkpoint_is_certified_afresh_with_no_more_sweeps(cli, monkeypatch):
 
 def test_workers_give_the_bytes_of_one_process(client):
     table, totals = job(samples.softmax(3_000), np.arange(3_000) % 100)
-    options = LOOSE | {"partition_rows": 700}
+    options = STRICT | {"partition_rows": 700}
     here = distcal.calibrate(table, totals, **options)
     there = distcal.calibrate(table, totals, client=client, **options)
     assert (here.engine, there.engine, there.path[0]) == ("local", "dask", "compiled")

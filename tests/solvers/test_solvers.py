@@ -33,7 +33,7 @@ TABLES = {
 def test_auto_matches_piqp(name, weighted, ties):
     p = TABLES[name]()
     totals, w = samples.shares(p.shape[1], len(p)), samples.weights(len(p)) if weighted else None
-    result = distcal.calibrate(p, totals, w, ties=ties, min_spread=0)
+    result = distcal.calibrate(p, totals, w, ties=ties, min_spread=0, order="strict")
     best, least_cost = oracles.optimum(p, totals, w, ties)
     assert result.converged
     assert result.gap <= result.gap_goal == 1e-8
@@ -99,7 +99,7 @@ def test_momentum_converges_where_plain_dykstra_says_it_has_not():
 
 def test_admm_at_its_limit_returns_a_feasible_table_better_than_the_formula():
     p = samples.softmax(1500)
-    formula = distcal.calibrate(p, SHARES, gap=1.0)
+    formula = distcal.calibrate(p, SHARES, gap=1.0, order="strict")
     with pytest.warns(distcal.CalibrationWarning, match="the gap is"):
         result = distcal.calibrate(p, SHARES, solver="admm", gap=1e-9, max_iter=300)
     assert (formula.solver, result.status, result.iterations) == ("affine", "iteration_limit", 150)
@@ -120,13 +120,13 @@ def test_admm_at_its_limit_returns_a_feasible_table_better_than_the_formula():
     ],
 )
 def test_auto_takes_the_first_method_that_meets_the_gap(p, options, path):
-    result = distcal.calibrate(p, SHARES, **options)
+    result = distcal.calibrate(p, SHARES, order="strict", **options)
     assert (result.status, result.path, result.solver) == ("converged", path, path[-1])
 
 
 def test_auto_goes_on_with_admm_when_qp_fails(monkeypatch):
     monkeypatch.setattr("distcal.solvers.qp.solve", lambda best, observe: None)
-    result = distcal.calibrate(samples.softmax(50), SHARES, gap=5e-4)
+    result = distcal.calibrate(samples.softmax(50), SHARES, gap=5e-4, order="strict")
     assert (result.status, result.path[-2:]) == ("converged", ["qp", "admm"])
 
 
@@ -140,7 +140,7 @@ def test_default_gap(cells, solver, gap):
 
 def test_met_targets_leave_the_table_alone():
     p = samples.softmax(500)
-    result = distcal.calibrate(p, p.sum(axis=0))
+    result = distcal.calibrate(p, p.sum(axis=0), order="strict")
     assert (result.status, result.gap) == ("converged", 0)
     assert_allclose(result.q, p, atol=1e-15, rtol=0)
 
@@ -154,7 +154,7 @@ def test_a_bound_above_the_cost_raises(monkeypatch):
     honest = incumbent.bound_from_means
     monkeypatch.setattr(incumbent, "bound_from_means", lambda p: replace(honest(p), value=1e3))
     with pytest.raises(distcal.CertificateError):
-        distcal.calibrate(samples.softmax(50), SHARES)
+        distcal.calibrate(samples.softmax(50), SHARES, order="strict")
 
 
 def test_a_solver_that_breaks_the_order_is_not_believed(monkeypatch):
@@ -173,9 +173,9 @@ def test_damped_sweeps_keep_a_true_bound_and_are_fewer(monkeypatch, seed):
     p, shares = samples.softmax(1_500, seed=seed), samples.shares(4, seed)
     options = {"gap": 0.01, "min_spread": 0}
     with warnings.catch_warnings(action="ignore", category=distcal.CalibrationWarning):
-        damped = distcal.calibrate(p, shares, **options)
+        damped = distcal.calibrate(p, shares, order="strict", **options)
         monkeypatch.setattr(schedule, "DAMPED", schedule.STEADY)
-        steady = distcal.calibrate(p, shares, **options)
+        steady = distcal.calibrate(p, shares, order="strict", **options)
     assert damped.converged
     assert max(damped.lower_bound, steady.lower_bound) <= min(damped.cost, steady.cost)
     sweeps = [found.iterations + found.feasibility_sweeps for found in (damped, steady)]
@@ -185,8 +185,8 @@ def test_damped_sweeps_keep_a_true_bound_and_are_fewer(monkeypatch, seed):
 @pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
 def test_many_classes_take_fewer_sweeps_than_damping_would(monkeypatch):
     p, shares = samples.softmax(1_000, 60), samples.shares(60, 0)
-    plain = distcal.calibrate(p, shares, gap=0.01, min_spread=0)
+    plain = distcal.calibrate(p, shares, gap=0.01, min_spread=0, order="strict")
     monkeypatch.setattr(schedule, "STEADY", schedule.DAMPED)
-    damped = distcal.calibrate(p, shares, gap=0.01, min_spread=0)
+    damped = distcal.calibrate(p, shares, gap=0.01, min_spread=0, order="strict")
     assert plain.converged
     assert plain.iterations < damped.iterations

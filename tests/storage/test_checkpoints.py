@@ -48,9 +48,10 @@ def interrupt(stage, sweeps=0, **options):
             350,
             {"solver": "admm", "gap": 1e-8, "max_iter": 1000, "keep_unconverged": True},
         ),
-        ("making feasible", 0, {"gap": 1e-3}),
+        ("making feasible", 0, {"order": "strict", "gap": 1e-3}),
         ("solving with dykstra", 60, {"solver": "dykstra", "tol": 1e-4}),
         ("measuring", 0, {"solver": "admm"}),
+        ("measuring", 0, {"order": "strict"}),
         ("measuring", 0, {}),
     ],
 )

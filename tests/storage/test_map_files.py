@@ -41,7 +41,7 @@ def resigned(part, **changes):
     """As another program might write it: with a true checksum, and parts that do not fit."""
     content = json.loads(STORED)
     del content["version"], content["checksum"]
-    (content[part] if part else content).update(changes)
+    {"": content, "cells": content["cells"], "map": content["maps"][0]}[part].update(changes)
     return json.dumps(content | {"checksum": model_document.checksum(content)})
 
 
@@ -56,17 +56,18 @@ UNUSABLE = "not a model that this release can use"
     ("text", "message"),
     [
         (STORED[:-300], "is damaged"),
-        (STORED.replace('"north"', '"North"'), "edited or damaged"),
+        (STORED.replace('"x"', '"X"'), "edited or damaged"),
         (STORED.replace('"keys": "', '"keys": "A'), "edited or damaged"),
-        (STORED.replace('"format_version": 3', '"format_version": 4'), "later release"),
+        (STORED.replace('"format_version": 4', '"format_version": 5'), "later release"),
         (resigned("map", keys=""), UNUSABLE),
         (resigned("map", cuts=""), UNUSABLE),
         (resigned("map", values="not base 64"), UNUSABLE),
-        (resigned("map", starts=encoded([0, 9_999, *range(8)], "<i8")), UNUSABLE),
-        (resigned("map", forms=encoded([9, 9, 9], "u1")), UNUSABLE),
-        (resigned("map", slopes=encoded([np.nan] * 3)), UNUSABLE),
+        (resigned("map", starts=encoded([0, 9_999, *range(14)], "<i8")), UNUSABLE),
+        (resigned("map", forms=encoded([9] * 5, "u1")), UNUSABLE),
+        (resigned("map", slopes=encoded([np.nan] * 5)), UNUSABLE),
         (resigned("cells", by=["g"]), UNUSABLE),
         (resigned("", classes=["a", "b"]), UNUSABLE),
+        (resigned("", maps=[]), UNUSABLE),
         (resigned("", settings={}), UNUSABLE),
         (resigned("", margins=[json.loads(STORED)["cells"]]), UNUSABLE),
     ],

@@ -3,8 +3,10 @@
 import json
 import shutil
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+from numpy.testing import assert_allclose
 
 import distcal
 from distcal.pipeline import summary
@@ -14,6 +16,7 @@ from tests.tools import TESTS
 
 FORMATS = TESTS / "formats"
 SAMPLES = sorted(output.parent for output in FORMATS.glob("*/output"))
+MIXED = FORMATS / "4"
 CHECKPOINTS = sorted(saved.parent for saved in FORMATS.glob("*/checkpoint"))
 
 
@@ -34,6 +37,19 @@ def test_stored_results_open_whole(folder, outputs):
         assert distcal.verify(folder / output, folder / "targets.csv", **opened.options).holds
 
 
+@pytest.mark.parametrize("kept", ["mixed.parquet", "mixed.csv*"])
+def test_a_stored_record_of_the_order_is_read_from_the_table_or_its_summary(kept, tmp_path):
+    for path in MIXED.glob(kept):
+        shutil.copy(path, tmp_path)
+    job = tmp_path / kept.rstrip("*"), MIXED / "targets.csv"
+    found, path = distcal.verify(*job, by="g"), MIXED / "mixed.csv.summary.json"
+    stored = distcal.Summary.read(path)
+    assert json.loads(path.read_text()).items() <= stored.to_dict().items()
+    assert (found.holds, found.order_shares) == (True, stored.order_shares)
+    assert min(found.order_shares[promise] for promise in ("strict", "bands", "none")) > 0
+    assert not distcal.verify(*job, by="g", order="strict").holds
+
+
 def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "s.json").write_text('{"format_version": 999}')
     with pytest.raises(distcal.InputError, match="Upgrade"):
@@ -50,7 +66,10 @@ def test_stored_checkpoints_resume(folder, tmp_path):
     shares = {"a": 0.05, "b": 0.45, "c": 0.5}
     jobs = {
         "checkpoint": (shares, {"solver": "admm", "gap": 1e-8}),
-        "checkpoint_with_bands": (shares, {"solver": "admm", "gap": 1e-8, "bands": 4}),
+        "checkpoint_with_bands": (
+            shares,
+            {"solver": "admm", "gap": 1e-8, "bands": 4, "distance": "euclidean"},
+        ),
         "checkpoint_by_stratum": (SAMPLES[0] / "stratum_targets.csv", {"by": "g"}),
     }
     for name, (targets, options) in jobs.items():
@@ -59,6 +78,26 @@ def test_stored_checkpoints_resume(folder, tmp_path):
         resumed = distcal.run(table, targets, output, checkpoint=saved, **options)
         assert resumed.converged
         assert "Resumed" in resumed.warnings[0]
+
+
+@pytest.mark.parametrize("order", [None, "strict"])
+@pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda folder: folder.name)
+def test_a_checkpoint_of_the_earlier_default_resumes_under_either_order(folder, order, tmp_path):
+    saved = shutil.copytree(folder / "checkpoint_by_stratum", tmp_path / "saved")
+    job = SAMPLES[0] / "checkpoint_input.csv", SAMPLES[0] / "stratum_targets.csv"
+    fresh = distcal.run(*job, tmp_path / "fresh", by="g", order=order)
+    resumed = distcal.run(*job, tmp_path / "out", by="g", order=order, checkpoint=saved)
+    assert (resumed.status, resumed.order_shares) == ("converged", fresh.order_shares)
+    assert "resumed" in resumed.warning_codes
+    results = (pd.read_parquet(tmp_path / name).filter(like="q_") for name in ("out", "fresh"))
+    assert_allclose(*results, atol=1e-6)
+
+
+def test_a_checkpoint_of_squared_bands_names_the_flag_that_resumes_it(tmp_path):
+    saved = shutil.copytree(CHECKPOINTS[0] / "checkpoint_with_bands", tmp_path / "saved")
+    job = SAMPLES[0] / "checkpoint_input.csv", {"a": 0.05, "b": 0.45, "c": 0.5}, tmp_path / "out"
+    with pytest.raises(distcal.InputError, match="command with --distance euclidean"):
+        distcal.run(*job, checkpoint=saved, solver="admm", gap=1e-8, bands=4)
 
 
 def test_the_current_checkpoint_format_has_a_sample():
@@ -78,7 +117,7 @@ def test_a_checkpoint_without_checksums_is_only_a_warm_start(tmp_path, harm):
         content[-1] ^= 0x40
         file.write_bytes(content)
     job = SAMPLES[0] / "checkpoint_input.csv", {"a": 0.05, "b": 0.45, "c": 0.5}
-    best = distcal.run(*job, tmp_path / "best")
+    best = distcal.run(*job, tmp_path / "best", order="strict")
     resumed = distcal.run(*job, tmp_path / "out", checkpoint=saved, solver="admm", gap=1e-8)
     assert (resumed.status, "Resumed" in resumed.warnings[0]) == ("converged", True)
     assert resumed.cost == pytest.approx(best.cost, rel=2e-8)

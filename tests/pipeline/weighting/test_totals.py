@@ -1,5 +1,7 @@
 """Units, strata, zeros and gaps, against what each should equal."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -129,6 +131,13 @@ def test_a_blank_total_is_free_and_a_range_binds_only_if_it_must():
     assert_allclose(weighted({"sex": ranges}).groupby(SAMPLE["sex"]).sum(), [given["f"], 9000])
     part = weighted({"sex": {"f": "70%", "m": None}}).groupby(SAMPLE["sex"]).sum()
     assert_allclose(part, np.array([0.7, 0.3]) * given.sum())
+
+
+def test_with_no_starting_weight_a_blank_level_gets_the_mean_weight_of_the_others(cli):
+    SAMPLE.to_csv("in.csv", index=False)
+    Path("sex.csv").write_text("sex,total\nf,5200\nm,\n")
+    assert cli("weights in.csv --margin sex=sex.csv --output out.csv").status == 0
+    assert_allclose(pd.read_csv("out.csv").calibrated_weight, 5200 / (SAMPLE["sex"] == "f").sum())
 
 
 def test_missing_values_may_be_a_level():

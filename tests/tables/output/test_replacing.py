@@ -99,7 +99,9 @@ def test_what_is_replaced_keeps_its_mode_and_group(cli, table, flags):
     assert access() == before
 
 
-@pytest.mark.parametrize("failure", ["--min-spread 1", "--solver dykstra --max-iter 1"])
+@pytest.mark.parametrize(
+    "failure", ["--order strict --min-spread 1", "--solver dykstra --max-iter 1"]
+)
 @pytest.mark.parametrize(("flags", "kept", "attempt"), OUTPUTS)
 def test_a_failed_rerun_leaves_the_pair_as_it_was(cli, table, flags, kept, attempt, failure):
     cli(f"{RUN} {flags}")

@@ -166,7 +166,7 @@ def test_overwrite_spares_a_users_file_in_an_earlier_output(refused, cli):
 
 def test_a_file_where_the_summary_might_go_is_spared(refused):
     Path("out.summary.json").write_text("mine")
-    refused(f"{RUN} --min-spread 1", "out.summary.json exists")
+    refused(f"{RUN} --order strict --min-spread 1", "out.summary.json exists")
 
 
 def test_a_dry_run_refuses_a_table_too_large_for_qp(refused):

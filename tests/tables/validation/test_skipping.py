@@ -61,7 +61,7 @@ def test_whole_partitions_may_be_bad(spoilt, scheduler, source, output):
     shares = 0.99 * np.average(good[SCORES], axis=0, weights=good["w"]) + 0.0025
     totals = dict(zip(CLASSES, shares, strict=True))
     options = SKIP | {"partition_rows": 10, "scheduler": scheduler}
-    assert distcal.run(source, totals, output, **options).converged
+    assert distcal.run(source, totals, output, order="strict", **options).converged
     found = read(output)
     assert found["id"].tolist() == spoilt["id"].tolist()
     assert np.flatnonzero(found["q_a"].isna()).tolist() == BAD
