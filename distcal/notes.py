@@ -72,3 +72,7 @@ def some_of(flags: Any, words: Callable[[int], str]) -> str:
     """Likewise for the places where an array is true. Only those shown are put into words."""
     places = flags.nonzero()[0].tolist()
     return some([*map(words, places[:MOST_NAMED]), *[""] * len(places[MOST_NAMED:])])
+
+
+def points(share: float) -> str:
+    return f"{100 * share:.2g} points" if share < 0.1 else f"{100 * share:.0f} points"

@@ -35,7 +35,7 @@ _RELAXATIONS = {"bands": (int, 1, 10_000), "slack": (float, 0, 1), "penalty": (f
 LITERAL = (*_RELAXATIONS, "solver", "distance", "on_flatten")
 """A job that has any of these, or the method `rake`, is solved as it asks and not by `auto`."""
 AUTO_BANDS = 10
-_AUTO_SWEEPS = 2_000
+_AUTO_SWEEPS = 5_000  # The last phase keeps 2,000 of them.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ from distcal.pipeline.request import JobRequest
 from distcal.pipeline.summarising import guarantees
 from distcal.pipeline.verdict import missed_levels, order_notes
 from distcal.progress import Observer, Progress, ignore
-from distcal.storage.paths import PathName, locate, locate_if_given, storage_errors
+from distcal.storage.paths import PathName, storage_errors
 from distcal.tables.output.destination import Destination
 from distcal.tables.output.write import claimed_map, claimed_order
 from distcal.tables.validation.columns import require_numeric
@@ -78,9 +78,7 @@ def verify(
     ):
         progress(Progress("measuring"))
         claimed = claimed_map(job.table.name, job.table.schema, len(job.columns.results))
-        promises, notes = _promises(
-            job, Destination(locate(output), locate_if_given(summary), False)
-        )
+        promises, notes = _promises(job, Destination.of(output, summary))
         measurement = Measurement(job, q, {0: claimed} if claimed else {}, promises)
         audits = measurement.audits(measurement.by_chunk.total())
     if job.margins:  # Cells have no totals of their own to be held to.

@@ -11,11 +11,10 @@ from distcal.execution.strata import Strata
 from distcal.kernels.arrays import Integers, Matrix
 from distcal.kernels.cells import cell_responses
 from distcal.kernels.factors import FLOOR
-from distcal.notes import MOST_NAMED, Note, some
+from distcal.notes import MOST_NAMED, Note, points, some
 from distcal.pipeline.fitted_margins import FittedMargin, FittedMargins
 from distcal.problem.chunks import Scores
 from distcal.progress import Observer, Progress
-from distcal.report.wording import points
 from distcal.solvers.agreement import AGREED
 from distcal.solvers.margins import (
     MarginLimits,

@@ -24,7 +24,7 @@ from distcal.storage.map_file import StoredTotals, TotalsModel
 from distcal.storage.paths import PathName
 from distcal.tables.formats.names import Names, find_column, folded
 from distcal.tables.formats.source import Table, read_piece
-from distcal.tables.levels import Levels, StratumIndex, describe
+from distcal.tables.levels import NamedLevels, StratumIndex, describe
 from distcal.tables.output.reach import SharedFolder
 from distcal.tables.validation.check import check
 from distcal.tables.validation.columns import Columns, match_columns
@@ -64,7 +64,7 @@ def columns_for(
     for name in model.cells.by:
         find_column(table, names, name, "the model's strata")
     found = match_columns(
-        table, names, Margin.blank(Levels(_NAME, model.cells.by, []), model.classes), options
+        table, names, Margin.blank(NamedLevels(_NAME, model.cells.by, []), model.classes), options
     )
     if options.score is not None:
         return replace(found, classes=model.classes), notes
@@ -114,7 +114,7 @@ class NewRows:
         observe(Progress("checking"))
         self._model, self._by, self._notes = model, columns.by, notes
         self._cells = distinct_cells(table, columns.by)[0] if table.sizes else []
-        cells = Levels(_NAME, columns.by, self._cells)
+        cells = NamedLevels(_NAME, columns.by, self._cells)
         self.checked = checked = check(table, columns, options, cells)
         self._rows = checked.scan.stratum_rows
 
@@ -165,7 +165,7 @@ class NewRows:
         if not totals.by:
             return np.zeros(len(self._cells), np.int64)
         by = [find_column(table.name, table.schema.names, name, _NAME) for name in totals.by]
-        known = Levels(_NAME, totals.by, totals.levels)
+        known = NamedLevels(_NAME, totals.by, totals.levels)
         index = StratumIndex(known, table.name, table.schema, by)
         cells = pa.table(dict(zip(self._by, zip(*self._cells, strict=True), strict=True)))
         if (index.numbers(cells) == index.unknown).any():

@@ -8,7 +8,7 @@ from distcal.report.comparison import Comparison
 from distcal.report.wording import (
     DISTANCES,
     FIGURES,
-    Figure,
+    Metric,
     altered,
     bands,
     error,
@@ -116,7 +116,7 @@ def run_verdict(summary: Fields, comparison: Comparison) -> Headline:
     return Headline(tone, headline, sentences)
 
 
-def _worsened(after: Measures, before: Measures) -> list[Figure]:
+def _worsened(after: Measures, before: Measures) -> list[Metric]:
     """The measures against labels that are worse as written, and by more than a trifle."""
     return [
         figure

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from distcal.metrics import Measures
 from distcal.notes import Code, code_of
+from distcal.notes import points as points
 from distcal.options import AUTO_BANDS
 
 ABSENT, STRICT = "-", "strict order"
@@ -172,15 +173,11 @@ def totals_met(summary: Mapping[str, Any]) -> str:
     return "The totals are met"
 
 
-def points(share: float) -> str:
-    return f"{100 * share:.2g} points" if share < 0.1 else f"{100 * share:.0f} points"
-
-
 def zeros(count: int) -> str:
     return f"{count:,} score{'s' * (count > 1)} of 0 rose" if count else "no score of 0 rose"
 
 
-class Figure(NamedTuple):
+class Metric(NamedTuple):
     field: str
     title: str
     form: Callable[[Any], str]
@@ -199,27 +196,27 @@ class Figure(NamedTuple):
 
 
 FIGURES = [
-    Figure("brier", "Brier score", score, "Mean squared distance from the true class.", min),
-    Figure("nll", "log loss", score, "Mean of −log(the true class's probability).", min),
-    Figure("accuracy", "accuracy", percent, "How often the likeliest class is true.", max),
-    Figure("auc", "AUC", score, "How well each class is ranked against the rest, averaged.", max),
-    Figure("ece", "ECE", score, "Mean gap between confidence and accuracy, over bins.", min),
-    Figure("mce", "MCE", score, "The largest such gap. A thin bin can set it.", min),
-    Figure("classwise_ece", "classwise ECE", score, "The mean gap for each class, averaged.", min),
-    Figure("pce", "PCE", score, "Mean gap between confidence and accuracy, over groups.", min),
-    Figure("classwise_pce", "classwise PCE", score, "That gap for each class, averaged.", min),
-    Figure("distance", "distance moved", score, "Root mean square of a row's move."),
-    Figure("spread_kept", "spread kept", percent, "Standard deviation, as a share of the input's."),
-    Figure("pairs_kept", "pairs kept", percent, "Of the pairs with an order, those not reversed."),
-    Figure("pairs_tied", "pairs now tied", percent, "Those that became equal. They count as kept."),
-    Figure("top_overlap", "top overlap", percent, "Jaccard overlap of each class's top rows."),
-    Figure("max_total_error", "total error", error, "The most by which a total misses its target."),
-    Figure("max_share_error", "share error", error, "The same for a class's share."),
-    Figure("max_row_error", "row error", error, "The most by which a row's sum misses 1."),
+    Metric("brier", "Brier score", score, "Mean squared distance from the true class.", min),
+    Metric("nll", "log loss", score, "Mean of −log(the true class's probability).", min),
+    Metric("accuracy", "accuracy", percent, "How often the likeliest class is true.", max),
+    Metric("auc", "AUC", score, "How well each class is ranked against the rest, averaged.", max),
+    Metric("ece", "ECE", score, "Mean gap between confidence and accuracy, over bins.", min),
+    Metric("mce", "MCE", score, "The largest such gap. A thin bin can set it.", min),
+    Metric("classwise_ece", "classwise ECE", score, "The mean gap for each class, averaged.", min),
+    Metric("pce", "PCE", score, "Mean gap between confidence and accuracy, over groups.", min),
+    Metric("classwise_pce", "classwise PCE", score, "That gap for each class, averaged.", min),
+    Metric("distance", "distance moved", score, "Root mean square of a row's move."),
+    Metric("spread_kept", "spread kept", percent, "Standard deviation, as a share of the input's."),
+    Metric("pairs_kept", "pairs kept", percent, "Of the pairs with an order, those not reversed."),
+    Metric("pairs_tied", "pairs now tied", percent, "Those that became equal. They count as kept."),
+    Metric("top_overlap", "top overlap", percent, "Jaccard overlap of each class's top rows."),
+    Metric("max_total_error", "total error", error, "The most by which a total misses its target."),
+    Metric("max_share_error", "share error", error, "The same for a class's share."),
+    Metric("max_row_error", "row error", error, "The most by which a row's sum misses 1."),
 ]
 
 
-def measured(sets: dict[str, Measures]) -> list[Figure]:
+def measured(sets: dict[str, Measures]) -> list[Metric]:
     return [f for f in FIGURES if any(getattr(m, f.field) is not None for m in sets.values())]
 
 

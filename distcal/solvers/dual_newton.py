@@ -39,7 +39,7 @@ class Constraints(NamedTuple):
         return np.where(multipliers == 0, inside, ends) - totals
 
 
-class Solved(NamedTuple):
+class DualPoint(NamedTuple):
     multipliers: Vector
     variables: Vector
     """Their totals."""
@@ -50,7 +50,7 @@ class Solved(NamedTuple):
 
 def meet_constraints(
     respond: Respond, constraints: Constraints, tol: float, start: Vector | None = None
-) -> Solved:
+) -> DualPoint:
     """Stops when every error is within `tol`, or when they no longer fall."""
     design, low, high, scale = constraints
     multipliers = np.zeros(len(low)) if start is None else start
@@ -65,7 +65,7 @@ def meet_constraints(
         ends = np.where((trial > 0) | ((trial == 0) & (step < 0)), low, high)
         falling = _dot(step, np.where(step == 0, 0.0, ends - totals)) >= 0
         if best is None or size < min(sizes) or error <= tol:
-            best = Solved(trial, variables, errors, passes)
+            best = DualPoint(trial, variables, errors, passes)
         sizes.append(size)
         if error <= tol or min(sizes) > _PROGRESS * min(sizes[:-_PATIENCE], default=np.inf):
             break

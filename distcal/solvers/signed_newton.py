@@ -8,28 +8,28 @@ import numpy as np
 import scipy
 
 from distcal.kernels.arrays import Vector
-from distcal.solvers.dual_newton import Constraints, Respond, Solved, Sparse
+from distcal.solvers.dual_newton import Constraints, DualPoint, Respond, Sparse
 
 _MOST_PASSES, _PATIENCE, _PROGRESS = 100, 10, 0.99
 _FIRST_DAMPING, _LARGEST_STEP = 1e-2, 2.0
 
 
-def find_root(respond: Respond, constraints: Constraints, tol: float, start: Vector) -> Solved:
+def find_root(respond: Respond, constraints: Constraints, tol: float, start: Vector) -> DualPoint:
     """As `meet_constraints`. It finds the solution near `start`, where there are several."""
     design, low, high, scale = constraints
     unit, diagonal = scale**-0.5, scipy.sparse.diags_array
 
-    def tried(multipliers: Vector) -> tuple[Solved, Sparse]:
+    def tried(multipliers: Vector) -> tuple[DualPoint, Sparse]:
         variables, slopes = respond(design.T @ multipliers)
         totals = design @ variables
         # A total with a range must lie at the end that it is pushed to, or have no multiplier.
         goal = (totals - scale * multipliers).clip(low, high)
         inside = (low < goal) & (goal < high)
         rates = diagonal(1.0 * ~inside) @ design @ slopes @ design.T + diagonal(inside * scale)
-        found = Solved(multipliers, variables, (goal - totals) / scale, 0)
+        found = DualPoint(multipliers, variables, (goal - totals) / scale, 0)
         return found, diagonal(unit) @ rates @ diagonal(unit)
 
-    def size(found: Solved) -> float:
+    def size(found: DualPoint) -> float:
         return float((found.errors**2 * scale).sum())
 
     (best, rates), damping = tried(start), _FIRST_DAMPING

@@ -29,6 +29,7 @@ def require_same_job(folder: Location, identity: dict[str, Any]) -> None:
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
         version, earlier = stored["format_version"], stored["job"]
+        earlier = {"--distance": "euclidean"} | earlier  # Format 1 knew no other.
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(path, error) from error
     if version > FORMAT_VERSION:
@@ -37,7 +38,7 @@ def require_same_job(folder: Location, identity: dict[str, Any]) -> None:
     changed = [name for name in earlier if now.get(name) != earlier[name]]
     if changed := [name for name in changed if name not in _FREE_TO_CHANGE]:
         # The default distance depends on the release, so the same command may not be enough.
-        distance = f" with --distance {earlier.get('--distance')}" * ("--distance" in changed)
+        distance = f" with --distance {earlier['--distance']}" * ("--distance" in changed)
         raise InputError(
             f"The checkpoint {folder} was made by another job, which differs in: "
             f"{', '.join(changed)}. Repeat that job's command{distance}, or give --checkpoint a "

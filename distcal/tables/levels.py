@@ -31,7 +31,7 @@ Spellings = list[dict[str, int]]
 
 
 @dataclass(frozen=True)
-class Levels:
+class NamedLevels:
     name: str
     """What messages call their source."""
     by: tuple[str, ...]
@@ -56,7 +56,7 @@ class StratumIndex:
     """
 
     def __init__(
-        self, levels: Levels | None, table: str, schema: pa.Schema, by: Sequence[str]
+        self, levels: NamedLevels | None, table: str, schema: pa.Schema, by: Sequence[str]
     ) -> None:
         self.by = list(by)
         self.unknown = len(levels.keys) if levels else 1

@@ -7,9 +7,8 @@ import numpy as np
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix, Vector
-from distcal.notes import Note, some
+from distcal.notes import Note, points, some
 from distcal.options import Options
-from distcal.report.wording import points
 from distcal.solvers.agreement import AGREED, SharedBlocks, fitted
 from distcal.solvers.margins import MarginLimits
 from distcal.tables.validation.check import Checked

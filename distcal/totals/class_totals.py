@@ -287,7 +287,7 @@ class MatchedMargin:
         least, most = self._low.sum(axis=1), self.margin.high.sum(axis=1)
         whole = self._wholes
         unfit = (least > whole * (1 + COUNT_SLACK)) | (most < whole * (1 - COUNT_SLACK))
-        return np.logical_and(unfit, self.rows > 0)
+        return np.asarray(unfit & (self.rows > 0))
 
     def _require_limits_fit(self) -> None:
         def misfit(s: int) -> str:

@@ -53,7 +53,7 @@ class Groups:
     @cached_property
     def is_complete(self) -> Flags:
         gaps = self.sums_of(~self.margin.is_complete)
-        return np.logical_and(self.sums_of(self.has_rows) > 0, gaps == 0)
+        return np.asarray((self.sums_of(self.has_rows) > 0) & (gaps == 0))
 
     @cached_property
     def sums(self) -> Vector:
