@@ -119,7 +119,7 @@ def test_the_model_is_written_only_with_the_output(cli, table):
 )
 def test_a_missing_model_is_made_from_the_reused_output(cli, table, monkeypatch, flags):
     table.assign(g=["x", "y", "z"] * 20).to_parquet("in.parquet")
-    Path("g.csv").write_text("g,a,b,c,d\nx,3,,,\ny,4,5,,\nz,,,,\n")
+    Path("g.csv").write_text("g,a,b,c,d\nx,15%,,,\ny,20%,25%,,\nz,,,,\n")
     job = f"{JOB} --margin g=g.csv {flags} --reuse"
     assert cli(job).status == 0
     monkeypatch.setattr(strata, "solve", None)
@@ -142,7 +142,7 @@ def test_a_failure_to_save_loses_no_result(cli, table, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("distcal.storage.single_file.write_bytes", full)
+        patch.setattr("distcal.storage.single_file.publish_bytes", full)
         done = cli(SAVING)
     assert done.status == 5
     assert "out.csv was written, but its model was not" in done.err

@@ -195,18 +195,18 @@ def test_two_classes_are_led_to_the_logit_shift(tmp_path, score, label):
     job = tmp_path / "t.parquet", 0.1 if score else {"a": 0.1, "b": 0.9}
     found = tradeoff(*job, score=score, label=label, try_bands=[5], **NO_LOCAL)
     strict, _, raked, kl = found.choices
-    assert strict.flags == ("--distance euclidean" if score else "")
+    assert strict.flags == "--distance euclidean " * bool(score) + "--order strict"
     assert strict.spread_kept < kl.spread_kept == pytest.approx(raked.spread_kept, abs=1e-3)
     assert "logit shift" in found.recommendation.reason
     summary = distcal.run(*job, tmp_path / "out", score=score, **found.recommendation.options)
     assert summary.solver == "logit_shift"
 
 
-def test_the_defaults_are_recommended_where_they_lose_nothing(tmp_path):
+def test_strict_order_is_recommended_where_it_loses_nothing(tmp_path):
     samples.frame(p := samples.softmax(200, scale=0.3)).to_parquet(tmp_path / "t.parquet")
     totals = dict(zip("abcd", p.mean(axis=0) + np.array([0.002, -0.002, 0, 0]), strict=True))
     best = tradeoff(tmp_path / "t.parquet", totals, try_bands=[], **NO_LOCAL).recommendation
-    assert (best.flags, best.options) == ("", {})
+    assert (best.flags, best.options) == ("--order strict", {"order": "strict"})
 
 
 def test_kl_stops_early_says_so_and_is_then_not_recommended(tmp_path, monkeypatch):

@@ -116,8 +116,8 @@ def test_the_demo_runs_when_installed_from_git(tmp_path):
     done = subprocess.run(demo, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "converged: 500 rows, 3 classes, newton on Dask" in done.stdout
-    assert "and 0 people have a probability of 0" in done.stdout
-    assert re.search(r"gives 1\.29[89] and 4\.", done.stdout)  # Rounding decides the last digit.
+    assert "Strict order was expected to be less accurate than the scores" in done.stdout
+    assert re.search(r"from 0\.555 to 0\.546,\sand the log loss from 0\.984 to 0\.960", done.stdout)
     assert list(site.rglob("*.pyc")), "the installed copy, not the checkout, must have run"
-    verify = "verify calibrated.csv --targets anes96.targets.csv --distance kl --bands 10"
+    verify = "verify calibrated.csv --targets anes96.targets.csv"
     assert distcal(verify, tmp_path / "kept").returncode == 0

@@ -121,7 +121,7 @@ def test_a_job_that_rakes_is_verified_as_one(cli, table):
     Path("job.toml").write_text(JOB + 'method = "rake"')
     assert cli("run --config job.toml").status == 0
     assert cli("verify --config job.toml").status == 0
-    assert cli("verify --config job.toml --method project").status == 1
+    assert cli("verify --config job.toml --order strict").status == 1
 
 
 def test_raking_and_relaxing_displace_each_other(parsed):
@@ -133,7 +133,7 @@ def test_raking_and_relaxing_displace_each_other(parsed):
 
 def test_a_distance_displaces_only_what_it_rules_out(parsed):
     found = parsed(JOB + 'bands = 5\nsolver = "dykstra"\nmomentum = false', "run --distance kl")
-    assert (found["bands"], found["solver"], found["momentum"]) == (5, "auto", True)
+    assert (found["bands"], found["solver"], found["momentum"]) == (5, None, True)
     assert parsed(JOB + 'method = "rake"', "run --distance kl")["method"] == "project"
     assert parsed(JOB + "slack = 0.1", "run --distance euclidean")["slack"] == 0.1
     assert parsed(JOB + 'distance = "euclidean"', "run --slack 0.1")["distance"] == "euclidean"

@@ -84,7 +84,8 @@ CASES = [
         "with --columns and --rescale-targets",
         "--columns a,b --rescale-targets",
     ),
-    (totals(30, 29.9, 0.1), STRICT, "relax the order with --bands", "--bands 2"),
+    (totals(30, 29.9, 0.1), STRICT, "use --order auto in place of any flags", RUN),
+    (totals(30, 29.9, 0.1), STRICT, "--on-flatten rake gives up", "--on-flatten rake"),
     (UNMET, f"{RUN} --method rake", "--method project", "--method project"),
     # Totals
     (totals(5, 5, 5), RUN, "add --rescale-targets", "--rescale-targets"),

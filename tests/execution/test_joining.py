@@ -199,7 +199,7 @@ def test_a_worker_with_another_input_of_the_same_name_and_size_is_named(table, a
 
 def test_a_packed_input_is_unpacked_where_workers_reach_it(table, admin, private):
     write_bytes(path := private / "in.csv.gz", gzip.compress(Path("in.csv").read_bytes()))
-    assert distcal.run(str(path), "targets.csv", "out.csv", client=admin).converged
+    assert distcal.run(str(path), "targets.csv", "out.csv", client=admin, order="strict").converged
     with pytest.raises(distcal.InputError, match="Give --scratch"):
         distcal.verify(gzipped("out.csv"), "targets.csv", client=admin)
     assert distcal.verify("out.csv.gz", "targets.csv", client=admin, scratch="shared").holds

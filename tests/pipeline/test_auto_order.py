@@ -239,7 +239,7 @@ def test_a_flag_displaces_the_job_file_s_order(cli, mixed):
     ("name", "job", "is_strict"),
     [
         ("bisg_tracts", "by stratum", False),
-        ("cifar10_vgg16", "3 thinned", False),
+        ("cifar10_vgg16", "cat thinned", False),
         ("gss_party", "dem thinned", False),
         ("gss_party", "whole", True),
         ("crash_injury", "whole", True),

@@ -48,7 +48,7 @@ def other_ids(table):
     ],
 )
 def test_another_job_or_a_damaged_output_is_not_reused(table, change, options):
-    first = run()
+    first, options = run(order="strict"), {"order": "strict"} | options
     change(table)
     with pytest.raises(distcal.InputError, match="--overwrite"):
         run(**options)
@@ -59,7 +59,7 @@ def test_another_job_or_a_damaged_output_is_not_reused(table, change, options):
 def test_another_build_is_not_reused(table, monkeypatch):
     run()
     monkeypatch.setattr(reuse, "BUILD", "99")
-    assert run(overwrite=True).warnings == []
+    assert run(overwrite=True).warning_codes == ["order_relaxed"]
 
 
 def test_a_large_input_that_keeps_its_size_and_date_is_still_seen_to_change(table, monkeypatch):
@@ -69,7 +69,7 @@ def test_a_large_input_that_keeps_its_size_and_date_is_still_seen_to_change(tabl
     path, status = Path("in.csv"), Path("in.csv").stat()
     path.write_text(path.read_text().replace("\n0030,", "\n9930,"))
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert run(input="in.csv", overwrite=True).warnings == []
+    assert run(input="in.csv", overwrite=True).warning_codes == ["order_relaxed"]
 
 
 def test_a_summary_vouches_for_no_file_that_another_job_has_replaced(table):

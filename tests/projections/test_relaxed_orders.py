@@ -140,7 +140,7 @@ def test_strict_order_names_the_class_that_costs_the_spread():
     table, totals = samples.frame(samples.softmax(500)), {"a": 0.3, "b": 0.08, "c": 0.3, "d": 0.32}
     (warning,) = distcal.calibrate(table, totals, gap=0.01, order="strict").warnings
     assert "class 'b'" in warning
-    assert "--bands" in warning
+    assert "--order auto" in warning
     assert not distcal.calibrate(table, totals, gap=0.01, bands=10, distance="euclidean").warnings
     assert not distcal.calibrate(
         table, dict(zip("abcd", SHARES, strict=True)), gap=0.01, order="strict"

@@ -91,13 +91,17 @@ def test_raked_strata_are_named_and_the_others_keep_their_promise(cli):
     Path("by.csv").write_text("s,a,b,c\nx,30,35,35\ny,57,0,43\nz,35,35,30\n")
     job = "--targets by.csv --by s --on-flatten rake"
     out = cli(f"run t.parquet {job} --min-spread 0.5 --output out --report page.html").out
-    assert "order        0 values out of order\nraked        1 of 3 strata" in out
+    assert "order        strict for 66.7% of the rows: 0 values out of order\n" in out
+    assert "not promised for 33.3% of the rows" in out
+    assert "as --on-flatten asks: in stratum s='y'" in out
     page = Path("page.html").read_text("utf-8")
-    assert "of its stratum, except in 1 raked stratum." in words(page, "verdict")
-    assert words(page, "raked").endswith("s : y")
-    assert "0 values out of order. ✓ Holds Raked strata" in words(page, "guarantees")
+    assert "66.7% keep strict order and 33.3% keep no order." in words(page, "verdict")
+    assert "1 of 3 strata keep a weaker order" in words(page, "relaxed")
+    assert "Why y 200 None: raked" in words(page, "relaxed")
+    assert "0 values out of order. ✓ Holds Order, 33.3% of rows Nothing." in words(page, "guarantees")
     assert "solver, rake" not in words(page, "convergence")
-    assert "only the strata that the run raked" in cli(f"verify out {job}").out
+    verified = cli(f"verify out {job}")
+    assert (verified.status, "not promised for 33.3% of the rows" in verified.out) == (0, True)
 
 
 @pytest.mark.parametrize("names", [(0, 1), ("no", "Yes"), (False, True)])
@@ -246,7 +250,8 @@ def pages(tmp_path_factory):
     totals = dict(zip(AWKWARD, samples.SHARES, strict=True))
     by = {"targets": dict.fromkeys(AWKWARD[:2], totals), "by": "<i>s", "label": "y"}
     (folder / "run.html").write_text(run_page(table, totals, "y", solver="admm"), "utf-8")
-    (folder / "strata.html").write_text(run_page(table, **by), "utf-8")
+    (folder / "strata.html").write_text(run_page(table, **by, order="strict"), "utf-8")
+    (folder / "relaxed.html").write_text(run_page(table, **by), "utf-8")
     tradeoff(
         table, totals, label="y", try_slack=[], try_penalty=[], report=folder / "tradeoff.html"
     )
@@ -260,6 +265,7 @@ def test_pages_open_offline_in_chromium_and_names_stay_text(pages):
     sections = {
         "run": f"verdict guarantees {shared} convergence reliability measures",
         "strata": f"verdict guarantees {shared} convergence strata reliability measures",
+        "relaxed": f"verdict guarantees relaxed {shared} convergence strata reliability measures",
         "evaluate": f"verdict guarantees measures {shared} strata reliability",
         "tradeoff": "verdict guarantees choices frontier",
     }
@@ -303,7 +309,8 @@ def test_a_page_to_sign_off_gives_its_sources_what_got_worse_and_what_moved(cli)
     table.to_parquet("t.parquet")
     shares = np.vstack([rng.dirichlet([20, 5, 20], 19), [0.8, 0.1, 0.1]])
     pd.DataFrame(shares, columns=list("abc")).rename_axis("s").to_csv("by.csv")
-    cli("run t.parquet --targets by.csv --by s --label y --output o.parquet --report page.html")
+    job = "run t.parquet --targets by.csv --by s --order strict"
+    cli(f"{job} --label y --output o.parquet --report page.html")
     page, summary = (
         Path("page.html").read_text("utf-8"),
         distcal.Summary.read("o.parquet.summary.json"),

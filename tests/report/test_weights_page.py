@@ -17,7 +17,9 @@ def pages(tmp_path_factory):
     found = distcal.weights(table, margins, report=folder / "met.html", **job)
     distcal.weights(table, {"sex": table["sex"].value_counts()}, report=folder / "even.html")
     with pytest.warns(distcal.CalibrationWarning):
-        distcal.weights(table, {"income": 1.0}, method="linear", report=folder / "negative.html")
+        distcal.weights(
+            table, {"income": 1.0}, weight="w", method="linear", report=folder / "negative.html"
+        )
     with chromium() as browser:
         visits = {path.stem: visit(browser, path) for path in folder.iterdir()}
         yield visits, found.attrs["distcal"]

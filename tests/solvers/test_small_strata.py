@@ -93,12 +93,18 @@ def test_what_has_one_answer_gets_the_chunked_solver_s(monkeypatch, classes, opt
     assert_allclose(together.q, apart.q, atol=1e-8)
 
 
-def test_a_stratum_that_it_cannot_finish_is_solved_by_itself(alone):
+def test_only_the_stratum_that_it_flattens_is_raked():
     table, totals = job(samples.softmax(len(STATE)))
     totals[5] = {"a": 0.997, "b": 0.001, "c": 0.001, "d": 0.001}
     result = distcal.calibrate(table, totals, by="state", gap=0.01, on_flatten="rake")
     promises = {entry["rows"]: entry["order_promise"] for entry in result.strata}
     assert (result.status, promises[40], promises[30]) == ("converged", "none", "strict")
+
+
+def test_a_stratum_that_it_cannot_finish_is_solved_by_itself(alone):
+    table, totals = job(samples.softmax(len(STATE)))
+    met = table.groupby("state").mean().set_axis(CLASSES, axis=1).to_dict("index")
+    distcal.calibrate(table, met | {5: totals[5]}, max_iter=3, **STRICT)
     assert 40 in alone
     assert 30 not in alone
 

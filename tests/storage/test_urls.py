@@ -169,7 +169,7 @@ def test_the_summary_goes_first_and_comes_last_and_reuse_writes_nothing(s3, serv
 def test_an_overwrite_that_fails_part_way_is_refused_and_then_cleared(s3, server, lost_at):
     s3.run(partition_rows=30)
     server.fails = lambda r: r.method == lost_at[0] and f"/out/{lost_at[1]}" in r.path
-    job = {"weight": "w", "partition_rows": 30}
+    job = {"weight": "w", "order": "strict", "partition_rows": 30}
     with pytest.raises(distcal.ResourceError, match="Storage failed"):
         s3.run(**job, overwrite=True)
     server.mend()

@@ -150,5 +150,7 @@ def test_a_table_of_only_bad_rows_is_refused(table):
 
 def test_skipping_nothing_changes_nothing(table):
     for name in "refuse", "skip":
-        assert not distcal.run("in.csv", TOTALS, f"{name}.csv", on_bad_row=name).warnings
+        assert not distcal.run(
+            "in.csv", TOTALS, f"{name}.csv", on_bad_row=name, order="strict"
+        ).warnings
     assert Path("skip.csv").read_bytes() == Path("refuse.csv").read_bytes()
