@@ -76,6 +76,35 @@ def test_a_page_s_commands_run(page, tmp_path, demo):
     follow(page, tmp_path, demo)
 
 
+def broken_links(page):
+    """The page's links to files, or to headings, that do not exist."""
+
+    def prose(path):
+        return FENCE.sub("", path.read_text("utf-8"))
+
+    def anchors(path):
+        headings = re.findall(r"^#+ (.+)", prose(path), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    return broken
+
+
+@pytest.mark.parametrize("page", [*PAGES, CHECKOUT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_a_page_s_links_lead_somewhere(page):
+    assert broken_links(page) == []
+
+
+def test_a_broken_link_is_named(tmp_path):
+    (page := tmp_path / "page.md").write_text("# A `b` (c)\n[1](#a-b-c) [2](page.md#d) [3](e.md)\n")
+    assert broken_links(page) == ["page.md#d", "e.md"]
+
+
 def page_of(tmp_path, *blocks):
     text = "".join(f"Prose.\n\n```{language}\n{code}\n```\n" for language, code in blocks)
     (page := tmp_path / "page.md").write_text(text)
