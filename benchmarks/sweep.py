@@ -15,21 +15,21 @@ from benchmarks.common import SHARES, softmax_table, timed
 from distcal.execution.partitions import Partitions
 from distcal.execution.runner import InlineRunner
 from distcal.execution.whole import WholeEngine
+from distcal.orders.sorted import Strict
 from distcal.problem.chunks import Scores
 from distcal.problem.euclidean import Euclidean
 from distcal.problem.problem import Problem
-from distcal.projections.orders import Strict
 from distcal.solvers import admm
 from distcal.solvers.certificate import zero_per_row
 
 SWEEPS = 20  # an epoch, whose set-up is timed with it
-RHO = 3.0
+RHO = np.array([3.0])
 
 
 def epochs_of(problem: Problem) -> Callable[[], None]:
     """A function that runs one more epoch each time it is called."""
     problem.keep_rows()
-    state = problem.affine_table().map(admm.start_at)
+    state = problem.mapped(problem.affine).map(admm.start_at, 0 * problem.shares)
     m = admm.penalties(problem, problem.rows.view(zero_per_row), RHO)
 
     def run() -> None:

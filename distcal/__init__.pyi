@@ -2,7 +2,6 @@
 
 from . import calibrators as calibrators
 from . import metrics as metrics
-from .api.apply import Applied as Applied
 from .api.apply import apply as apply
 from .api.calibrate import Result as Result
 from .api.calibrate import calibrate as calibrate
@@ -21,6 +20,7 @@ from .api.tradeoff import tradeoff as tradeoff
 from .api.verify import Verification as Verification
 from .api.verify import verify as verify
 from .api.weights import weights as weights
+from .applying.job import Applied as Applied
 from .cli.configurable import read_job as read_job
 from .errors import CalibrationWarning as CalibrationWarning
 from .errors import CertificateError as CertificateError
@@ -28,10 +28,10 @@ from .errors import DistcalError as DistcalError
 from .errors import InputError as InputError
 from .errors import ResourceError as ResourceError
 from .options import Options as Options
-from .pipeline.planning import Plan as Plan
-from .pipeline.summary import Summary as Summary
-from .pipeline.weighting.summary import WeightsSummary as WeightsSummary
+from .probabilities.planning import Plan as Plan
+from .probabilities.summary import Summary as Summary
 from .progress import Progress as Progress
 from .storage.map_file import TotalsModel as TotalsModel
 from .storage.model_file import Model as Model
 from .version import __version__ as __version__
+from .weighting.summary import WeightsSummary as WeightsSummary

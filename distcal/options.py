@@ -34,6 +34,8 @@ _CHOICES = {
 _RELAXATIONS = {"bands": (int, 1, 10_000), "slack": (float, 0, 1), "penalty": (float, 0, 1e15)}
 LITERAL = (*_RELAXATIONS, "solver", "distance", "on_flatten")
 """A job that has any of these, or the method `rake`, is solved as it asks and not by `auto`."""
+SQUARED = (None, "euclidean")
+"""The values of `distance` that go with slack, a penalty, `dykstra` and `qp`."""
 AUTO_BANDS = 10
 _AUTO_SWEEPS = 5_000  # The last phase keeps 2,000 of them.
 
@@ -97,7 +99,7 @@ class Options:
     on_flatten: OnFlatten | None = None
     """With `rake`, a stratum that would be flattened is raked instead, and keeps no order."""
     partition_rows: int | None = None
-    """The rows that one task holds. By default, up to four million cells' worth."""
+    """The rows that one task holds. By default, up to four million values' worth."""
     seed: int = 0
     """Seeds the sample certificate, and the sample that balances a distributed sort."""
 
@@ -126,7 +128,7 @@ class Options:
             raise InputError(f"--{idle[0]} does not apply to --method rake. Leave one of them out.")
         squared = [f"--{name}" for name in relaxed if name != "bands"]
         squared += [f"--solver {self.solver}"] * (self.solver in ("dykstra", "qp"))
-        if self.distance == "kl" and squared:
+        if squared and self.distance not in SQUARED:
             raise InputError(
                 f"{squared[0]} does not work with --distance kl, which is also the default with "
                 f"--score. Leave it out, or add --distance euclidean."

@@ -3,14 +3,14 @@
 import ast
 import subprocess
 import sys
-from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 import distcal
 
-MATHEMATICS = ["kernels", "problem", "projections", "solvers", "metrics", "calibrators"]
+MATHEMATICS = ["kernels", "problem", "orders", "solvers", "metrics", "calibrators"]
 LAYERS = [
     *MATHEMATICS,
     "storage",
@@ -18,7 +18,10 @@ LAYERS = [
     "tables",
     "totals",
     "report",
-    "pipeline",
+    "job",
+    "probabilities",
+    "weighting",
+    "applying",
     "api",
     "cli",
     "airflow",
@@ -29,13 +32,17 @@ NAMED_FROM_BELOW = "distcal.api.totals_calibrator.TotalsCalibrator"
 """Users find it in `distcal.calibrators`, which imports it only when it is asked for."""
 
 
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
 def imports(layer):
     for path in (Path(distcal.__file__).parent / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        yield from imports_of(path)
 
 
 @pytest.mark.parametrize("layer", LAYERS[:-1])
@@ -58,9 +65,15 @@ def test_the_calibrators_load_no_later_layer():
     assert layers & set(LAYERS) == layers & set(MATHEMATICS) != set()
 
 
-def test_no_two_classes_share_a_name():
-    trees = (ast.parse(p.read_bytes()) for p in Path(distcal.__file__).parent.rglob("*.py"))
-    classes = (node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
-    counts = Counter(node.name.lstrip("_") for node in classes)
-    assert len(counts) > 100
-    assert [name for name, count in counts.items() if count > 1] == []
+def test_no_module_imports_itself_by_way_of_others():
+    root = Path(distcal.__file__).parent
+    paths = {
+        ".".join(path.relative_to(root.parent).with_suffix("").parts): path
+        for path in root.rglob("*.py")
+    }
+    needs = {
+        module: {own for name in imports_of(path) for own in (name, name.rpartition(".")[0])}
+        & paths.keys()
+        for module, path in paths.items()
+    }
+    assert len(list(TopologicalSorter(needs).static_order())) > 200

@@ -125,7 +125,7 @@ def test_every_kernel_s_key_covers_what_it_uses():
 
 def test_kernels_reach_no_outer_layer_and_import_only_in_the_form_that_is_followed():
     reached = set().union(*(build.reach(kernel.__module__) for kernel in kernels()))
-    outer = {"api", "cli", "execution", "pipeline", "report", "storage", "version"}
+    outer = {"api", "cli", "execution", "job", "report", "storage", "version"}
     assert "distcal" not in reached  # Its names are imported lazily, where no reading finds them.
     assert not {name.split(".")[1] for name in reached} & outer
     for name in reached:

@@ -3,44 +3,20 @@
 One pass checks the scores, and one more maps, sums and writes each piece in a single task.
 """
 
-import json
-import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
-from distcal.pipeline.new_rows import MapRequest
-from distcal.pipeline.population import ModelRequest, Outcome
-from distcal.progress import Observer, Progress, ignore
+from distcal.applying.calibrated_rows import ModelRequest
+from distcal.applying.job import Applied, ApplyJob
+from distcal.applying.mapped_rows import MappedRows, columns_for, keywords_for
+from distcal.job.files import Files
+from distcal.job.lifecycle import run_job
+from distcal.job.request import Request
+from distcal.progress import Observer, ignore
 from distcal.storage.map_file import TotalsModel
 from distcal.storage.model_file import Model
-from distcal.storage.paths import PathName, locate, shown, storage_errors
-from distcal.tables.output.destination import Destination
-from distcal.tables.output.partitioning import Keys
-from distcal.tables.output.write import Writer, require_writable_as
-from distcal.version import __version__
-
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Applied(Outcome):
-    """The record of `apply`, which is also written beside its output."""
-
-    method: str
-    model_checksum: str
-    engine: str
-    rows: int
-    skipped_rows: int
-    seconds: float
-    input_fingerprint: str
-    version: str
-    output: str
-    output_parts: list[str] | None = None
-    format_version: int = FORMAT_VERSION
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2, allow_nan=False) + "\n"
+from distcal.storage.paths import PathName, storage_errors
 
 
 @storage_errors()
@@ -60,39 +36,15 @@ def apply(
     `model` is a fitted calibrator or a run's saved map. Classes are matched by name. `options` are
     as for `run`, and a saved map supplies the run's own for reading a table.
     """
-    began = time.perf_counter()
-    inputs = [locate(p) for p in (input, model) if not isinstance(p, Model | TotalsModel)]
+    others = [] if isinstance(model, Model | TotalsModel) else [model]
     model = model if isinstance(model, Model | TotalsModel) else Model.read(model)
-    request: MapRequest | ModelRequest
     if isinstance(model, TotalsModel):
-        request = MapRequest.with_model(input, model, options)
+        request = Request.of(input, keywords_for(model, options))
+        source, settings = request.source, request.options
+        columns, notes = columns_for(model, source.name, source.schema.names, settings, options)
+        rows = partial(MappedRows, model, columns, settings, notes, progress)
+        job = ApplyJob(model, columns, settings, progress, rows)
     else:
-        request = ModelRequest.with_model(input, model, options)
-    source, columns = request.source, request.columns
-    destination = Destination.of(output, summary, overwrite, partition_by)
-    destination.require_free(inputs)
-    require_writable_as(destination.kind, source, columns)
-    keys = Keys.of(destination.partition_by, source, columns)
-
-    with destination.staging() as staging, request.mapped(progress, staging) as rows:
-        checked = rows.checked
-        progress(Progress("mapping and writing"))
-        writer = Writer(staging.folder, destination.kind, columns, source.from_text, keys)
-        measured = rows.measured(beside=writer.parts(checked, rows.q))
-        measured.warnings.extend(writer.notes)
-        staged = writer.finish(checked.table)
-        result = Applied(
-            method=model.method,
-            model_checksum=model.checksum,
-            engine=rows.q.runner.name,
-            rows=checked.scan.rows,
-            skipped_rows=checked.skipped_rows,
-            **vars(measured),
-            seconds=time.perf_counter() - began,
-            input_fingerprint=f"{checked.scan.fingerprint:016x}",
-            version=__version__,
-            output=shown(output),
-            output_parts=destination.part_names(staged),
-        )
-        destination.publish(staged, result.to_json())
-        return result
+        request = own = ModelRequest.with_model(input, model, options)
+        job = ApplyJob(model, own.columns, own.options, progress, partial(own.calibrated, progress))
+    return run_job(job, Files.of(request, others, output, summary, overwrite, partition_by))

@@ -1,6 +1,5 @@
 """`calibrate`, for a table that the caller already holds."""
 
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,21 +10,14 @@ import pandas as pd
 from dask.base import is_dask_collection
 from dask.system import CPU_COUNT
 
-from distcal.errors import CalibrationWarning, InputError
+from distcal.errors import InputError
 from distcal.execution.runner import InlineRunner, Runner
-from distcal.execution.sizing import limits_for
+from distcal.job.container_for import container_for, unstreamed
+from distcal.job.containers import NAME, WEIGHTS, ArrayContainer, is_polars
+from distcal.job.lifecycle import run_in_memory
 from distcal.options import Options
-from distcal.pipeline.containers import (
-    NAME,
-    WEIGHTS,
-    ArrayContainer,
-    container_for,
-    is_polars,
-    unstreamed,
-)
-from distcal.pipeline.mapping import Mapper, require_mappable
-from distcal.pipeline.stages import run_stages
-from distcal.pipeline.summary import Summary
+from distcal.probabilities.job import ProbabilitiesJob
+from distcal.probabilities.summary import Summary
 from distcal.progress import Observer, ignore
 from distcal.storage.map_file import TotalsModel
 from distcal.tables.validation.columns import match_columns, require_results_absent
@@ -103,8 +95,6 @@ def calibrate(
             )
         options = {"score": "score"} | options
     settings = Options.from_keywords(options)
-    if keep_model:
-        require_mappable(settings)
     if weights is not None and settings.weight is not None:
         raise InputError("Give `weights` or `weight`, not both.")
     if isinstance(weights, str):
@@ -125,19 +115,11 @@ def calibrate(
     if weights is not None:
         columns = replace(columns, weight=WEIGHTS)
 
-    runner = runner_for(P, client)
-    limits = limits_for(settings, len(columns.classes), 8 * len(columns.inputs), runner.resources)
-    table = container.open(runner, columns, weights, limits)
-    mapper = Mapper(progress) if keep_model else None
-    job, q, summary = run_stages(table, columns, targets, settings, progress, settle=mapper)
-    if not summary.converged:
-        warnings.warn(f"{summary.status}: {summary.warnings[-1]}", CalibrationWarning, stacklevel=2)
-    summary = mapper.recorded_in(summary) if mapper else summary
-    alone, joined = container.results(job.in_place(q, len(columns.classes)), columns)
+    job = ProbabilitiesJob(columns, targets, settings, progress, keep_model)
+    summary, alone, joined = run_in_memory(job, container, runner_for(P, client), weights)
     alone = alone[columns.results[0]] if is_series else alone
-    return Result(
-        **summary.to_dict(), q=alone, table=joined, model=mapper.model if mapper else None
-    )
+    model = job.mapper.model if job.mapper else None
+    return Result(**summary.to_dict(), q=alone, table=joined, model=model)
 
 
 def _is_flat(array: Any) -> bool:

@@ -6,11 +6,11 @@ from typing import Any, get_args
 import pyarrow as pa
 
 from distcal.api.fit import fit
+from distcal.applying.calibrated_rows import ModelRequest
 from distcal.defaults import PriorMethod
 from distcal.errors import InputError
 from distcal.kernels.arrays import Vector
 from distcal.kernels.sums import weighted_sums
-from distcal.pipeline.population import ModelRequest
 from distcal.problem.chunks import Scores
 from distcal.progress import Observer, ignore
 from distcal.storage.model_file import Model
@@ -63,7 +63,8 @@ def estimate_targets(
     if (found := request.model.method) not in wanted:
         either = " or ".join(wanted)
         raise InputError(f"The model's method is {found}. Fit one with --method {either}.")
-    with request.population(progress) as population:
+    with request.opened(len(request.columns.classes), progress) as (table, _):
+        population = request.population(progress, table)
         checked = population.checked
         before = checked.scores.sum(_totals).get()
     classes, totals = request.columns.classes, population.calibrator.shares_ * checked.scan.weight

@@ -10,16 +10,16 @@ import pyarrow as pa
 
 from distcal.defaults import BINS, TOP
 from distcal.errors import InputError
+from distcal.job.request import Request
 from distcal.kernels.arrays import Mergeable
 from distcal.kernels.normalise import log_odds
 from distcal.metrics.measures import Measures, require_bins, require_top
 from distcal.metrics.rows import Observations
-from distcal.metrics.tally import Tally, Wanted
+from distcal.metrics.tally import MeasureSettings, Tally
 from distcal.options import require_number
-from distcal.pipeline.fitted_margins import FittedMargins
-from distcal.pipeline.job import prepare
-from distcal.pipeline.reporting import observations_of, partition_by, ranking_rate
-from distcal.pipeline.request import Request
+from distcal.probabilities.fitted_margins import FittedMargins
+from distcal.probabilities.matched import match_table
+from distcal.probabilities.reporting import observations_of, partition_by, ranking_rate
 from distcal.progress import Observer, Progress, ignore
 from distcal.report.comparison import Comparison
 from distcal.report.pages import evaluation_page
@@ -39,7 +39,7 @@ from distcal.totals.arguments import ClassTotals, TotalsArguments
 from distcal.version import __version__
 
 _RANKED_ROWS = 250_000
-_RANKED_CELLS = 4_000_000
+_RANKED_VALUES = 4_000_000
 _USED = {"columns", "weight", "by", "input_kind", "on_bad_row", "rescale_targets", "tol", "seed"}
 _USED |= {"score", "missing_strata"}
 FORMAT_VERSION = 1
@@ -109,7 +109,7 @@ def evaluate(
         bins: Of equal width, for ECE and MCE.
         top: The share of the weight whose overlap is measured, in each class.
         ranks: Whether to measure AUC, pairs kept and overlap.
-        sample_rows: Above so many rows, those three come from a sample, with margins.
+        sample_rows: Above so many rows, those three come from a sample, with intervals.
         output: A JSON file for the result.
         report: An HTML file for a page that shows it.
         **options: Those of `run` that say how to read a table, and where to work.
@@ -134,7 +134,7 @@ def evaluate(
     prefixes = None if compare is None else _as_list(compare)
     compared = Compared.find(sources, columns, settings, prefixes)
     classes = len(columns.classes)
-    most_rows = sample_rows or min(_RANKED_ROWS, _RANKED_CELLS // classes)
+    most_rows = sample_rows or min(_RANKED_ROWS, _RANKED_VALUES // classes)
 
     width = classes * (1 + len(compared.columns) // classes // 2)  # A run holds p and q anyway.
     with request.opened(width, progress) as (table, scratch):
@@ -145,9 +145,11 @@ def evaluate(
         if totals is None:
             checked, shares, fitted = check(table, columns, settings), None, None
         else:
-            checked = job = prepare(table, columns, totals, settings, ignore, measuring=True)
-            shares, fitted = None if job.margins else job.strata.shares, job.margins
-        wanted = Wanted(
+            checked = matched = match_table(
+                table, columns, totals, settings, ignore, measuring=True
+            )
+            shares, fitted = None if matched.margins else matched.strata.shares, matched.margins
+        wanted = MeasureSettings(
             strata=len(checked.scan.stratum_weights),
             bins=bins,
             top=top,
@@ -180,10 +182,12 @@ def evaluate(
     )
     if page is not None:
         named = totals and totals.by and not fitted
-        strata = [job.cells.describe(s) for s in range(wanted.strata)] if totals and named else []
+        strata = (
+            [matched.cells.describe(s) for s in range(wanted.strata)] if totals and named else []
+        )
         page.write(
             evaluation_page(
-                shown(input), asdict(found), comparison, strata, job.sources if totals else []
+                shown(input), asdict(found), comparison, strata, matched.sources if totals else []
             ).encode()
         )
     if record is not None:
@@ -252,30 +256,30 @@ class _Pass:
     compared: Compared
     labels: LabelIndex | None
     groups: list[list[str]]
-    wanted: Wanted
+    wanted: MeasureSettings
     logits: bool
 
     def tally(self, checked: Checked) -> Tally:
         names = [*self.compared.columns, *(name for group in self.groups for name in group)]
         names += [self.labels.column] if self.labels else []
-        cells = checked.read(list(dict.fromkeys(names))) if names else checked.inputs
-        labels = cells.view(self.labels.numbers) if self.labels else None
-        rows = observations_of(checked, cells.view(self.compared.values), labels)
+        read = checked.read(list(dict.fromkeys(names))) if names else checked.inputs
+        labels = read.view(self.labels.numbers) if self.labels else None
+        rows = observations_of(checked, read.view(self.compared.values), labels)
         table = checked.table
-        found = rows.sum(self._piece, cells, checked.raw, table.first_rows, table.row_numbers).get()
+        found = rows.sum(self._piece, read, checked.raw, table.first_rows, table.row_numbers).get()
         found.faults.refuse(table.name)
         assert found.tally is not None
         return found.tally
 
     def _piece(
-        self, rows: Observations, cells: pa.Table, raw: Raw, first_row: int, numbers: RowNumbers
+        self, rows: Observations, read: pa.Table, raw: Raw, first_row: int, numbers: RowNumbers
     ) -> _PassResult:
-        faults = self.compared.faults(cells, rows.sets[1:], raw, numbers)
+        faults = self.compared.faults(read, rows.sets[1:], raw, numbers)
         if self.labels is not None and rows.labels is not None:
-            faults += self.labels.faults(cells, rows.labels, numbers)
+            faults += self.labels.faults(read, rows.labels, numbers)
         if faults.found:
             return _PassResult(faults, None)
         if self.logits and self.wanted.rate is not None:
             rows = rows._replace(keys=log_odds(raw.values))
-        partitions = [partition_by(cells, names) for names in self.groups]
+        partitions = [partition_by(read, names) for names in self.groups]
         return _PassResult(faults, Tally.of(rows, first_row, self.wanted, partitions))

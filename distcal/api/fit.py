@@ -13,9 +13,9 @@ from distcal.defaults import CalibratorName, GroupMethod
 from distcal.errors import CalibrationWarning, InputError
 from distcal.execution.partitions import Partitions
 from distcal.execution.sizing import in_units
+from distcal.job.request import Request
 from distcal.kernels.arrays import Integers
 from distcal.options import Options
-from distcal.pipeline.request import Request
 from distcal.problem.chunks import Scores
 from distcal.progress import Observer, Progress, ignore
 from distcal.storage.model_file import Model
@@ -33,7 +33,7 @@ from distcal.tables.validation.labels import (
 )
 
 if TYPE_CHECKING:
-    from distcal.calibrators import Calibrator
+    from distcal.calibrators.base import Calibrator
 
 # What the hungriest method holds at its peak, with the gathered rows themselves.
 _BYTES_PER_SCORE, _BYTES_PER_FEATURE, _BYTES_PER_ROW = 140, 40, 150
@@ -109,7 +109,7 @@ def fit(
 
 
 def _unfitted(method: str, parameters: Mapping[str, Any], options: Options) -> "Calibrator":
-    from distcal.calibrators import METHODS
+    from distcal.calibrators.methods import METHODS
 
     if method not in METHODS:
         raise InputError(f"--method must be one of {', '.join(METHODS)}, not {method!r}.")

@@ -2,18 +2,20 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from distcal.api.calibrate import runner_for
+from distcal.applying.job import Applied, ApplyJob
+from distcal.applying.mapped_rows import MappedRows, columns_for, keywords_for
 from distcal.errors import InputError
-from distcal.execution.sizing import limits_for
+from distcal.job.container_for import container_for
+from distcal.job.containers import NAME, WEIGHTS, ArrayContainer, is_polars
+from distcal.job.lifecycle import run_in_memory
 from distcal.options import Options
-from distcal.pipeline.containers import NAME, WEIGHTS, ArrayContainer, container_for, is_polars
-from distcal.pipeline.new_rows import NewRows, columns_for, keywords_for
-from distcal.pipeline.population import Outcome
 from distcal.progress import Observer, ignore
 from distcal.storage.map_file import TotalsModel
 from distcal.storage.model_file import Model
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Prediction(Outcome):
+class Prediction(Applied):
     """The figures that `apply` gives, with `q` and `table` as `calibrate` gives them."""
 
     q: Any = field(repr=False)
@@ -73,10 +75,8 @@ def predict(
     elif weights is not None:
         columns = replace(columns, weight=WEIGHTS)
 
-    runner, classes = runner_for(P, client), len(columns.classes)
-    limits = limits_for(settings, classes, 8 * len(columns.inputs), runner.resources)
-    table = container.open(runner, columns, weights, limits)
-    rows = NewRows(saved, table, columns, settings, notes, progress, keep=True)
-    alone, joined = container.results(rows.checked.in_place(rows.q, classes), columns)
+    rows = partial(MappedRows, saved, columns, settings, notes, progress, keep=True)
+    job = ApplyJob(saved, columns, settings, progress, rows)
+    record, alone, joined = run_in_memory(job, container, runner_for(P, client), weights)
     alone = alone[columns.results[0]] if is_series else alone
-    return Prediction(**vars(rows.measured()), q=alone, table=joined)
+    return Prediction(**record.to_dict(), q=alone, table=joined)

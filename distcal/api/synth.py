@@ -75,7 +75,7 @@ def synth(
     return f"{url}/table", f"{url}/targets.csv"
 
 
-_PART_CELLS = 4_000_000
+_PART_VALUES = 4_000_000
 _SPREAD_OF_LOGITS = 1.5
 
 
@@ -94,15 +94,15 @@ class Synthetic:
         for name, least in {"rows": 1, "classes": 2, "distinct": 1, "strata": 1, "seed": 0}.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise InputError(f"--{name} must be at least {least}, not {value}.")
-        if self.distinct is not None and self.distinct * self.classes > _PART_CELLS:
-            most = _PART_CELLS // self.classes
+        if self.distinct is not None and self.distinct * self.classes > _PART_VALUES:
+            most = _PART_VALUES // self.classes
             raise InputError(f"--distinct may be at most {most:,}. Without it, all rows differ.")
         if (self.strata or 1) > self.rows:
             raise InputError("--strata may not exceed --rows.")
 
     @property
     def part_rows(self) -> int:
-        return max(1, _PART_CELLS // self.classes)
+        return max(1, _PART_VALUES // self.classes)
 
     def write_part(self, first_row: int, path: Location) -> None:
         rng = np.random.default_rng([self.seed, 0, first_row])

@@ -16,8 +16,8 @@ from distcal.api.calibrate import calibrate
 from distcal.api.predict import predict
 from distcal.errors import CalibrationWarning, InputError
 from distcal.options import DistanceName, Method, OnFlatten, Options, OrderName, Ties
-from distcal.pipeline.mapping import require_mappable
-from distcal.pipeline.summary import Summary
+from distcal.probabilities.saving import require_mappable
+from distcal.probabilities.summary import Summary
 
 
 @dataclass(eq=False, repr=False)

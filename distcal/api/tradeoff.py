@@ -16,11 +16,11 @@ from distcal.kernels import disorder
 from distcal.kernels.chains import chain_of
 from distcal.metrics.measures import require_top
 from distcal.metrics.rows import Observations
-from distcal.metrics.tally import Tally, Wanted
+from distcal.metrics.tally import MeasureSettings, Tally
 from distcal.options import Options, require_number
-from distcal.pipeline.request import JobRequest
-from distcal.pipeline.subsample import Subsample
-from distcal.pipeline.summary import Status
+from distcal.probabilities.request import TotalsRequest
+from distcal.probabilities.subsample import Subsample
+from distcal.probabilities.summary import Status
 from distcal.progress import Observer, Progress, ignore
 from distcal.report import wording
 from distcal.report.advice import Recommendation, recommend
@@ -33,8 +33,8 @@ from distcal.version import __version__
 
 _BANDS = (100, 20, 5)
 _KL_BANDS = (20, 10, 5)
-_SOLVED_CELLS = 100_000
-_KL_CELL_SWEEPS, _KL_SWEEPS = 20_000_000, (200, 2_000)  # a few seconds for each line
+_SOLVED_VALUES = 100_000
+_KL_VALUE_SWEEPS, _KL_SWEEPS = 20_000_000, (200, 2_000)  # a few seconds for each line
 _SLACKS = (0.001, 0.01, 0.1)  # times the classes' typical shift
 _PENALTIES = (30, 3, 0.3)  # likewise
 _WITHIN_CELLS = (
@@ -124,7 +124,7 @@ def tradeoff(
         label: The column of true classes, for the Brier score and the log loss.
         try_bands, try_slack, try_penalty: The settings to try. An empty list tries none.
         top: The share of the weight whose overlap is measured, in each class.
-        sample_rows: Above so many rows, a sample is solved. By default, 100,000 cells' worth.
+        sample_rows: Above so many rows, a sample is solved. By default, 100,000 values' worth.
         output: A CSV file for the table.
         report: An HTML file for a page that shows it.
         **options: Those of `run`, but for the relaxations, `distance` and `method`. By default
@@ -138,20 +138,20 @@ def tradeoff(
         raise InputError(
             "tradeoff tries each choice itself. Leave out order, distance and on_flatten."
         )
-    request = JobRequest.with_targets(input, given, {"tol": TRADEOFF_TOL} | options)
+    request = TotalsRequest.with_targets(input, given, {"tol": TRADEOFF_TOL} | options)
     settings = replace(request.options, gap=request.options.gap or TRADEOFF_GAP)
     classes, top = request.columns.classes, require_top(top)
     tried = _settings(settings, {"bands": try_bands, "slack": try_slack, "penalty": try_penalty})
-    most_rows = max(_SOLVED_CELLS // len(classes), 1000)
+    most_rows = max(_SOLVED_VALUES // len(classes), 1000)
     if sample_rows is not None:
         most_rows = require_number("--sample-rows", sample_rows, int, 100)
     if label is not None:
         label = require_categories(request.source.name, request.source.schema, label, "--label")
 
-    with request.job(progress) as job:
-        labels = None if label is None else read_labels(job, label, classes)
-        small = Subsample.of(job, labels, most_rows, settings.seed)
-    wanted = Wanted(strata=len(small.shares), top=top)
+    with request.matched(progress) as matched:
+        labels = None if label is None else read_labels(matched, label, classes)
+        small = Subsample.of(matched, labels, most_rows, settings.seed)
+    wanted = MeasureSettings(strata=len(small.shares), top=top)
     trials = _trials(tried, small.shift, len(classes))
     choices = []
     for done, (order, setting) in enumerate(trials):
@@ -165,17 +165,17 @@ def tradeoff(
         input_brier=own.brier,
         input_nll=own.nll,
         recommendation=recommend(list(map(asdict, choices)), own, small.is_sample),
-        rows=job.scan.rows,
-        skipped_rows=job.skipped_rows,
+        rows=matched.scan.rows,
+        skipped_rows=matched.skipped_rows,
         sample_rows=len(small.rows.weight) if small.is_sample else None,
         options=asdict(settings) | {"distance": None, "label": label, "top": top},
-        warnings=job.notes
-        + [_WITHIN_CELLS] * bool(job.margins and job.columns.by)
-        + _caveats(choices, small, len(job.strata.shares), settings),
+        warnings=matched.notes
+        + [_WITHIN_CELLS] * bool(matched.margins and matched.columns.by)
+        + _caveats(choices, small, len(matched.strata.shares), settings),
         version=__version__,
     )
     if page is not None:
-        page.write(tradeoff_page(shown(input), asdict(found), job.sources).encode())
+        page.write(tradeoff_page(shown(input), asdict(found), matched.sources).encode())
     if record is not None:
         record.write(found.to_csv().encode())
     return found
@@ -216,11 +216,15 @@ def _kl_sweeps(small: Subsample, options: Options) -> int:
     """KL can take thousands of sweeps, so it stops early unless the user has set a limit."""
     if options.max_iter != Options.max_iter:
         return options.max_iter
-    return int(np.clip(_KL_CELL_SWEEPS // small.given.size, *_KL_SWEEPS))
+    return int(np.clip(_KL_VALUE_SWEEPS // small.given.size, *_KL_SWEEPS))
 
 
 def _try(
-    order: OrderName, setting: float | None, small: Subsample, options: Options, wanted: Wanted
+    order: OrderName,
+    setting: float | None,
+    small: Subsample,
+    options: Options,
+    wanted: MeasureSettings,
 ) -> Choice:
     keywords = {name: getattr(options, name) for name in ("input_kind", "tol", "max_iter", "seed")}
     keywords |= {"min_spread": options.min_spread, "weight": "weight", "rescale_targets": True}

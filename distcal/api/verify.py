@@ -1,32 +1,26 @@
 """`verify`: a written table's guarantees, measured afresh."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from distcal.errors import InputError
-from distcal.execution.partitions import Partitions
-from distcal.kernels.arrays import Matrix
+from distcal.job.request import Request
 from distcal.notes import Note
 from distcal.options import Promise
-from distcal.pipeline.audit import Measurement, broken
-from distcal.pipeline.job import Job
-from distcal.pipeline.promises import Promises, record_in
-from distcal.pipeline.request import JobRequest
-from distcal.pipeline.summarising import guarantees
-from distcal.pipeline.verdict import missed_levels, order_notes
+from distcal.probabilities.audit import Measurement, broken
+from distcal.probabilities.matched import MatchedTable
+from distcal.probabilities.promises import Promises, record_in
+from distcal.probabilities.request import written_table
+from distcal.probabilities.summarising import guarantees
+from distcal.probabilities.verdict import missed_levels, order_notes
 from distcal.progress import Observer, Progress, ignore
 from distcal.storage.paths import PathName, storage_errors
 from distcal.tables.output.destination import Destination
 from distcal.tables.output.write import claimed_map, claimed_order
-from distcal.tables.validation.columns import require_numeric
-from distcal.tables.validation.scan import as_matrix
 from distcal.totals.arguments import TotalsArguments
 
 
@@ -72,38 +66,41 @@ def verify(
     Each stratum is held to the order that the output records for it, unless `options` ask for one.
     A CSV output's record is its summary. `summary` is its path, if the run was given one.
     """
-    with written_job(output, TotalsArguments(targets, margin, margins), options, progress) as (
-        job,
-        q,
-    ):
+    request, given = Request.of(output, options), TotalsArguments(targets, margin, margins)
+    totals = given.for_classes(request.source.name, request.source.schema.names, request.options)
+    with written_table(request, totals, progress) as (matched, q):
         progress(Progress("measuring"))
-        claimed = claimed_map(job.table.name, job.table.schema, len(job.columns.results))
-        promises, notes = _promises(job, Destination.of(output, summary))
-        measurement = Measurement(job, q, {0: claimed} if claimed else {}, promises)
-        audits = measurement.audits(measurement.by_chunk.total())
-    if job.margins:  # Cells have no totals of their own to be held to.
+        claimed = claimed_map(
+            matched.table.name, matched.table.schema, len(matched.columns.results)
+        )
+        promises, notes = _promises(matched, Destination.of(output, summary))
+        measurement = Measurement(
+            matched, matched.strata.grouping.gather(q), {0: claimed} if claimed else {}, promises
+        )
+        audits = measurement.audits()
+    if matched.margins:  # Cells have no totals of their own to be held to.
         audits["max_share_error"] = 0.0
-    measured = guarantees(job, audits)
+    measured = guarantees(matched, audits)
     failures = [(k, words) for words, at in broken(audits).items() for k in np.flatnonzero(at)]
     return Verification(
-        broken=missed_levels(job, audits)
+        broken=missed_levels(matched, audits)
         + [
-            job.cells.about(audits["stratum"][k], words.format(audits[k]))
+            matched.cells.about(audits["stratum"][k], words.format(audits[k]))
             for k, words in sorted(failures, key=itemgetter(0))
         ],
         out_of_range=int(audits["out_of_range"].sum()),
-        warnings=job.notes + notes + order_notes(audits, promises),
+        warnings=matched.notes + notes + order_notes(audits, promises),
         **measured,
     )
 
 
-def _promises(job: Job, written: Destination) -> tuple[Promises, list[str]]:
+def _promises(matched: MatchedTable, written: Destination) -> tuple[Promises, list[str]]:
     """What each stratum is held to, and notes."""
-    if len(job.rungs) == 1:
-        return Promises.as_asked(job), []
-    is_auto = job.options.order == "auto"
+    if len(matched.rungs) == 1:
+        return Promises.as_asked(matched), []
+    is_auto = matched.options.order == "auto"
     try:
-        record = json.loads(claimed_order(job.table.schema) or "null")
+        record = json.loads(claimed_order(matched.table.schema) or "null")
         is_elsewhere = record is not None and "see" in record
         if record is None or is_elsewhere:
             stored = written.stored_summary() or {}
@@ -112,45 +109,19 @@ def _promises(job: Job, written: Destination) -> tuple[Promises, list[str]]:
                 record_in(stored) if ("order_shares" if is_auto else "strata") in stored else None
             )
         if record is not None:
-            return Promises.recorded(job, record), []
+            return Promises.recorded(matched, record), []
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(
-            f"The record of the order in {job.table.name} is damaged. Give the order to check, "
+            f"The record of the order in {matched.table.name} is damaged. Give the order to check, "
             "such as --order strict."
         ) from error
     if is_elsewhere or not is_auto:
         raise InputError(
-            f"The summary of {job.table.name} is needed, as it gives each stratum's order. Put it "
-            "back, or give its path to --summary."
+            f"The summary of {matched.table.name} is needed, as it gives each stratum's order. "
+            "Put it back, or give its path to --summary."
         )
     words = (
-        f"{job.table.name} has no record of the order that it promises, so it is held to strict "
-        "order. If the run's summary is elsewhere, give it to --summary."
+        f"{matched.table.name} has no record of the order that it promises, so it is held to "
+        "strict order. If the run's summary is elsewhere, give it to --summary."
     )
-    return Promises.as_asked(job), [Note("order_not_recorded", words)]
-
-
-@contextmanager
-def written_job(
-    output: PathName,
-    given: TotalsArguments,
-    options: dict[str, Any],
-    progress: Observer,
-    measuring: bool = True,
-) -> Iterator[tuple[Job, Partitions[Matrix]]]:
-    """An output, as the job that made it and that job's results."""
-    request = JobRequest.with_targets(output, given, options)
-    source, names = request.source, request.columns.results
-    if set(names) & set(request.columns.scores):
-        raise InputError(
-            f"The scores and the results in {source.name} would be the same columns. Give the "
-            "run's --input-prefix and --output-prefix."
-        )
-    require_numeric(source.name, source.schema, names)
-    with request.job(progress, measuring=measuring) as job:
-        yield job, job.read(names).view(_results, names)
-
-
-def _results(cells: pa.Table, names: list[str]) -> Matrix:
-    q = as_matrix(cells, names)
-    return np.vstack([q, 1 - q]) if len(names) == 1 else q
+    return Promises.as_asked(matched), [Note("order_not_recorded", words)]

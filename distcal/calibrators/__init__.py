@@ -21,32 +21,13 @@ from distcal.calibrators.isotonic import (
     SharedIsotonic,
 )
 from distcal.calibrators.linear import DirichletCalibration, MatrixScaling, VectorScaling
+from distcal.calibrators.methods import METHODS
 from distcal.calibrators.optimise import FitError
 from distcal.calibrators.prior import BBSECorrection, EMCorrection
 from distcal.calibrators.temperature import EnsembleTemperature, TemperatureScaling
 
 if TYPE_CHECKING:
     from distcal.api.totals_calibrator import TotalsCalibrator
-
-METHODS: dict[str, type[Calibrator]] = {
-    "temperature": TemperatureScaling,
-    "ets": EnsembleTemperature,
-    "gc-ts": GroupTemperature,
-    "gc-ets": GroupEnsembleTemperature,
-    "vector": VectorScaling,
-    "matrix": MatrixScaling,
-    "dirichlet": DirichletCalibration,
-    "beta": BetaCalibration,
-    "irm": SharedIsotonic,
-    "isotonic": OneVsRestIsotonic,
-    "na-isotonic": NormalisationAwareIsotonic,
-    "histogram": HistogramBinning,
-    "bbq": BayesianBinning,
-    "gpc": GaussianProcessCalibration,
-    "em": EMCorrection,
-    "bbse": BBSECorrection,
-}
-"""By the names that `--method` and model files use."""
 
 __all__ = [
     "METHODS",

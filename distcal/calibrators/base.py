@@ -19,7 +19,7 @@ from distcal.errors import CalibrationWarning, InputError
 from distcal.kernels.arrays import Integers, Matrix
 from distcal.options import require_number
 
-_BLOCK_CELLS = 1 << 16  # A block's temporaries stay in the cache.
+_BLOCK_VALUES = 1 << 16  # A block's temporaries stay in the cache.
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -124,7 +124,7 @@ class Calibrator(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
 
     def _predict(self, rows: CalibratorInput, order: Integers | slice) -> NDArray[np.float64]:
         q = np.empty(rows.values.shape)
-        step = max(256, _BLOCK_CELLS // len(q))
+        step = max(256, _BLOCK_VALUES // len(q))
         with np.errstate(over="ignore", invalid="ignore"):  # reported below
             for start in range(0, len(rows), step):
                 block = slice(start, start + step)

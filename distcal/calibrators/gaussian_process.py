@@ -30,7 +30,7 @@ _LIKELY_KERNEL = np.array([1.0, 0.5])  # the amplitude, and the length scale in 
 _HYPERPRIOR_SPREAD = 2.0  # of their logarithms
 _LOG_LIMITS = np.array([6.0, 4.0])  # Within these, the kernel matrix has a Cholesky factor.
 _MOST_TEMPERATURE_LEARNED = 5.0
-_NEGLIGIBLE_MARGIN = -50.0
+_NEGLIGIBLE_LOGIT = -50.0
 _ROUNDS = 5, 10, 20, 80  # iterations, after each of which the curvature is measured again
 _BLOCK_VALUES = 1 << 16
 
@@ -54,7 +54,7 @@ class GaussianProcessCalibration(Calibrator):
         self._require("inducing_points", int, 2, 100)
         self._require("draws", int, 0, 10_000)
         self._require("random_state", int, 0, np.inf)
-        if rows.margins.any() and not rows.at_label(rows.margins).any():
+        if rows.shifted.any() and not rows.at_label(rows.shifted).any():
             raise optimise.separable()  # Only the hyperprior would limit the amplitude.
         with np.errstate(over="ignore"):  # A masked class may have the lowest float.
             self.temperature_ = _prior_temperature(rows)
@@ -257,7 +257,7 @@ def _prior_temperature(rows: Labelled) -> float:
 
 def _inducing_points(x: Matrix, rows: Labelled, count: int) -> Vector:
     """Evenly spaced over the scores that can matter, which a masked class's cannot."""
-    matters = x > x.max(axis=0) + _NEGLIGIBLE_MARGIN
+    matters = x > x.max(axis=0) + _NEGLIGIBLE_LOGIT
     low = min(x.min(where=matters, initial=np.inf), rows.at_label(x).min())
     if not np.abs([low, x.max()]).max() < 1e12:
         raise optimise.FitError("Some scores are too large to fit. Check their scale.")

@@ -123,10 +123,10 @@ class GroupCalibration(Calibrator):
             return None
 
     def _map(self, rows: CalibratorInput) -> Matrix:
-        plain, total = tempered(rows.margins, 1.0), np.zeros(rows.values.shape)
+        plain, total = tempered(rows.shifted, 1.0), np.zeros(rows.values.shape)
         for partition, gate in enumerate(self.gates_):
             place = partition, _assign(gate, rows)
-            scaled = tempered(rows.margins, self.temperatures_[place])
+            scaled = tempered(rows.shifted, self.temperatures_[place])
             total += mixed(scaled, plain, self.mixtures_[place].T)
         total /= total.sum(axis=0)
         return total
@@ -160,7 +160,7 @@ def gate_loss(variables: Vector, rows: Labelled, penalty: float) -> tuple[float,
     """
     table = variables.reshape(-1, len(rows.features) + 1)
     gate, inverse_tau = table[:, :-1], np.exp(-table[:, -1:])
-    z, observed = rows.margins, rows.at_label(rows.margins)
+    z, observed = rows.shifted, rows.at_label(rows.shifted)
     sums, expected = np.empty((2, len(gate), len(rows)))
     powers = np.empty(z.shape)
     for k in range(len(gate)):

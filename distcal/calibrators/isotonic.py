@@ -78,8 +78,8 @@ class NormalisationAwareIsotonic(Calibrator):
 def _likelihood(rows: Labelled, steps: Integers, jumps: Vector) -> newton.Measured:
     """Measure the mean NLL as a function of the jumps of log g from each step to the next."""
     count, logits = len(jumps) + 1, np.append(0, np.cumsum(jumps))[steps]
-    loss, by_cell = optimise.log_loss(logits, rows)
-    gradient = np.bincount(steps.ravel(), by_cell.ravel(), count)
+    loss, by_value = optimise.log_loss(logits, rows)
+    gradient = np.bincount(steps.ravel(), by_value.ravel(), count)
     places = np.tile(np.arange(len(rows)), len(steps)), steps.ravel()
     root = (softmax(logits) * np.sqrt(rows.share)).ravel()
     masses = sparse.csr_array((root, places), shape=(len(rows), count))

@@ -87,7 +87,7 @@ class MatrixScaling(LinearScaling):
             )
 
     def _separable(self, rows: Labelled) -> optimise.FitError:
-        if self.off_diagonal_penalty or not rows.at_label(rows.margins).any():
+        if self.off_diagonal_penalty or not rows.at_label(rows.shifted).any():
             return optimise.separable()
         count = len(rows.classes)
         return optimise.FitError(
@@ -105,7 +105,7 @@ class DirichletCalibration(MatrixScaling):
     intercept_penalty: float = 0.01
 
     def _inputs(self, rows: CalibratorInput) -> Matrix:
-        log_p: Matrix = rows.margins - np.log(np.exp(rows.margins).sum(axis=0))
+        log_p: Matrix = rows.shifted - np.log(np.exp(rows.shifted).sum(axis=0))
         return log_p
 
 

@@ -26,7 +26,7 @@ Mean = Callable[..., Any]
 
 _LEAST_SINGULAR_VALUE = 0.01  # BBSE would magnify sampling error over a hundredfold
 _NOTABLE_ERROR = 0.1  # in BBSE's bound
-_NOTABLE_MARGIN = 0.05  # in half of EM's 95% interval
+_NOTABLE_ERROR = 0.05  # in half of EM's 95% interval
 
 
 class PriorCorrection(Calibrator):
@@ -99,12 +99,12 @@ class EMCorrection(PriorCorrection):
                 f"The labelled rows give {rows.named(unscored)} no probability, so its share "
                 "cannot be corrected. Calibrate the scores first."
             )
-        margins = 1.96 * _standard_errors(rows, averaged)
-        if margins.max() > _NOTABLE_MARGIN:
+        errors = 1.96 * _standard_errors(rows, averaged)
+        if errors.max() > _NOTABLE_ERROR:
             self.notes_.append(
                 "These scores tell the classes apart too weakly for so few labelled rows. Their "
-                f"sampling error alone may put EM's share of {rows.named(margins == margins.max())}"
-                f" off by {min(margins.max(), 1):.0%} of the total (a 95% margin)."
+                f"sampling error alone may put EM's share of {rows.named(errors == errors.max())}"
+                f" off by {min(errors.max(), 1):.0%} of the total (a 95% margin)."
             )
 
     def _estimate(self, mean: Mean) -> Vector:

@@ -101,7 +101,7 @@ class CalibratorInput:
         return np.where(zero, np.minimum(z.max(axis=0) + _LOG_OF_ZERO, smallest - 1), z)
 
     @cached_property
-    def margins(self) -> Matrix:
+    def shifted(self) -> Matrix:
         """Each row's largest logit is subtracted, so no positive multiple can overflow `exp`."""
         result: Matrix = self.z - self.z.max(axis=0)
         return result

@@ -28,7 +28,7 @@ class TemperatureScaling(Calibrator):
         self.temperature_ = likeliest_temperature(rows)
 
     def _map(self, rows: CalibratorInput) -> Matrix:
-        return tempered(rows.margins, self.temperature_)
+        return tempered(rows.shifted, self.temperature_)
 
 
 class EnsembleTemperature(Calibrator):
@@ -43,12 +43,12 @@ class EnsembleTemperature(Calibrator):
             self.notes_.append(f"The temperature stopped at its limit of {self.temperature_:g}.")
 
     def _map(self, rows: CalibratorInput) -> Matrix:
-        members = tempered(rows.margins, self.temperature_), tempered(rows.margins, 1.0)
+        members = tempered(rows.shifted, self.temperature_), tempered(rows.shifted, 1.0)
         return mixed(*members, self.mixture_)
 
 
-def tempered(margins: Matrix, temperature: float | Vector) -> Matrix:
-    q: Matrix = margins / temperature
+def tempered(shifted: Matrix, temperature: float | Vector) -> Matrix:
+    q: Matrix = shifted / temperature
     np.exp(q, out=q)
     q /= q.sum(axis=0)
     return q
@@ -60,7 +60,7 @@ def mixed(scaled: Matrix, plain: Matrix, mixture: Vector | Matrix) -> Matrix:
 
 
 def likeliest_temperature(rows: Labelled) -> float:
-    z = rows.margins
+    z = rows.shifted
     observed = rows.share @ rows.at_label(z)
     if observed == 0 and z.any():
         raise separable()
@@ -81,7 +81,7 @@ def likeliest_temperature(rows: Labelled) -> float:
 
 def best_ensemble(rows: Labelled) -> tuple[float, Vector]:
     """Fit ETS: find the temperature first, and then the mixture."""
-    z = rows.margins
+    z = rows.shifted
 
     def slope(temperature: float) -> float:
         q = tempered(z, temperature)

@@ -8,8 +8,8 @@ from distcal.api.tradeoff import Tradeoff
 from distcal.api.verify import Verification
 from distcal.execution.sizing import in_units
 from distcal.notes import some
-from distcal.pipeline.planning import Plan
-from distcal.pipeline.summary import Summary
+from distcal.probabilities.planning import Plan
+from distcal.probabilities.summary import Summary
 from distcal.report import wording
 from distcal.report.wording import duration, percent, score
 

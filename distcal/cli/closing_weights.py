@@ -1,7 +1,6 @@
 """The lines with which `weights` ends."""
 
 from distcal.cli.closing import aligned, notes
-from distcal.pipeline.weighting.summary import WeightsSummary
 from distcal.report.weights import (
     LevelChange,
     amount,
@@ -12,6 +11,7 @@ from distcal.report.weights import (
     times,
 )
 from distcal.report.wording import altered
+from distcal.weighting.summary import WeightsSummary
 
 _MOST_LEVELS, _MOST_DRIVERS = 20, 3
 _BARS = " ▁▂▃▄▅▆▇█"

@@ -49,7 +49,7 @@ margins = group(
 
 targets = group(
     click.option("--targets", metavar="FILE", help="class,total, after any --by columns."),
-    option("--by", "The columns whose cells are strata.", metavar="COL,COL", callback=names),
+    option("--by", "The columns whose levels are strata.", metavar="COL,COL", callback=names),
     option("--score", "One column of probabilities, with one total or share.", metavar="COL"),
     margins,
     option(

@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from distcal.errors import InputError
-from distcal.options import LITERAL
+from distcal.options import LITERAL, SQUARED
 from distcal.storage.paths import PathName, locate, shown, storage_errors
 
 FORMAT_VERSION = 1
@@ -63,14 +63,14 @@ def without_rivals(settings: Settings, chosen: Settings) -> Settings:
         displaced |= {*LITERAL, "momentum"}
     if settings.get("order") == "auto" and chosen.keys() & LITERAL:
         displaced.add("order")
-    if chosen.get("distance") == "kl":
-        displaced |= _ruled_out_by_kl(settings)
-    if settings.get("distance") == "kl" and _ruled_out_by_kl(chosen):
+    if chosen.get("distance") not in SQUARED:
+        displaced |= _needing_squares(settings)
+    if settings.get("distance") not in SQUARED and _needing_squares(chosen):
         displaced.add("distance")
     return {name: value for name, value in settings.items() if name not in displaced}
 
 
-def _ruled_out_by_kl(settings: Settings) -> set[str]:
+def _needing_squares(settings: Settings) -> set[str]:
     solver = {"solver", "momentum"} if settings.get("solver") in ("dykstra", "qp") else set()
     return solver | ({"slack", "penalty"} & settings.keys())
 

@@ -54,7 +54,7 @@ def _tried(name: str, kind: Any, metavar: str, default: str) -> flags.Decorator:
     multiple=True,
     metavar="COL,COL",
     callback=_groups,
-    help="Measure calibration within these columns' cells. Repeat it to average over groupings.",
+    help="Measure calibration within these columns' levels. Repeat it to average over groupings.",
 )
 @flags.targets
 @flags.option("--tol", "The error in a sum that a report accepts.", metavar="E")

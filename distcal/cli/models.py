@@ -14,7 +14,7 @@ from distcal.options import MissingStrata
 from distcal.storage.paths import shown
 
 if TYPE_CHECKING:
-    from distcal.api.apply import Applied
+    from distcal.applying.job import Applied
 
 _table_and_cluster = flags.group(flags.table, flags.cluster, flags.partitions)
 

@@ -8,8 +8,8 @@ import click
 import distcal
 from distcal.cli import flags, writing
 from distcal.cli.watch import watching
-from distcal.pipeline.weighting.method import PREFIX, WeightingMethod
 from distcal.storage.paths import shown
+from distcal.weighting.method import PREFIX, WeightingMethod
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""One task's strata: the small ones together in a compiled loop, and the others one by one."""
+"""One task's strata: the small ones solved together, and the others one by one."""
 
 import zlib
 from typing import Any
@@ -7,43 +7,47 @@ import numpy as np
 
 from distcal.execution import placement
 from distcal.execution.grouping import Bin
-from distcal.execution.ladder import Flags, Ladder
+from distcal.execution.ladder import Ladder
 from distcal.execution.partitions import Partitions
 from distcal.execution.placement import Extent, Setting, Solved, merges
 from distcal.execution.runner import InlineRunner
-from distcal.kernels.arrays import Integers, Matrix, PerStratum
+from distcal.execution.whole import BatchEngine, banded_strata
+from distcal.kernels.arrays import Flags, Integers, Matrix, PerStratum
 from distcal.kernels.hashing import group_identical
+from distcal.kernels.strata import numbers_of, rows_of, sizes_of
+from distcal.kernels.sums import sums_by
+from distcal.orders import order_for
 from distcal.problem import DISTANCES
 from distcal.problem.chunks import Scores
+from distcal.problem.formula import Formula
+from distcal.problem.problem import Problem
+from distcal.problem.strata_maps import MapPart, StrataMaps
 from distcal.progress import Observer
-from distcal.solvers import small_strata
-from distcal.solvers.incumbent import Goal
+from distcal.solvers import solving
+from distcal.solvers.evidence import EVIDENCE, as_bits
 from distcal.solvers.journal import Journal, Snapshot
-from distcal.solvers.methods import EVIDENCE, Evidence, as_bits, shifts_logits
-from distcal.solvers.schedule import pace_for
+from distcal.solvers.solving import Attained
 from distcal.storage.journals import BatchJournal, Store
+
+_MOST_VALUES = 500_000  # that sweep together
 
 
 def solve_batch(
     scores: Scores, batch: Bin, shares: Matrix, ladder: Ladder, store: Store, observe: Observer
-) -> tuple[Matrix, PerStratum]:
-    here, sizes = Partitions[Any](InlineRunner(), [scores]), np.array(batch.sizes)
+) -> tuple[Matrix, PerStratum, StrataMaps]:
+    here, sizes = _here(scores), np.array(batch.sizes)
 
     def solve(setting: Setting, chosen: Flags, name: str) -> Solved:
-        rows = np.flatnonzero(np.repeat(chosen, sizes))
+        rows, strata = rows_of(chosen, sizes.cumsum()), np.flatnonzero(chosen)
         # A saved batch fits only the same strata, and another --max-iter may leave others.
-        own = (
-            store.beside(f"{name}-{zlib.crc32(chosen.tobytes()):08x}")
-            if name or not chosen.all()
-            else store
-        )
-        task = sizes[chosen], shares[chosen], setting, own, observe
+        name = f"{name}-{zlib.crc32(chosen.tobytes()):08x}" if name or not chosen.all() else ""
+        task = sizes[chosen], shares[chosen], setting, store.beside(name), observe
         q, evidence = scores.p.copy(), np.zeros(len(sizes), EVIDENCE)
-        q[:, rows], evidence[chosen] = _solve_each(scores.select(rows), *task)
-        return Solved(here.like([q]), evidence)
+        q[:, rows], evidence[chosen], parts = _solve_each(scores.select(rows), *task)
+        return Solved(here.like([q]), evidence, [(strata[at], own) for at, own in parts])
 
     found = ladder.descend(here, sizes, shares.shape[1], solve)
-    return found.q.collect(np.asarray)[0], found.evidence
+    return found.q.collect(np.asarray)[0], found.evidence, StrataMaps.of(found.maps, len(sizes))
 
 
 def _solve_each(
@@ -53,26 +57,25 @@ def _solve_each(
     setting: Setting,
     store: Store,
     observe: Observer,
-) -> tuple[Matrix, PerStratum]:
-    here: Partitions[None] = Partitions(InlineRunner(), [None])
-    journals = BatchJournal(store, here, len(sizes) + (setting.compiled_rows > 0))
-    q, evidence = np.empty_like(scores.p), np.zeros(len(sizes), EVIDENCE)
-    left = sizes > setting.compiled_rows
-    if (small := ~left).any():
-        rows, journal = np.flatnonzero(np.repeat(small, sizes)), journals.members[-1]
-        together = _solve_together(
-            scores.select(rows), sizes[small], shares[small], setting, journal, here
-        )
-        q[:, rows], evidence[small], left[small] = together
+) -> tuple[Matrix, PerStratum, list[MapPart]]:
+    journals = BatchJournal(store, _here(None), len(sizes) + (setting.batched_rows > 0))
+    q, evidence, maps = np.empty_like(scores.p), np.zeros(len(sizes), EVIDENCE), []
     ends = sizes.cumsum()
-    for k in np.flatnonzero(left):
-        own = slice(ends[k] - sizes[k], ends[k])
-        stratum = here.like([scores.select(np.arange(own.start, own.stop))])
-        extent = Extent(int(sizes[k]), float(scores.weight[own].sum()), int(sizes[k]))
-        found = placement.solve(stratum, extent, shares[k], setting, journals.members[k], observe)
-        (q[:, own],), (evidence[k],) = found.q.collect(np.asarray), found.evidence
+    if (small := sizes <= setting.batched_rows).any():
+        rows, task = rows_of(small, ends), (setting, journals.members[-1], observe)
+        found = _solve_together(scores.select(rows), sizes[small], shares[small], *task)
+        q[:, rows], evidence[small], parts = found
+        maps += [(np.flatnonzero(small)[at], own) for at, own in parts]
+    for k in np.flatnonzero(~small):
+        own = scores.select(rows := np.arange(ends[k] - sizes[k], ends[k]))
+        extent = Extent(len(rows), float(own.weight.sum()), len(rows))
+        alone = placement.solve(
+            _here(own), extent, shares[k], setting, journals.members[k], observe
+        )
+        (q[:, rows[0] : ends[k]],), (evidence[k],) = alone.q.collect(np.asarray), alone.evidence
+        maps += [(at + k, part) for at, part in alone.maps]
     journals.save()
-    return q, evidence
+    return q, evidence, maps
 
 
 def _solve_together(
@@ -81,61 +84,70 @@ def _solve_together(
     shares: Matrix,
     setting: Setting,
     journal: Journal,
-    here: Partitions[None],
-) -> tuple[Matrix, PerStratum, Flags]:
-    """The results and evidence, and which strata must be solved again by themselves."""
-    options, classes = setting.options, shares.shape[1]
-    near_affine = (options.promise, options.distance) == ("strict", "euclidean")
-    asked = small_strata.Asked(
-        by_factors=DISTANCES[options.distance].by_factors,
-        raking=options.method == "rake",
-        bands=options.bands or 0,
-        free_ties=options.ties == "free",
-        equal_ties=options.ties == "equal",
-        gap=setting.gap or 0.0,
-        tol=Goal(0.0, options.tol, 0).working_tol,
-        max_iter=options.max_iter,
-        pace=pace_for(setting.gap or 0.0, 1, classes, near_affine),
-    )
-    keys, ends = scores.keys, sizes.cumsum()
-    group: Integers = np.arange(len(scores.weight))
-    if options.bands:
-        keys = small_strata.stratum_bands(keys, scores.weight, ends, options.bands)
-    solved = scores._replace(keys=keys)
-    if merging := merges(options, classes):
-        stratum = np.repeat(np.arange(len(sizes)), sizes)
-        firsts, found = group_identical(np.vstack([scores.keys, stratum]))
-        order = np.argsort(stratum[firsts], kind="stable")
-        group = np.argsort(order)[found]
-        solved = solved.select(firsts[order])._replace(
-            weight=np.bincount(group, scores.weight).astype(float)
+    observe: Observer,
+) -> tuple[Matrix, PerStratum, list[MapPart]]:
+    options, (count, classes), ends = setting.options, shares.shape, sizes.cumsum()
+    bands = banded_strata(scores, ends, options.bands) if options.bands else None
+    group = None
+    if merges(options, classes):
+        firsts, group, ends = _distinct_rows(scores, ends)
+        scores = scores.select(firsts)._replace(weight=sums_by(group, len(firsts), scores.weight))
+        bands = None if bands is None else bands.take(firsts, axis=1)
+
+    saved, solutions, attained, maps = _loaded(journal), [], [], []
+    profile = placement.profile_of(int(sizes.max()), classes, _here(scores), setting)
+    for strata in np.split(
+        np.arange(count), np.flatnonzero(np.diff(ends * classes // _MOST_VALUES)) + 1
+    ):
+        start = ends[strata[0]] - sizes_of(ends)[strata[0]]
+        rows = np.arange(start, ends[strata[-1]])
+        own = None if bands is None else bands.take(rows, axis=1)
+        engine = BatchEngine.of(scores.select(rows), order_for(options), ends[strata] - start, own)
+        problem = Problem(engine, DISTANCES[options.distance], shares[strata])
+        earlier = saved and saved.select(strata, rows)
+        found, reached = solving.solve_together(problem, profile, earlier, observe)
+        solutions.append(
+            (found.results(engine.scores, engine.ends).sum(np.asarray).get(), found.evidence)
         )
-        ends = np.bincount(stratum[firsts]).cumsum()
+        attained.append(reached)
+        maps.append((strata, found.map))
+    _save(journal, attained)
 
-    out, saved = np.zeros((classes + 1, ends[-1])), journal.load()
-    evidence = np.array([Evidence(0)] * len(sizes), EVIDENCE)
-    earlier = saved.parts["table"].sum(np.asarray).get() if saved else np.empty((0, 0))
-    shifting = shifts_logits(options, classes)
-    start = None if asked.raking or shifting else earlier
-    done = small_strata.solve_strata(solved, ends, shares, asked, start, out, evidence)
-    if saved:
-        evidence["resumed_at"] = saved.facts["sweeps"][0]
-        evidence["sweeps"], evidence["feasibility_sweeps"] = np.maximum(
-            _sweeps(evidence), saved.facts["sweeps"]
-        )
-    journal.save(
-        Snapshot({"sweeps": _sweeps(evidence).tolist()}, {"table": here.like([out])}), False
+    tables, records = zip(*solutions, strict=True)
+    q, evidence = np.hstack(tables), np.concatenate(records)
+    evidence["path"] |= as_bits(["compiled", *["merge"] * (group is not None)])
+    if group is not None:
+        q, evidence["distinct_rows"] = q.take(group, axis=1), sizes_of(ends)
+    return q, evidence, maps
+
+
+def _distinct_rows(scores: Scores, ends: Integers) -> tuple[Integers, Integers, Integers]:
+    """The first of each stratum's identical rows, each row's place among those, and their ends."""
+    strata = np.zeros(ends[-1], np.uint32) if len(ends) == 1 else numbers_of(ends)
+    firsts, group = group_identical(np.vstack([scores.keys, strata]))
+    order = np.argsort(strata[firsts], kind="stable")
+    return (
+        firsts[order].astype(np.int64),
+        np.argsort(order)[group],
+        np.bincount(strata[firsts]).cumsum(),
     )
 
-    steps = ["compiled", *["merge"] * merging]
-    steps += ["rake"] if asked.raking else ["affine", *["logit_shift"] * shifting]
-    swept = (evidence["sweeps"] > 0) & (not asked.raking)
-    evidence["path"] = as_bits(steps) | swept * as_bits(["admm"])
-    evidence["gap_goal"] = np.nan if asked.raking else asked.gap
-    evidence["distinct_rows"] = np.diff(ends, prepend=0) if merging else -1
-    evidence["certified"] = done
-    return out[:-1].take(group, axis=1), evidence, ~done
+
+def _save(journal: Journal, attained: list[Attained]) -> None:
+    """The rows' multipliers go below the table."""
+    tables, formulas, sweeps = zip(*attained, strict=True)
+    arrays = {"table": np.hstack(tables), **Formula.joined(formulas)._asdict()}
+    parts = {name: _here(array) for name, array in arrays.items()}
+    journal.save(Snapshot({"sweeps": np.hstack(sweeps).tolist()}, dict(parts)), False)
 
 
-def _sweeps(evidence: PerStratum) -> Integers:
-    return np.array([evidence["sweeps"], evidence["feasibility_sweeps"]])
+def _loaded(journal: Journal) -> Attained | None:
+    if (saved := journal.load()) is None:
+        return None
+    arrays = {name: part.sum(np.asarray).get() for name, part in saved.parts.items()}
+    table = arrays.pop("table")
+    return Attained(table, Formula(**arrays) if arrays else None, np.array(saved.facts["sweeps"]))
+
+
+def _here(chunk: Any) -> Partitions[Any]:
+    return Partitions(InlineRunner(), [chunk])

@@ -26,9 +26,10 @@ from distributed.comm.core import CommClosedError
 from distcal import build
 from distcal.defaults import TIMEOUT
 from distcal.errors import InputError, ResourceError
+from distcal.execution import compiling
 from distcal.execution.partitions import packet
 from distcal.execution.runner import Input, Recipe, Ref, Resources, Runner, evaluate
-from distcal.progress import Observer, Progress
+from distcal.progress import Observer, Progress, ignore
 
 T = TypeVar("T")
 
@@ -53,6 +54,7 @@ class DaskRunner(Runner):
         self.client = client
         self.resources = self._survey()
         self._timeout = timeout
+        self._on_compile: Observer = ignore
         self._token = uuid.uuid4().hex[:8]
         self._serial = itertools.count()
         self._graph: dict[Any, Task] = {}
@@ -71,7 +73,8 @@ class DaskRunner(Runner):
         key = (group, next(self._serial))
         inputs: dict[Any, int] = {}
         plan = self._planned(Recipe(function, *args), inputs, {})
-        self._graph[key] = Task(key, _evaluate_on, build.BUILD, plan, *map(TaskRef, inputs))
+        evaluate_on = partial(_evaluate_on, build.BUILD, self._on_compile)
+        self._graph[key] = Task(key, evaluate_on, plan, *map(TaskRef, inputs))
         ref = self._unsent[key] = DaskRef(self, key)
         return ref
 
@@ -109,6 +112,11 @@ class DaskRunner(Runner):
         finally:
             if self.client.status == "running":
                 self.client.unsubscribe_topic(topic)
+
+    @contextmanager
+    def _listening(self, observe: Observer) -> Iterator[None]:
+        with compiling.reported_to(observe), self.relay(observe) as self._on_compile:
+            yield
 
     def finish(self, future: "Future[T]") -> T:
         """Wait for a result, but not for ever on a cluster that cannot work."""
@@ -198,14 +206,15 @@ def cluster_errors() -> Iterator[None]:
         raise ResourceError(_LOST) from error
 
 
-def _evaluate_on(wanted: str, plan: Any, *inputs: Any) -> Any:
+def _evaluate_on(wanted: str, on_compile: Observer, plan: Any, *inputs: Any) -> Any:
     """A worker may have joined, or restarted after an upgrade, since the cluster was checked."""
     if wanted != build.BUILD:
         raise InputError(
             f"The worker {get_worker().address} has distcal build {build.BUILD}, but the job has "
             f"distcal build {wanted}. Install the same distcal on both, and restart them."
         )
-    return evaluate(plan, *inputs)
+    with compiling.reported_to(on_compile):
+        return evaluate(plan, *inputs)
 
 
 def _priority(deferred: dict[Any, int], key: Any) -> int:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +38,9 @@ class _Shuffle(NamedTuple):
 
 
 def plan_bins(sizes: Integers, limits: Limits) -> list[Bin]:
-    batch_rows = min(limits.partition_rows, int(sizes.sum()) // _BATCHES)
+    batch_rows = min(
+        limits.partition_rows, max(int(sizes.sum()) // _BATCHES, limits.batching.least_rows)
+    )
     bins: list[Bin] = []
     rows_left = 0
     for stratum in np.flatnonzero(sizes).tolist():
@@ -100,11 +101,8 @@ class ShuffledGrouping(Grouping):
 
     def __init__(self, strata: Partitions[Positions], sizes: Integers, limits: Limits) -> None:
         self.bins, self._strata = plan_bins(sizes, limits), strata
-        self._scattered: WeakKeyDictionary[Partitions[Any], Partitions[Any]] = WeakKeyDictionary()
 
     def gather(self, values: Partitions[Values]) -> Partitions[Values]:
-        if values in self._scattered:  # They came from the bins, which spares a shuffle.
-            return self._scattered[values]
         sources, destinations, used = self._routes
         packets = sources.map(_departing, values).exchange(len(self.bins), used)
         return destinations.map(_arranged, packets)
@@ -112,9 +110,7 @@ class ShuffledGrouping(Grouping):
     def scatter(self, values: Partitions[Matrix]) -> Partitions[Matrix]:
         sources, destinations, used = self._routes
         packets = destinations.map(_returning, values).exchange(len(sources), used.T)
-        restored = sources.view(_restored, packets)
-        self._scattered[restored] = values
-        return restored
+        return sources.view(_restored, packets)
 
     def numbered(self) -> Partitions[Positions] | None:
         return self._strata

@@ -51,8 +51,8 @@ class HingeJoin:
         values = self._columns.to_columns(given).kept()
         while True:
             places = values.like(map(tuple, chosen))
-            cells = stretches.map(_cells, values, places).parts
-            borders = values.runner.call(_borders, cells, self._penalty)
+            buckets = stretches.map(_buckets, values, places).parts
+            borders = values.runner.call(_borders, buckets, self._penalty)
             fits = stretches.map(_fit, values, places, borders, values.numbers(), self._penalty)
             found = fits.view(attrgetter("bends", "exact")).collect(tuple)
             self._bends = [bends for bends, _ in found]
@@ -70,7 +70,9 @@ def _stretches(layout: SortedPartition, masses: list[Vector]) -> list[_Stretch]:
     ]
 
 
-def _cells(stretches: list[_Stretch], values: Vector, places: tuple[Integers, ...]) -> list[Matrix]:
+def _buckets(
+    stretches: list[_Stretch], values: Vector, places: tuple[Integers, ...]
+) -> list[Matrix]:
     """Sum, for each class, the weighted values and the mass between the chosen places."""
     return [
         np.add.reduceat([mass * values[order], mass], [0, *own], axis=1)
@@ -80,10 +82,10 @@ def _cells(stretches: list[_Stretch], values: Vector, places: tuple[Integers, ..
     ]
 
 
-def _borders(cells: list[list[Matrix]], penalty: float) -> Vector:
+def _borders(buckets: list[list[Matrix]], penalty: float) -> Vector:
     """Return (partitions, classes, 4): the duals at a stretch's two ends, then the values there."""
-    found = np.empty((len(cells), len(cells[0]), 4))
-    for j, column in enumerate(zip(*cells, strict=True)):
+    found = np.empty((len(buckets), len(buckets[0]), 4))
+    for j, column in enumerate(zip(*buckets, strict=True)):
         totals, mass = np.hstack(column)
         string = pull_taut(totals, mass, penalty)
         duals = np.append(0.0, duals_of(string, totals, mass, penalty))

@@ -16,19 +16,18 @@ from distcal.execution import placement
 from distcal.execution.partitions import Partitions
 from distcal.execution.placement import Extent, Setting, Solved
 from distcal.execution.runner import InlineRunner
-from distcal.kernels.arrays import Integers, Matrix, PerStratum, Vector
+from distcal.kernels.arrays import Flags, Integers, Matrix, PerStratum, Vector
 from distcal.kernels.sums import weighted_sums
 from distcal.problem.chunks import Scores
 from distcal.progress import ignore
+from distcal.solvers.evidence import EVIDENCE, as_bits
 from distcal.solvers.harm import TOLERANCE, Forecast, Harm
-from distcal.solvers.methods import EVIDENCE, as_bits
 from distcal.storage.journals import Store
 
-Flags = NDArray[np.bool_]
 Attempt = Callable[[Setting, Flags, str], Solved]
 """Solves the chosen strata, saving any state under a name. Other strata's results are unused."""
 
-_SCREENED_CELLS, _SAMPLE_CELLS, _LEAST_SAMPLE_ROWS = 40_000, 10_000, 1_000
+_SCREENED_VALUES, _SAMPLE_VALUES, _LEAST_SAMPLE_ROWS = 40_000, 10_000, 1_000
 _SAMPLE_GAP = 0.01
 _SAMPLE_TOLERANCE = 1.5 * TOLERANCE  # Only clear harm spares the solve.
 
@@ -51,7 +50,7 @@ class Ladder:
         judge = _Judge(scores, sizes, raked, self.is_auto, self.rungs[0].options.min_spread)
         harms, result = np.zeros((len(sizes), 2), np.int8), None
         for k, rung in enumerate(self.rungs[:last]):
-            for s in np.flatnonzero(left & (sizes * classes > _SCREENED_CELLS)) if raked else ():
+            for s in np.flatnonzero(left & (sizes * classes > _SCREENED_VALUES)) if raked else ():
                 harms[s, k] = judge.on_a_sample(int(s), rung, classes)
             # Strict order is dearest where it does most harm, and a brief solve shows that.
             brief = [(replace(rung, is_brief=raked is not None), "")] * (k == 0)
@@ -116,7 +115,7 @@ class _Judge:
         scores, rows = self._scores, int(self._sizes[stratum])
         end = None if self._ends is None else int(self._ends[stratum])
         span = slice(None) if end is None else slice(end - rows, end)
-        rate = max(_SAMPLE_CELLS // classes, _LEAST_SAMPLE_ROWS) / rows
+        rate = max(_SAMPLE_VALUES // classes, _LEAST_SAMPLE_ROWS) / rows
         seed = rung.options.seed
         parts = scores.sum(_drawn, self._truth, scores.numbers(), span, rate, seed)
         return scores.runner.call(_harm_to_sample, parts, rung).get()
@@ -152,7 +151,7 @@ def _harm_to_sample(parts: list[tuple[Scores, Matrix]], rung: Setting) -> int:
         Store(),
         ignore,
     )
-    raked = Solved(scores.like([truth]), found.evidence)
+    raked = Solved(scores.like([truth]), found.evidence, [])
     judge = _Judge(scores, np.array([len(weight)]), raked, True, options.min_spread)
     harm = int(judge.harms(found, _SAMPLE_TOLERANCE)[0])
     return Harm.NONE if harm == Harm.CONVERGENCE else harm
@@ -173,7 +172,8 @@ def _merged(
     if chosen.all():
         return found._replace(evidence=evidence)
     q = found.q.map(_where, earlier.q, np.repeat(chosen, sizes))
-    return Solved(q, np.where(chosen, evidence, before))
+    own = [(at[chosen[at]], part.select(np.flatnonzero(chosen[at]))) for at, part in found.maps]
+    return Solved(q, np.where(chosen, evidence, before), earlier.maps + own)
 
 
 def _where(q: Matrix, others: Matrix, rows: Flags) -> Matrix:

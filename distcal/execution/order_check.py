@@ -9,12 +9,12 @@ from distcal.execution.partitioned import PartitionedEngine
 from distcal.execution.partitions import Partitions
 from distcal.execution.whole import WholeEngine
 from distcal.kernels.arrays import Matrix, Mergeable
-from distcal.kernels.disorder import Disorder, Levels
+from distcal.kernels.disorder import Disorder, KeyRanges
 from distcal.options import Ties
+from distcal.orders.sorted import Strict
 from distcal.problem.chunks import Scores
 from distcal.problem.engine import Order, OrderMeasure
 from distcal.problem.maps import LogitShift, RisingMap
-from distcal.projections.orders import Strict
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class OrderProof(Mergeable):
 
     on_map: Annotated[bool, min]
     """Every value is what one rising map makes of its p, and p is in the order of the keys."""
-    levels: Levels
+    levels: KeyRanges
 
     @classmethod
     def of(
@@ -31,11 +31,11 @@ class OrderProof(Mergeable):
     ) -> "OrderProof":
         if chunks == 1 and not isinstance(claimed, LogitShift):
             # A sort in one task is cheap, and assumes least.
-            return cls(False, Levels(None))
+            return cls(False, KeyRanges(None))
         if claimed is None or not claimed.rises:
-            return cls(False, Levels.of(scores.keys, values))
+            return cls(False, KeyRanges.of(scores.keys, values))
         expected = claimed.apply(scores.p)
-        return cls(np.array_equal(np.minimum(expected, 1.0, out=expected), values), Levels(None))
+        return cls(np.array_equal(np.minimum(expected, 1.0, out=expected), values), KeyRanges(None))
 
 
 def measure_order(

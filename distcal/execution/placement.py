@@ -10,28 +10,25 @@ from distcal.execution.disk_cache import DiskCache
 from distcal.execution.merge import DistinctRows
 from distcal.execution.partitioned import PartitionedEngine
 from distcal.execution.partitions import Partitions
-from distcal.execution.sizing import ONE_TASK_CELLS, Limits, sweeps_fit_in_memory
+from distcal.execution.sizing import ONE_TASK_VALUES, Limits, sweeps_fit_in_memory
 from distcal.execution.whole import run_alone
 from distcal.kernels.arrays import Matrix, PerStratum, Vector
+from distcal.kernels.strata import NO_NUMBERS
 from distcal.options import Options
+from distcal.orders import order_for
 from distcal.problem import DISTANCES
 from distcal.problem.chunks import Scores
 from distcal.problem.engine import Engine, OpenEngine, Order
-from distcal.problem.maps import RisingMap
+from distcal.problem.formula import Form
 from distcal.problem.problem import Problem
+from distcal.problem.solved_map import SolvedMap
+from distcal.problem.strata_maps import MapPart
 from distcal.progress import Observer, Progress
-from distcal.projections import order_for
-from distcal.solvers import methods
+from distcal.solvers import solving
+from distcal.solvers.evidence import as_bits
 from distcal.solvers.journal import Journal
-from distcal.solvers.methods import (
-    EVIDENCE,
-    Evidence,
-    Profile,
-    Solution,
-    as_bits,
-    default_gap,
-    shifts_logits,
-)
+from distcal.solvers.methods import Profile, default_gap, shifts_logits
+from distcal.solvers.solving import Solution
 from distcal.storage.journals import Store
 
 
@@ -48,8 +45,8 @@ class Solved(NamedTuple):
 
     q: Partitions[Matrix]
     evidence: PerStratum
-    map: RisingMap | None = None
-    """The map that made the results, if one did."""
+    maps: list[MapPart]
+    """If several parts have a stratum, the last is its map."""
 
 
 @dataclass(frozen=True)
@@ -60,10 +57,11 @@ class Setting:
     limits: Limits
     gap: float | None = None
     """The default gap, if it is not to follow each stratum's own size."""
-    compiled_rows: int = 0
-    """Strata of up to so many rows are solved in a compiled loop."""
+    batched_rows: int = 0
+    """Strata of up to so many rows are solved together."""
     is_fallback: bool = False
     """Whether a stronger order was given up for this one. Raking then lifts zeros if it must."""
+    judges_spread: bool = True
     is_brief: bool = False
 
     @property
@@ -85,7 +83,7 @@ def merging_pays(extent: Extent, classes: int, setting: Setting) -> bool:
     """A shuffle costs more than the few passes that certify a huge table, but less than sweeps."""
     if not merges(setting.options, classes):
         return False
-    if extent.rows * classes <= ONE_TASK_CELLS:
+    if extent.rows * classes <= ONE_TASK_VALUES:
         return True
     sweeping = setting.sweeps_forced or extent.distinct_rows <= setting.limits.one_task_rows
     return extent.distinct_rows <= extent.rows / (2 if sweeping else 10)
@@ -106,6 +104,7 @@ def profile_of(rows: int, classes: int, scores: Partitions[Scores], setting: Set
         whole,
         few_scores,
         setting.is_fallback,
+        setting.judges_spread,
         setting.is_brief,
     )
 
@@ -120,7 +119,7 @@ def solve(
 ) -> Solved:
     """Solve one stratum."""
     options, runner, classes = setting.options, scores.runner, len(shares)
-    rows, distinct = extent.rows, None
+    rows, distinct, given = extent.rows, None, scores
     order = order_for(options).fitted_to(scores, observe)
     if merging_pays(extent, classes, setting):
         observe(Progress("merging identical rows"))
@@ -132,19 +131,25 @@ def solve(
 
     if profile.whole:
         result = run_alone(runner, _solve_whole, observe, scores.parts, order, *task)
-        evidence, made_by = runner.call(itemgetter(1, 2), result).get()
-        q = scores.like(runner.call(_piece, result, i) for i in range(len(scores)))
+        solved, evidence = runner.call(itemgetter(1, 2), result).get()
+        table = None
+        if solved.forms[0] == Form.BY_ROW:
+            table = scores.like(runner.call(_piece, result, i) for i in range(len(scores)))
     else:
         fits = sweeps_fit_in_memory(rows * classes, runner.resources)
         cache = DiskCache(None if fits or isinstance(store, Journal) else store.scratch)
         engine = PartitionedEngine(scores, order, options.seed, cache)
-        table, evidence, made_by = _solve_on(engine, observe, *task, remote=runner.name != "local")
-        q, evidence = cast(Partitions[Matrix], table), evidence._replace(partitions=len(scores))
+        solved, found, evidence = _solve_on(engine, observe, *task, remote=runner.name != "local")
+        table, evidence["partitions"] = cast(Partitions[Matrix] | None, found), len(scores)
 
     if distinct is not None:
-        evidence = evidence._replace(path=evidence.path | as_bits(["merge"]), distinct_rows=rows)
-        q = distinct.expand(q)
-    return Solved(q, np.array([evidence], EVIDENCE), made_by)
+        evidence["path"] |= as_bits(["merge"])
+        evidence["distinct_rows"], table = rows, table and distinct.expand(table)
+    return Solved(table or given.view(_mapped, solved), evidence, [(np.array([0]), solved)])
+
+
+def _mapped(scores: Scores, solved: SolvedMap) -> Matrix:
+    return solved.results(scores.p, scores.keys, NO_NUMBERS)
 
 
 def _solve_on(
@@ -157,9 +162,9 @@ def _solve_on(
     remote: bool = False,
 ) -> Solution:
     observe(Progress("bounding"))
-    problem = Problem(engine, DISTANCES[profile.options.distance], shares, mean_weight)
+    problem = Problem(engine, DISTANCES[profile.options.distance], shares, np.array([mean_weight]))
     journal = store if isinstance(store, Journal) else store.journal(engine.scores, remote)
-    return methods.solve(problem, profile, journal, observe)
+    return solving.solve(problem, profile, journal, observe)
 
 
 def _solve_whole(
@@ -167,8 +172,8 @@ def _solve_whole(
 ) -> tuple[Any, ...]:
     found = _solve_on(open_engine(Scores.concatenate(chunks), order), observe, *task)
     ends = np.cumsum([len(chunk.weight) for chunk in chunks])
-    return found.table.sum(np.hsplit, ends[:-1]).get(), found.evidence, found.map
+    return found.table and found.table.sum(np.hsplit, ends[:-1]).get(), found.map, found.evidence
 
 
-def _piece(result: tuple[list[Matrix], Evidence], index: int) -> Matrix:
+def _piece(result: tuple[list[Matrix], ...], index: int) -> Matrix:
     return np.ascontiguousarray(result[0][index])

@@ -1,11 +1,13 @@
 """Running a function somewhere, on values that stay there."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from distcal.progress import Observer
+from distcal.execution import compiling
+from distcal.progress import Observer, Progress
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -55,6 +57,19 @@ class Runner(ABC):
     resources: Resources
     heartbeat: Callable[[], None] | None = None
     """It is called every few seconds while this process waits for a task."""
+
+    compiled_at = 0.0
+    """When a task last began to compile, on the monotonic clock."""
+
+    def reporting_compiles(self, observe: Observer) -> AbstractContextManager[Any]:
+        def note(progress: Progress) -> None:
+            self.compiled_at = time.monotonic()
+            observe(progress)
+
+        return self._listening(note)
+
+    def _listening(self, observe: Observer) -> AbstractContextManager[Any]:
+        return compiling.reported_to(observe)
 
     def defer(self, task: Ref[Any], size: int) -> None:  # noqa: B027
         """Run a task just called for only when no other is ready, and the largest such first."""

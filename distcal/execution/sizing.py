@@ -7,21 +7,31 @@ cluster that happened to compute it.
 import math
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from distcal.errors import InputError
 from distcal.execution.runner import Resources
 from distcal.options import Options
 
-ONE_TASK_CELLS = 10_000_000
+ONE_TASK_VALUES = 10_000_000
 IDLE_WORKER = 350_000_000  # Python, with the libraries and compiled kernels loaded
-SWEEP_STATE_PER_CELL = 70  # held by the cluster, in memory or spilled, during distributed sweeps
-SHUFFLE_STATE_PER_CELL = 50  # likewise while rows are grouped by stratum or sorted
+SWEEP_STATE_PER_VALUE = 70  # held by the cluster, in memory or spilled, during distributed sweeps
+SHUFFLE_STATE_PER_VALUE = 50  # likewise while rows are grouped by stratum or sorted
 
-_PARTITION_CELLS = 1 << 22  # at 4 classes, the row group that most Parquet writers make
+_PARTITION_VALUES = 1 << 22  # at 4 classes, the row group that most Parquet writers make
 _LARGEST_TASK = 512_000_000
-_TASK_PER_CELL = 48
+_TASK_PER_VALUE = 48
 _TASK_PER_INPUT_BYTE = 3  # as read, as decoded, and as encoded again
-_ONE_TASK_PER_CELL = 200
+_ONE_TASK_PER_VALUE = 200
+
+
+class Batching(NamedTuple):
+    """How small strata are gathered. A checkpoint's folders follow from this."""
+
+    least_rows: int = 20_000
+    """In a task's strata, so that small ones fill their sweeps."""
+    least_strata: int = 2
+    """With fewer small strata, each is solved alone."""
 
 
 @dataclass(frozen=True)
@@ -30,20 +40,21 @@ class Limits:
     one_task_rows: int
     """The largest table that is solved whole."""
     task_bytes_per_row: int
+    batching: Batching = Batching()  # noqa: RUF009
 
 
 def limits_for(options: Options, classes: int, row_bytes: int, resources: Resources) -> Limits:
     """`row_bytes` is the width of a row of the input, with the columns that only pass through."""
-    per_row = _TASK_PER_INPUT_BYTE * row_bytes + _TASK_PER_CELL * classes
-    budget, one_task_cells = _LARGEST_TASK, ONE_TASK_CELLS
+    per_row = _TASK_PER_INPUT_BYTE * row_bytes + _TASK_PER_VALUE * classes
+    budget, one_task_values = _LARGEST_TASK, ONE_TASK_VALUES
     if resources.memory is not None:
         spare = max(resources.memory - IDLE_WORKER, 0)
         budget = min(budget, spare // (2 * resources.slots))  # The other half holds results.
-        one_task_cells = min(one_task_cells, spare // _ONE_TASK_PER_CELL)
+        one_task_values = min(one_task_values, spare // _ONE_TASK_PER_VALUE)
     if options.partition_rows is not None:
         return Limits(options.partition_rows, options.partition_rows, per_row)
-    one_task_rows = max(1, one_task_cells // classes)
-    rows = max(1, min(_PARTITION_CELLS // classes, budget // per_row, one_task_rows))
+    one_task_rows = max(1, one_task_values // classes)
+    rows = max(1, min(_PARTITION_VALUES // classes, budget // per_row, one_task_rows))
     return Limits(rows, one_task_rows, per_row)
 
 
@@ -54,8 +65,8 @@ def cluster_memory(resources: Resources) -> float:
     return resources.workers * max(0.7 * resources.memory - IDLE_WORKER, 0)
 
 
-def sweeps_fit_in_memory(cells: int, resources: Resources) -> bool:
-    return cells * SWEEP_STATE_PER_CELL <= cluster_memory(resources)
+def sweeps_fit_in_memory(values: int, resources: Resources) -> bool:
+    return values * SWEEP_STATE_PER_VALUE <= cluster_memory(resources)
 
 
 def require_tasks_fit(limits: Limits, rows: int, resources: Resources) -> int:
@@ -71,7 +82,7 @@ def require_tasks_fit(limits: Limits, rows: int, resources: Resources) -> int:
 
 
 def require_solve_fits(rows: int, classes: int, resources: Resources) -> None:
-    needed = IDLE_WORKER + rows * classes * _ONE_TASK_PER_CELL
+    needed = IDLE_WORKER + rows * classes * _ONE_TASK_PER_VALUE
     if resources.memory is not None and needed > resources.memory:
         raise InputError(
             f"Solving {rows:,} rows on one worker needs about {in_units(needed)}, but a worker's "

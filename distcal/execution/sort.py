@@ -31,9 +31,9 @@ class Splitters(NamedTuple):
 
 
 class Route(NamedTuple):
-    """How a row chunk's cells are packed."""
+    """How a row chunk's values are packed."""
 
-    cells: Positions  # into the flattened chunk, by partition, class, and then rank
+    places: Positions  # into the flattened chunk, by partition, class, and then rank
     sizes: Integers  # (partitions, classes, SEGMENTS)
 
 
@@ -70,8 +70,8 @@ class SortedColumns:
 
     def masses(self, mass: Chunked[Vector]) -> Partitions[list[Vector]]:
         """Return the rows' masses along each segment's chain."""
-        per_cell = mass.view(np.tile, (self.levels.shape[1], 1))
-        return self.layouts.view(_ranked, self.to_columns(per_cell))
+        per_value = mass.view(np.tile, (self.levels.shape[1], 1))
+        return self.layouts.view(_ranked, self.to_columns(per_value))
 
     @cached_property
     def first_ranks(self) -> Integers:
@@ -142,12 +142,12 @@ def _route(scores: Scores, ranks: Positions, first_row: int, splitters: Splitter
         head_end = np.minimum([0, *tie_stops], end)
         tail_begin = np.maximum([*tie_starts, rows], head_end)
         edges[j] = np.stack([begin, head_end, tail_begin, end], axis=1)
-    cells = [
+    places = [
         ranks[j, edges[j, d, 0] : edges[j, d, -1]] + np.uint32(j * rows)
         for d in range(count)
         for j in range(classes)
     ]
-    return Route(np.concatenate(cells), np.diff(edges).transpose(1, 0, 2).copy())
+    return Route(np.concatenate(places), np.diff(edges).transpose(1, 0, 2).copy())
 
 
 def _score_levels(splitters: Matrix) -> Integers:
@@ -170,7 +170,7 @@ def _distinct_scores(layout: SortedPartition) -> list[int]:
 def _pack(route: Route, values: Matrix) -> list[Vector]:
     # An array each, not slices of one, so that each is freed or spilled by itself.
     ends = route.sizes.sum(axis=(1, 2)).cumsum()
-    return [values.take(cells) for cells in np.split(route.cells, ends[:-1])]
+    return [values.take(places) for places in np.split(route.places, ends[:-1])]
 
 
 def _pack_keys(scores: Scores, route: Route) -> list[tuple[Vector, Integers]]:
@@ -195,10 +195,10 @@ def _split_by_source(layout: SortedPartition, values: Vector) -> list[Vector]:
 
 
 def _unpack(route: Route, packets: list[Vector], cuts: Vector) -> Matrix:
-    out = np.empty(len(route.cells))
+    out = np.empty(len(route.places))
     start = 0
     for packet, sizes, limits in zip(packets, route.sizes, cuts, strict=True):
-        cells = route.cells[start : start + len(packet)]
-        scatter_clipped(packet, cells, sizes.ravel(), limits.reshape(-1, 2), out)
+        places = route.places[start : start + len(packet)]
+        scatter_clipped(packet, places, sizes.ravel(), limits.reshape(-1, 2), out)
         start += len(packet)
     return out.reshape(route.sizes.shape[1], -1)

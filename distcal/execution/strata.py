@@ -1,39 +1,39 @@
 """Solving every stratum: small ones in batches, and each large one as a table of its own."""
 
+import copy
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distcal.execution import placement
 from distcal.execution.batches import solve_batch
 from distcal.execution.grouping import Bin, Grouping
-from distcal.execution.ladder import Flags, Ladder
+from distcal.execution.ladder import Ladder
 from distcal.execution.partitions import Partitions
 from distcal.execution.placement import Extent, Setting, Solved
 from distcal.execution.runner import Ref, Runner
 from distcal.execution.sizing import Limits
-from distcal.kernels.arrays import Integers, Matrix, PerStratum, Positions, Vector
+from distcal.kernels.arrays import Flags, Integers, Matrix, PerStratum, Positions, Vector
 from distcal.kernels.hashing import DistinctCounter, Hashes, hash_rows
 from distcal.options import Options
 from distcal.problem.chunks import Scores
+from distcal.problem.formula import Form
 from distcal.problem.maps import RisingMap
+from distcal.problem.strata_maps import MapPart, StrataMaps
 from distcal.progress import Observer, Progress, ignore
-from distcal.solvers.methods import (
-    EVIDENCE,
-    MOST_CELLS_SWEPT_TIGHTLY,
-    default_gap,
-    most_compiled_rows,
-)
+from distcal.solvers.evidence import EVIDENCE
+from distcal.solvers.methods import MOST_VALUES_SWEPT_TIGHTLY, default_gap, most_batched_rows
 from distcal.storage.journals import Store
 
 _SECONDS_BETWEEN_REPORTS = 0.5
-_WORTH_COMPILING = 500  # small strata. The first use of the loop takes a minute to compile.
+_NUMBERS_PER_KNOT = 12  # Three are stored, and every worker gets a copy.
 
 
 @dataclass(frozen=True)
@@ -63,16 +63,23 @@ class Strata:
     weights: Vector
     distinct_rows: int
     """An estimate for the whole table."""
+    free: Flags | None = None
+    """Those under no total. Their targets are their own sums, and solving would add rounding."""
+
+    def with_free(self, free: Flags) -> "Strata":
+        own = copy.copy(self)  # which keeps the rows that are already gathered
+        object.__setattr__(own, "free", free)
+        return own
 
     @cached_property
     def binned(self) -> Partitions[Scores]:
         return self.grouping.gather(self.scores)
 
     @cached_property
-    def distinct_cells(self) -> int:
+    def distinct_values(self) -> int:
         """Rows of different strata are distinct. The count stops where no default gap changes."""
         classes = len(self.shares.T)
-        most = MOST_CELLS_SWEPT_TIGHTLY // classes + 1
+        most = MOST_VALUES_SWEPT_TIGHTLY // classes + 1
         if self.distinct_rows >= 2 * most:
             return classes * most
         found = self.scores.sum(_FewRows.of, self.grouping.numbered(), most).get()
@@ -85,19 +92,33 @@ class Strata:
         return Extent(rows, float(self.weights[stratum]), distinct)
 
 
-def solve(
-    strata: Strata, ladder: Ladder, store: Store, observe: Observer
-) -> tuple[Partitions[Matrix], PerStratum, dict[int, RisingMap]]:
-    """Results in the input's chunks, every stratum's evidence, and the large ones' maps, if any."""
+class Fitted(NamedTuple):
+    """A table's solved strata."""
+
+    evidence: PerStratum
+    maps: Ref[StrataMaps]
+    binned: Partitions[Matrix]
+    """The results, with each stratum's rows together."""
+    q: Partitions[Matrix]
+    """The same, in the input's chunks."""
+    claims: dict[int, RisingMap]
+    """The maps of large strata that spare the audit a sort."""
+    is_in_place: bool = False
+    """Whether `q` comes from applying the maps again, and not from moving `binned`."""
+
+
+def solve(strata: Strata, ladder: Ladder, store: Store, observe: Observer) -> Fitted:
+    """Fit each stratum's map, and apply it to the rows where they lie."""
     grouping, bins, shares = strata.grouping, strata.grouping.bins, strata.shares
-    runner, large, tracker = strata.scores.runner, grouping.sliced(), _Tracker(bins, observe)
+    runner, large = strata.scores.runner, grouping.sliced()
+    tracker = _Tracker(bins, runner, observe)
     if tracker.strata > 1:
         observe(Progress("grouping rows by stratum"))
     binned = strata.binned
     extents = {stratum: strata.extent(stratum, slices) for stratum, slices in large.items()}
 
     q: dict[int, Any] = {}
-    evidence, maps, reports = np.zeros(len(shares), EVIDENCE), {}, {}
+    evidence, maps, claims, reports = np.zeros(len(shares), EVIDENCE), [], {}, {}
     with tracker.watching(runner):
         # Batches fill whatever cores the large strata leave idle, the largest first.
         for i in grouping.batches():
@@ -105,17 +126,50 @@ def solve(
             result = runner.call(solve_batch, binned.parts[i], bins[i], *own)
             runner.defer(result, max(bins[i].sizes))
             q[i], reports[i] = (runner.call(itemgetter(k), result) for k in (0, 1))
+            maps.append(runner.call(_renumbered, result, np.array(bins[i].strata)))
             tracker.add(bins[i].sizes, reports[i])
         for s in sorted(large, key=lambda s: -extents[s].rows):
             task = extents[s], shares[s], ladder, store.within(grouping.scope(s)), observe
-            found, (evidence[s],), maps[s] = _solve_large(binned.subset(large[s]), *task)
+            found, (evidence[s],), (*_, (_, own_map)) = _solve_large(binned.subset(large[s]), *task)
+            maps.append(runner.call(list, ((np.array([s]), own_map),)))
+            claims[s] = own_map.rising
             q.update(zip(large[s], found.parts, strict=True))
             tracker.add([extents[s].rows])
         for i, report in reports.items():
             evidence[bins[i].strata] = report.get()
             tracker.tell()
-    results = grouping.scatter(binned.like(q[i] for i in range(len(bins))))
-    return results, evidence, {s: made_by for s, made_by in maps.items() if made_by}
+
+    free = np.zeros(len(shares), np.bool_) if strata.free is None else strata.free
+    fitted = runner.call(_joined, maps, free)
+    results = binned.like(q[i] for i in range(len(bins)))
+    if free.any():
+        own_rows = binned.like(np.repeat(free[b.strata], b.sizes) for b in bins)
+        results = results.view(_unmoved, binned, own_rows)
+    rising = {s: claim for s, claim in claims.items() if claim and not free[s]}
+    # Where the map is no smaller than the results, those travel instead.
+    is_large = _NUMBERS_PER_KNOT * evidence["knots"].sum() > strata.sizes.sum() * shares.shape[1]
+    by_row = (evidence["form"] == Form.BY_ROW).any()
+    if by_row or is_large or (numbers := grouping.numbered()) is None:
+        return Fitted(evidence, fitted, results, grouping.scatter(results), rising)
+    return Fitted(
+        evidence, fitted, results, strata.scores.view(_applied, numbers, fitted), rising, True
+    )
+
+
+def _renumbered(batch: tuple[Any, Any, StrataMaps], strata: Integers) -> list[MapPart]:
+    return [(strata[at], own) for at, own in batch[2].parts()]
+
+
+def _joined(parts: list[list[MapPart]], free: Flags) -> StrataMaps:
+    return StrataMaps.of(list(chain.from_iterable(parts)), len(free)).with_unmoved(free)
+
+
+def _applied(scores: Scores, strata: Positions, maps: StrataMaps) -> Matrix:
+    return maps.results(scores.p, scores.keys, strata)
+
+
+def _unmoved(q: Matrix, scores: Scores, rows: Flags) -> Matrix:
+    return np.where(rows, np.minimum(scores.p, 1.0), q)
 
 
 def _solve_large(
@@ -127,7 +181,7 @@ def _solve_large(
     observe: Observer,
 ) -> Solved:
     def solve(setting: Setting, chosen: Flags, name: str) -> Solved:
-        own = store.beside(name) if name else store
+        own = store.beside(name)
         return placement.solve(scores, extent, shares, setting, own, observe)
 
     return ladder.descend(scores, np.array([extent.rows]), len(shares), solve)
@@ -136,11 +190,12 @@ def _solve_large(
 class _Tracker:
     """Tells how many strata and rows are done, and how long the rest may take."""
 
-    def __init__(self, bins: list[Bin], observe: Observer) -> None:
+    def __init__(self, bins: list[Bin], runner: Runner, observe: Observer) -> None:
         self.strata = len({stratum for b in bins for stratum in b.strata})
         self._rows, self._observe = sum(sum(b.sizes) for b in bins), observe
         self._tasks: list[tuple[int, int, Ref[Any] | None]] = []
         self._began = self._due = time.monotonic()
+        self._runner, self._rows_before = runner, 0
 
     @contextmanager
     def watching(self, runner: Runner) -> Iterator[None]:
@@ -163,7 +218,10 @@ class _Tracker:
             return
         done = [(count, rows) for count, rows, task in self._tasks if not task or task.is_done()]
         count, rows = map(sum, zip((0, 0), *done, strict=True))
-        left = (now - self._began) * (self._rows / rows - 1) if rows else None
+        if self._runner.compiled_at > self._began:  # That time says nothing of the rest.
+            self._began, self._rows_before = now, rows
+        timed = rows - self._rows_before
+        left = (now - self._began) * (self._rows - rows) / timed if timed else None
         figures = (count, self.strata), (rows, self._rows), left
         self._due = now + _SECONDS_BETWEEN_REPORTS
         self._observe(Progress("solving strata", None, None, None, *figures))
@@ -171,7 +229,11 @@ class _Tracker:
 
 def ladder_for(options: Options, limits: Limits, strata: Strata) -> Ladder:
     rungs = options.rungs(strata.shares.shape[1])
-    settings = (Setting(rung, limits, is_fallback=k > 0) for k, rung in enumerate(rungs))
+    judges_spread = options.order != "auto" or len(rungs) == 2  # Or the ladder rakes for itself.
+    settings = (
+        Setting(rung, limits, is_fallback=k > 0, judges_spread=judges_spread)
+        for k, rung in enumerate(rungs)
+    )
     return Ladder([_for_strata(own, strata) for own in settings], options.order == "auto")
 
 
@@ -183,10 +245,10 @@ def _for_strata(setting: Setting, strata: Strata) -> Setting:
     if options.method == "rake" or options.tie_rule == "stable":  # No rows are merged.
         gap = options.gap or default_gap(strata.shares.shape[1] * int(sizes.sum()), options)
     else:
-        gap = options.gap or default_gap(strata.distinct_cells, options)
-    most = most_compiled_rows(setting.options, gap)
-    many = np.count_nonzero((sizes > 0) & (sizes <= most)) >= _WORTH_COMPILING
-    return replace(setting, gap=gap, compiled_rows=most * bool(many))
+        gap = options.gap or default_gap(strata.distinct_values, options)
+    most = most_batched_rows(setting.options, gap)
+    many = np.count_nonzero((sizes > 0) & (sizes <= most)) >= setting.limits.batching.least_strata
+    return replace(setting, gap=gap, batched_rows=most * bool(many))
 
 
 def _distinct_counter(scores: Scores) -> DistinctCounter:

@@ -2,24 +2,24 @@
 
 from distcal.solvers.methods import Profile, solvers_for
 
-# Seconds of one core: two for each cell, and one for each stratum.
+# Seconds of one core: two for each value, and one for each stratum.
 _FILES, _SHUFFLE, _SUMMARY = 0.2e-6, 0.3e-6, 50e-6
 _BANDS_FACTOR = 0.4
-_KL_FACTOR, _USUAL_GAP = 2.0, 0.01
+_USUAL_GAP = 0.01
 
 
-def file_seconds(cells: int, strata: int) -> float:
+def file_seconds(values: int, strata: int) -> float:
     """To read, group, measure and write."""
-    return cells * (_FILES + _SHUFFLE * (strata > 1)) + strata * _SUMMARY
+    return values * (_FILES + _SHUFFLE * (strata > 1)) + strata * _SUMMARY
 
 
-def solving_seconds(table: Profile, compiled: bool) -> float:
+def solving_seconds(table: Profile, batched: bool) -> float:
     """If the first solver succeeds. Sweeps grow about as the root of 1 / gap."""
     options, solvers = table.options, solvers_for(table)
-    first = next(solver for solver in solvers if not (compiled and solver.name == "newton"))
-    per_cell, fixed = first.seconds
+    first = next(solver for solver in solvers if not (batched and solver.name == "newton"))
+    per_value, fixed = first.seconds
     if first.name in ("admm", "dykstra"):
-        harder = (_USUAL_GAP / table.gap) ** 0.5 * (_KL_FACTOR if options.distance == "kl" else 1)
-        per_cell *= harder * (_BANDS_FACTOR if options.bands else 1)
+        harder = (_USUAL_GAP / table.gap) ** 0.5 * table.distance.sweep_seconds
+        per_value *= harder * (_BANDS_FACTOR if options.bands else 1)
         fixed *= harder
-    return table.rows * table.classes * per_cell + (0.0 if compiled else fixed)
+    return table.rows * table.classes * per_value + (0.0 if batched else fixed)

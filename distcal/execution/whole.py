@@ -1,7 +1,9 @@
 """The engine for a table that is one chunk, so that every column is at hand."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,15 +11,19 @@ import numpy as np
 from distcal.execution.partitions import Partitions
 from distcal.execution.runner import InlineRunner, Ref, Runner
 from distcal.kernels import threads
-from distcal.kernels.arrays import Matrix, Vector
-from distcal.kernels.chains import Chain, chain_of
+from distcal.kernels.arrays import Integers, Matrix, Vector
+from distcal.kernels.bands import Bands, KnownBands
+from distcal.kernels.bins import stratum_bands
+from distcal.kernels.chains import Chain, chain_of, chain_of_strata
 from distcal.kernels.disorder import Disorder, measure
 from distcal.kernels.hinge import pull_taut
-from distcal.kernels.isotonic import fit_chain, fit_ties
+from distcal.kernels.isotonic import fit_chain, fit_strata, fit_ties
 from distcal.kernels.slack import fit_raised, lower, running_fall
+from distcal.kernels.strata import sizes_of
 from distcal.options import Ties
-from distcal.problem.chunks import Chunked, Scores
-from distcal.problem.engine import Engine, Order, Projection
+from distcal.orders.bands import Banded
+from distcal.problem.chunks import Chunked, Scores, Selection
+from distcal.problem.engine import Engine, Order, Projection, Use
 from distcal.progress import Observer
 
 T = TypeVar("T")
@@ -62,6 +68,61 @@ class WholeEngine(Engine):
     @cached_property
     def _chains(self) -> Chunked[list[Chain]]:
         return self.scores.map(_chains, self.order.ties)
+
+
+class BatchEngine(WholeEngine):
+    """Many strata in one chunk, in strict order or in bands with free ties.
+
+    Their bands are small, so the column step sorts each as a tie, and needs no search for cuts.
+    """
+
+    def __init__(self, scores: Partitions[Scores], order: Order, ends: Integers) -> None:
+        super().__init__(scores, order)
+        self._ends, self.ends = ends, scores.like([ends])
+        self.banding = order.find_banding(scores) if order.bands else None
+
+    @classmethod
+    def of(cls, scores: Scores, order: Order, ends: Integers, bands: Bands | None) -> "BatchEngine":
+        if isinstance(order, Banded) and bands is not None:
+            order = replace(order, banding=KnownBands([], bands, order.bands))
+        return cls(Partitions(InlineRunner(), [scores]), order, ends)
+
+    def select(self, selection: Selection) -> "BatchEngine":
+        bands = None if self.banding is None else selection.of(self.bands).sum(np.asarray).get()
+        scores = selection.of(self.scores).sum(_itself).get()
+        own = self.of(scores, self.order, selection.ends, bands)
+        if "_chains" in vars(self):
+            kept = np.repeat(selection.strata, sizes_of(self._ends))
+            own._chains = self._chains.map(lambda chains: [c.of_rows(kept) for c in chains])
+        return own
+
+    def column_step(self, mass: Chunked[Vector], use: Use = Use.SIGNED) -> Projection:
+        mass = mass.kept()
+        return lambda values: values.map(self._fit, self._chains, mass)
+
+    def _fit(self, values: Matrix, chains: list[Chain], mass: Vector) -> Matrix:
+        out = np.empty(values.shape)
+        for column, chain, fitted in zip(values, chains, out, strict=True):
+            fit_strata(column, chain, mass, self._ends, fitted)
+        return out
+
+    @cached_property
+    def _chains(self) -> Chunked[list[Chain]]:
+        keys = self.scores.view(self.order.compared).view(attrgetter("keys"))
+        return keys.map(lambda own: [chain_of_strata(k, self.order.ties, self._ends) for k in own])
+
+
+def banded_strata(scores: Scores, ends: Integers, count: int) -> Bands:
+    """Every value's band within its stratum, as `find_bands` would give it."""
+    bands = np.empty(scores.keys.shape, np.uint16)
+    for keys, own in zip(scores.keys, bands, strict=True):
+        order = chain_of_strata(keys, "free", ends).order
+        own[order] = stratum_bands(keys[order], scores.weight[order], ends, count)
+    return bands
+
+
+def _itself(value: T) -> T:
+    return value
 
 
 def open_engine(scores: Scores, order: Order) -> WholeEngine:

@@ -19,6 +19,7 @@ Matrix = NDArray[np.float64]
 Positions = NDArray[np.uint32]
 """Unsigned, which halves the memory and spares Numba its check for negative indices."""
 Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 PerStratum = NDArray[np.void]
 """A structured array, with a record for each stratum."""
 
@@ -27,7 +28,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def compiled(function: Function) -> Function:
     """Compile with Numba. No fast-math: the same input must give the same bits on any worker."""
-    kernel = numba.njit(nogil=True, error_model="numpy")(function)
+    kernel = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     with suppress(RuntimeError):  # Nowhere to write the cache, so each process compiles for itself.
         kernel._cache = SourceCache(function)  # `cache=True` would put Numba's own here.
     return cast(Function, kernel)

@@ -17,7 +17,10 @@ from distcal.kernels.isotonic import pool_above
 Bands = NDArray[np.uint16]
 """(classes, rows): each value's band, from 0."""
 Cuts = NDArray[np.float64]
-"""(classes, bands + 1): band b lies between cuts b and b + 1. The first and last are infinite."""
+"""(classes, bands + 1): band b lies between cuts b and b + 1. The first and last are infinite.
+
+Where there may be several strata, those come along a first axis.
+"""
 Crossings = NDArray[np.float64]
 """(classes, bands + 1, 2): the mass and the total of the values on the wrong side of each cut."""
 
@@ -41,6 +44,21 @@ class Banding:
             if marks is not None:
                 bands[j] = marks.bins_of(keys[j]) >> 1
         return bands
+
+
+@dataclass(frozen=True)
+class KnownBands(Banding):
+    """The bands of one chunk of rows, found already."""
+
+    bands: Bands
+    most: int
+
+    @property
+    def count(self) -> int:
+        return self.most
+
+    def of(self, keys: Matrix) -> Bands:
+        return self.bands
 
 
 @compiled

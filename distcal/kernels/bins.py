@@ -3,13 +3,13 @@
 For quantiles, weights are counted as integers, so that no order of summing can move one.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Positions, Vector, compiled, shared
+from distcal.kernels.strata import by_row, reduced, sizes_of, span
 
 _BUCKETS_PER_MARK = 4
 
@@ -111,27 +111,36 @@ class Histogram(Mergeable):
         return self.lowest[found], self.highest[found]
 
 
-@shared
-def as_units(weight: Vector, heaviest: float, rows: int) -> Integers:
+def as_units(weight: Vector, heaviest: Vector | float, rows: Integers | int) -> Integers:
     """Weights scaled by the largest power of two at which no sum can overflow, and rounded up."""
-    exponent = 62 - math.frexp(float(rows))[1] - math.frexp(heaviest)[1]
-    return np.ceil(np.ldexp(weight, np.int32(exponent))).astype(np.int64)
+    exponent = 62 - np.frexp(np.float64(rows))[1] - np.frexp(heaviest)[1]
+    units: Integers = np.ceil(np.ldexp(weight, exponent)).astype(np.int64)
+    return units
+
+
+def stratum_bands(ranked: Vector, weight: Vector, ends: Integers, count: int) -> Vector:
+    """The bands of keys that rise within each stratum. Their edges are those `Histogram` finds."""
+    heaviest = reduced(np.maximum, weight, ends, 0.0)
+    units = as_units(weight, by_row(heaviest, ends), by_row(sizes_of(ends), ends))
+    return _sorted_bands(ranked, units, ends, reduced(np.add, units, ends, 0), count)
 
 
 @compiled
-def sorted_bands(ranked: Vector, units: Integers, count: int) -> Vector:
-    """The bands of keys that are in rising order. Their edges are those that `Histogram` finds."""
-    whole, part = divmod(units.sum(), count)
-    bands, running, band, edges = np.empty(len(ranked)), 0, 0, 0
-    for k in range(len(ranked)):
-        if k > 0 and ranked[k] > ranked[k - 1]:
-            passed = edges
-            while edges < count - 1 and running >= (edges + 1) * whole - (
-                -(edges + 1) * part // count
-            ):
+def _sorted_bands(
+    ranked: Vector, units: Integers, ends: Integers, wholes: Integers, count: int
+) -> Vector:
+    bands = np.empty(len(ranked))
+    for s in range(len(ends)):
+        (first, last), whole, part = span(ends, s), wholes[s] // count, wholes[s] % count
+        running = band = edges = 0
+        for k in range(first, last):
+            passed, rises = edges, k > first and ranked[k] > ranked[k - 1]
+            while rises and edges < count - 1:
+                if running < (edges + 1) * whole - (-(edges + 1) * part // count):
+                    break
                 edges += 1
             band += edges > passed
-        bands[k], running = band, running + units[k]
+            bands[k], running = band, running + units[k]
     return bands
 
 

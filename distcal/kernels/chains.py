@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Integers, Positions, Vector, compiled
+from distcal.kernels.arrays import Flags, Integers, Positions, Vector, compiled
+from distcal.kernels.strata import numbers_of
 from distcal.options import Ties
 
 
@@ -23,6 +24,13 @@ class Chain(NamedTuple):
     @property
     def distinct(self) -> int:
         return len(self.order) - int((np.diff(self.tie_groups) - 1).sum())
+
+    def of_rows(self, kept: Flags) -> "Chain":
+        """For some whole strata of a chain that goes through them in turn."""
+        places = kept.cumsum() - 1
+        groups = self.tie_groups[kept[self.tie_groups[:, 0]]]
+        groups = groups + (places[groups[:, :1]] - groups[:, :1])
+        return Chain(places[self.order[kept]].astype(np.uint32), groups, self.ties)
 
     def ranks(self) -> Vector:
         """For each place in the chain, how many distinct scores lie below it."""
@@ -46,6 +54,20 @@ def chain_of(keys: Vector, ties: Ties) -> Chain:
     return Chain(order, tie_groups_of(keys[order]), ties)
 
 
+def chain_of_strata(keys: Vector, ties: Ties, ends: Integers) -> Chain:
+    """Through each stratum in turn. No group of ties spans two."""
+    order, strata = stable_argsort(keys), numbers_of(ends)
+    if len(strata):
+        order = order[counting_argsort(strata[order])]
+    return Chain(order, tie_groups_in(keys[order], ends), ties)
+
+
+def tie_groups_in(ranked: Vector, ends: Integers) -> Integers:
+    changes = np.append(0, ranked[1:] != ranked[:-1])
+    changes[ends[:-1]] = 1
+    return tie_groups_of(changes.cumsum(dtype=np.float64))
+
+
 @compiled
 def tie_groups_of(ranked: Vector) -> Integers:
     groups, count, start = np.empty((len(ranked) // 2, 2), np.int64), 0, 0
@@ -58,14 +80,15 @@ def tie_groups_of(ranked: Vector) -> Integers:
     return groups[:count].copy()
 
 
-@compiled
 def counting_argsort(numbers: Positions) -> Positions:
     """A stable sort of small whole numbers, in two passes."""
-    places = np.zeros(numbers.max() + 2 if len(numbers) else 1, np.int64)
-    for number in numbers:
-        places[number + 1] += 1
-    places, order = places.cumsum(), np.empty(len(numbers), np.uint32)
-    for i, number in enumerate(numbers):
-        order[places[number]] = i
-        places[number] += 1
+    counts, order = np.bincount(numbers), np.empty(len(numbers), np.uint32)
+    _deal(numbers, counts.cumsum() - counts, order)
     return order
+
+
+@compiled
+def _deal(numbers: Positions, places: Integers, order: Positions) -> None:
+    for i in range(len(numbers)):
+        order[places[numbers[i]]] = i
+        places[numbers[i]] += 1

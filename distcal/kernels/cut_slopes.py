@@ -9,6 +9,7 @@ from distcal.kernels import boxes
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Vector, compiled
 from distcal.kernels.bands import Bands, Cuts
 from distcal.kernels.factors import FLOOR
+from distcal.kernels.strata import one_stratum
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,9 @@ def expand(
     by_factors: bool,
 ) -> tuple[Expansion, Vector]:
     """`linked` is link(p). The rows' multipliers come too."""
-    x, t = boxes.solve_rows(p, bands, cuts, c, sums, by_factors)
-    theta, limits = boxes.row_multipliers(t, c, by_factors), cuts
+    intervals = boxes.Intervals.between(cuts[None], bands, ends := one_stratum(w))
+    x, t = boxes.solve_rows(p, intervals, c[None], sums, by_factors)
+    theta, limits = boxes.row_multipliers(t, c[None], ends, by_factors), cuts
     if by_factors:
         limits = np.log(np.maximum(cuts, FLOOR**2))
     cost, totals, gradient, half = _expand(p, linked, w, x, theta, bands, limits, c, by_factors)

@@ -94,7 +94,7 @@ def measure_ranked(
     return int(violations), reversal, fall, int(broken_ties)
 
 
-_MOST_CELLS = 1 << 19  # levels × classes in one summary
+_MOST_VALUES = 1 << 19  # levels × classes in one summary
 
 
 class _Spans(NamedTuple):
@@ -106,24 +106,24 @@ class _Spans(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Levels:
+class KeyRanges:
     """Each class's distinct keys, or None once a class has over `most`. Two of these add."""
 
     classes: list[_Spans] | None
     most: int = 0
 
     @classmethod
-    def of(cls, keys: Matrix, values: Matrix, most: int = 0) -> "Levels":
+    def of(cls, keys: Matrix, values: Matrix, most: int = 0) -> "KeyRanges":
         spans = [_Spans(k, v, v) for k, v in zip(keys, values, strict=True)]
-        here = most or min(_MOST_CELLS // len(keys), keys.shape[1] // 4)
-        return cls(_condensed(spans, here), most or _MOST_CELLS // len(keys))
+        here = most or min(_MOST_VALUES // len(keys), keys.shape[1] // 4)
+        return cls(_condensed(spans, here), most or _MOST_VALUES // len(keys))
 
-    def __add__(self, other: "Levels") -> "Levels":
+    def __add__(self, other: "KeyRanges") -> "KeyRanges":
         if self.classes is None or other.classes is None:
-            return Levels(None)
+            return KeyRanges(None)
         pairs = zip(self.classes, other.classes, strict=True)
         joined = [_Spans(*np.concatenate([mine, theirs], axis=1)) for mine, theirs in pairs]
-        return Levels(_condensed(joined, self.most), self.most)
+        return KeyRanges(_condensed(joined, self.most), self.most)
 
     def prove_order(self, ties: Ties) -> bool:
         """False means only that they do not prove it."""

@@ -3,9 +3,12 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
-from distcal.kernels.arrays import Integers, Matrix, Vector, compiled, shared
-from distcal.kernels.sums import TILE
+from distcal.kernels.arrays import Integers, Matrix, Positions, Vector, compiled, shared
+from distcal.kernels.newton import Response
+from distcal.kernels.strata import numbers_of, span, stratum_of
+from distcal.kernels.sums import TILE, drained, stratum_totals
 
 FLOOR = 1e-15
 """A score counts as at least this in the divergence, so that every total can be reached."""
@@ -15,16 +18,25 @@ _LOG2_E, _LOG_2_HEAD, _LOG_2_TAIL = 1 / math.log(2), 0.693145751953125, 1.428606
 _TAYLOR = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
 
 
+def factors_from(logs: Matrix) -> Matrix:
+    """With 1 as each stratum's largest. If all its logarithms are −inf, all its factors are 0."""
+    shifted = logs - np.nan_to_num(logs.max(axis=1, keepdims=True), neginf=0)
+    factors = shifted.flatten()
+    _exp_in_place(factors, np.empty(len(factors), np.int64))
+    return np.where(shifted > -np.inf, factors.reshape(logs.shape), 0.0)
+
+
 @compiled
-def raked(p: Matrix, factors: Vector, floor: float) -> tuple[Matrix, Vector]:
+def raked(p: Matrix, factors: Matrix, floors: Vector, strata: Positions) -> tuple[Matrix, Vector]:
     """Rows of max(p, floor)·factors, divided by their sums, and those sums.
 
     A row with no probability in any class that has a factor stays as it is.
     """
-    q, sums = np.empty_like(p), np.zeros(p.shape[1])
+    q, sums = np.empty(p.shape), np.zeros(p.shape[1])
     for j in range(len(p)):
         for i in range(len(sums)):
-            q[j, i] = max(p[j, i], floor) * factors[j]
+            s = stratum_of(strata, i)
+            q[j, i] = max(p[j, i], floors[s]) * factors[s, j]
             sums[i] += q[j, i]
     for j in range(len(p)):
         for i in range(len(sums)):
@@ -32,40 +44,53 @@ def raked(p: Matrix, factors: Vector, floor: float) -> tuple[Matrix, Vector]:
     return q, sums
 
 
+def raked_response(
+    p: Matrix, weight: Vector, ends: Integers, factors: Matrix, floor: float
+) -> Response:
+    """Each stratum's raked totals, and their slopes in the logarithms of its factors."""
+    q = raked(np.ascontiguousarray(p), factors, np.full(len(ends), floor), numbers_of(ends))[0]
+    return Response(stratum_totals(q, weight, ends), softmax_slopes(q, weight, ends))
+
+
 @compiled
-def softmax_slopes(q: Matrix, weight: Vector) -> Matrix:
-    """Σ weight·(diag q − q qᵀ): how the totals of rows that sum to 1 follow the log factors."""
+def softmax_slopes(q: Matrix, weight: Vector, ends: Integers) -> NDArray[np.float64]:
+    """Σ weight·(diag q − q qᵀ) in each stratum: how its totals follow the log factors."""
     classes = len(q)
-    slopes, pulled = np.zeros((classes, classes)), np.empty(min(TILE, len(weight)))
-    for start in range(0, len(weight), TILE):
-        weights = weight[start : start + TILE]
-        for j in range(classes):
-            own = q[j, start : start + TILE]
-            for i in range(len(weights)):
-                pulled[i] = weights[i] * own[i]
-            for k in range(j):
-                overlap = _tile_dot(pulled[: len(weights)], q[k, start : start + TILE])
-                # The diagonal is built from these too, since q − q² cancels when q is near 1.
-                slopes[j, k] = slopes[k, j] = slopes[j, k] - overlap
-                slopes[j, j] += overlap
-                slopes[k, k] += overlap
-    return slopes
+    result, pulled = np.zeros((len(ends), classes, classes)), np.empty(TILE)
+    for s in range(len(ends)):
+        (first, last), slopes = span(ends, s), result[s]
+        for start in range(first, last, TILE):
+            tile = slice(start, min(start + TILE, last))
+            weights = weight[tile]
+            for j in range(classes):
+                own = q[j, tile]
+                for i in range(len(weights)):
+                    pulled[i] = weights[i] * own[i]
+                for k in range(j):
+                    overlap = _tile_dot(pulled[: len(weights)], q[k, tile])
+                    # The diagonal is built from these too, since q − q² cancels when q is near 1.
+                    slopes[j, k] = slopes[k, j] = slopes[j, k] - overlap
+                    slopes[j, j] += overlap
+                    slopes[k, k] += overlap
+    return result
 
 
 @compiled
-def divergence(p: Matrix, q: Matrix, weight: Vector) -> float:
-    """Σ weight·(q·log(q / p) − q + p)."""
-    lanes = np.zeros(min(TILE, len(weight)))
-    for j in range(len(p)):
-        for start in range(0, len(weight), TILE):
-            tile = slice(start, start + TILE)
-            before, after, weights = p[j, tile], q[j, tile], weight[tile]
-            for i in range(len(weights)):
-                gain = (
-                    after[i] * math.log(after[i] / max(before[i], FLOOR)) if after[i] > 0 else 0.0
-                )
-                lanes[i] += weights[i] * (gain + (before[i] - after[i]))
-    return float(lanes.sum())
+def divergence(p: Matrix, q: Matrix, weight: Vector, ends: Integers) -> Vector:
+    """Σ weight·(q·log(q / p) − q + p) in each stratum."""
+    totals, lanes = np.empty(len(ends)), np.zeros(TILE)
+    for s in range(len(ends)):
+        first, last = span(ends, s)
+        for j in range(len(p)):
+            for start in range(first, last, TILE):
+                tile = slice(start, min(start + TILE, last))
+                before, after, weights = p[j, tile], q[j, tile], weight[tile]
+                for i in range(len(weights)):
+                    ratio = after[i] / max(before[i], FLOOR)
+                    gain = after[i] * math.log(ratio) if after[i] > 0 else 0.0
+                    lanes[i] += weights[i] * (gain + (before[i] - after[i]))
+        totals[s] = drained(lanes, last - first)
+    return totals
 
 
 @shared
@@ -103,29 +128,31 @@ def normalised(
     x: Matrix,
     z: Matrix,
     relaxation: float,
-    shift: Vector,
+    shifts: Matrix,
     reach: Vector,
     sums: Vector,
+    strata: Positions,
     as_logs: bool,
 ) -> tuple[Matrix, Vector]:
-    """The rows whose logarithms are a blend of x and z, plus shift·reach, scaled to these sums.
+    """The rows whose logarithms are a blend of x and z, plus shifts·reach, scaled to these sums.
 
     If `as_logs`, it gives their logarithms, and the constant that the scaling added to each row.
     """
-    out, constants = np.empty_like(x), np.full(len(sums), -np.inf)
+    out, constants = np.empty(x.shape), np.empty(len(sums))
     terms, total = np.empty(min(TILE, len(sums))), np.empty(min(TILE, len(sums)))
     powers = np.empty(len(terms), np.int64)
     for start in range(0, len(sums), TILE):
         tile = slice(start, start + TILE)
         top, own_reach, own_sums = constants[tile], reach[tile], sums[tile]
-        size = len(top)
+        size, own_strata = len(top), strata[tile]
+        for i in range(size):
+            top[i], total[i] = -np.inf, 0.0
         for j in range(len(x)):
             y, new, old = out[j, tile], x[j, tile], z[j, tile]
             for i in range(size):
                 y[i] = relaxation * min(new[i], LOG_CEILING) + (1 - relaxation) * old[i]
-                y[i] += shift[j] * own_reach[i]
+                y[i] += shifts[stratum_of(own_strata, i), j] * own_reach[i]
                 top[i] = max(top[i], y[i])
-        total[:] = 0.0
         for j in range(len(x)):
             y = out[j, tile]
             scaled = terms[:size] if as_logs else y
@@ -148,7 +175,7 @@ def normalised(
 @compiled
 def rising_exp(y: Matrix) -> Matrix:
     """exp(y), to 2e-15. Rounding y first keeps the order, which the last bit of exp may not."""
-    q, powers = np.empty_like(y), np.empty(min(TILE, y.shape[1]), np.int64)
+    q, powers = np.empty(y.shape), np.empty(min(TILE, y.shape[1]), np.int64)
     for j in range(len(y)):
         for start in range(0, y.shape[1], TILE):
             logs, values = y[j, start : start + TILE], q[j, start : start + TILE]

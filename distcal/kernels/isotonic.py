@@ -10,8 +10,8 @@ import numpy as np
 
 from distcal.kernels.arrays import Integers, Positions, Vector, compiled
 from distcal.kernels.chains import Chain
+from distcal.kernels.strata import sizes_of
 
-_INSERTION_SORT_LIMIT = 24
 _WORTH_ANOTHER_PASS = 0.85
 
 
@@ -52,6 +52,22 @@ def fit_chain(values: Vector, chain: Chain, ranked_mass: Vector, out: Vector) ->
     order, mass = gather(values, chain, ranked_mass, ranked)
     count = pav(ranked, order, mass, out, means, masses, starts)
     return Blocks(means[:count].copy(), masses[:count].copy())
+
+
+def fit_strata(values: Vector, chain: Chain, mass: Vector, ends: Integers, out: Vector) -> None:
+    """`fit_chain` for each stratum of a chain that goes through them in turn.
+
+    `mass` is in the rows' own order. Free ties are left sorted in the chain, to speed the next fit.
+    """
+    ranked, means, masses, starts = _workspace.of(len(chain.order))
+    take_into(values, chain.order, ranked)
+    take_into(mass, chain.order, ranked_mass := np.empty(len(mass)))
+    if len(chain.tie_groups) and chain.ties == "equal":
+        average_groups(ranked, ranked_mass, chain.tie_groups)
+    elif len(chain.tie_groups) and chain.ties == "free":
+        sort_groups(ranked, ranked_mass, chain.order, chain.tie_groups)
+    spans = np.column_stack([ends - sizes_of(ends), ends])
+    _fit_groups(ranked, chain.order, ranked_mass, spans, out, means, masses, starts)
 
 
 def fit_ties(values: Vector, chain: Chain, ranked_mass: Vector, out: Vector) -> None:
@@ -116,7 +132,8 @@ def pav(
 
     # A running maximum spreads each mean over its block with no branch to mispredict. It also
     # makes the order exact where division rounds two close means the wrong way round.
-    ranked[:] = -np.inf
+    for k in range(n):
+        ranked[k] = -np.inf
     level = -np.inf
     for b in range(count):
         level = max(level, total[b] / weight[b])
@@ -144,22 +161,18 @@ def sort_groups(ranked: Vector, mass: Vector, order: Positions, tie_groups: Inte
     """Sort each free group by its values: the best fit keeps that order of its own accord."""
     for g in range(len(tie_groups)):
         start, stop = tie_groups[g, 0], tie_groups[g, 1]
-        if stop - start > _INSERTION_SORT_LIMIT:
-            rank = np.argsort(ranked[start:stop], kind="mergesort")
-            values, masses = ranked[start:stop].copy(), mass[start:stop].copy()
-            members = order[start:stop].copy()
-            for k in range(stop - start):
-                ranked[start + k] = values[rank[k]]
-                mass[start + k] = masses[rank[k]]
-                order[start + k] = members[rank[k]]
-            continue
-        for k in range(start + 1, stop):
-            value, weight, member = ranked[k], mass[k], order[k]
-            at = k
-            while at > start and ranked[at - 1] > value:
-                ranked[at], mass[at], order[at] = ranked[at - 1], mass[at - 1], order[at - 1]
-                at -= 1
-            ranked[at], mass[at], order[at] = value, weight, member
+        stride = 1  # Shell's sort, which is quick on the nearly sorted groups of later sweeps
+        while 12 * stride < stop - start:
+            stride = 9 * stride // 4 + 2
+        while stride:
+            for k in range(start + stride, stop):
+                value, weight, member, at = ranked[k], mass[k], order[k], k
+                while at - stride >= start and ranked[at - stride] > value:
+                    below = at - stride
+                    ranked[at], mass[at], order[at] = ranked[below], mass[below], order[below]
+                    at = below
+                ranked[at], mass[at], order[at] = value, weight, member
+            stride = 4 * (stride - 1) // 9
 
 
 @compiled

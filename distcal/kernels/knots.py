@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distcal.kernels.arrays import Integers, Matrix, Vector, compiled
-
-Flags = NDArray[np.bool_]
+from distcal.kernels.arrays import Flags, Integers, Matrix, Positions, Vector, compiled
+from distcal.kernels.strata import stratum_of
 
 COARSE_STEP = 1e-3
 """A thinned curve leaves out scores only between knots whose results are this close."""
+_ONE = np.uint64(1)
 _STEPS_PER_LOG = 4  # Small results also get a knot each time that they grow by a quarter.
 
 
@@ -52,6 +52,23 @@ def locate(knots: Knots, keys: Matrix, strata: Integers, snap: bool) -> tuple[In
                 at += 1
             after[j, i] = at
     return first, after
+
+
+@compiled
+def locate_bands(knots: Knots, keys: Matrix, strata: Positions) -> NDArray[np.uint16]:
+    """For curves with two knots to a band, the place of each key's first knot within its curve."""
+    places, (starts, marks, _) = np.empty(keys.shape, np.uint16), knots
+    for j in range(len(keys)):
+        for i in range(keys.shape[1]):
+            curve = stratum_of(strata, i) * len(keys) + j
+            at, key = np.uint64(starts[curve]), keys[j, i]
+            span = np.uint64(starts[curve + 1] - starts[curve]) >> _ONE
+            while span > _ONE:  # with no branch to predict
+                half = span >> _ONE
+                at += (half << _ONE) * np.uint64(marks[at + (half << _ONE) - _ONE] < key)
+                span -= half
+            places[j, i] = at - np.uint64(starts[curve])
+    return places
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,15 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from distcal.kernels.arrays import Integers, Matrix, Vector, compiled, copy_into
-from distcal.kernels.bins import as_units, sorted_bands
-from distcal.kernels.chains import tie_groups_of
+from distcal.kernels.arrays import Flags, Integers, Matrix, Vector, compiled
+from distcal.kernels.bins import stratum_bands
+from distcal.kernels.chains import chain_of_strata, tie_groups_in
 from distcal.kernels.disorder import measure_ranked
 from distcal.kernels.factors import divergence
-from distcal.kernels.sums import clipped_sums, half_squares, scatters
+from distcal.kernels.strata import reduced, sizes_of, span
+from distcal.kernels.sums import half_squares, scatters, stratum_totals
+from distcal.options import Ties
 
 _RISEN = 1e-12  # Less than this is rounding.
 
@@ -42,68 +43,62 @@ class StratumSums(NamedTuple):
         )
 
 
-@compiled
-def stratum_sums(
-    p: Matrix, q: Matrix, w: Vector, ends: Integers, by_factors: NDArray[np.bool_]
-) -> StratumSums:
-    """`by_factors` says which strata's cost is KL divergence."""
-    count, classes = len(ends), len(p)
-    rows, figures = np.empty(count, np.int64), np.zeros((3, count))
-    means, spreads, peaks = (
-        np.empty((count, 2, classes)),
-        np.empty((count, 2)),
-        np.zeros((count, 4)),
+def stratum_sums(p: Matrix, q: Matrix, w: Vector, ends: Integers, by_factors: Flags) -> StratumSums:
+    """`by_factors` says in which strata the cost is KL divergence."""
+    weight, cost = reduced(np.add, w, ends, 0.0), np.zeros(len(ends))
+    divisor = np.where(weight > 0, weight, 1.0)[:, None]
+    means = [stratum_totals(table, w, ends) / divisor for table in (p, q)]
+    spreads = [scatters(t, m, w, ends).sum(axis=1) for t, m in zip((p, q), means, strict=True)]
+    for chosen, distance in (by_factors, divergence), (~by_factors, half_squares):
+        cost = np.where(chosen, distance(p, q, w, ends), cost) if chosen.any() else cost
+    sums, risen, peaks = p.sum(axis=0), np.zeros(len(ends)), np.zeros((len(ends), 4))
+    for k, values in enumerate((np.abs(q.sum(axis=0) - 1), sums, -sums)):
+        peaks[:, k] = reduced(np.maximum, values, ends, -np.inf)
+    if not p.all():
+        rises = np.where((p == 0) & (q > _RISEN), q, 0.0)
+        risen = reduced(np.add, np.count_nonzero(rises, axis=0).astype(float), ends, 0.0)
+        peaks[:, 3] = reduced(np.maximum, rises.max(axis=0), ends, 0.0)
+    return StratumSums(
+        sizes_of(ends), weight, np.stack(means, 1), np.stack(spreads, 1), cost, risen, peaks
     )
-    for s in range(count):
-        own = slice(ends[s - 1] if s else 0, ends[s])
-        pair, weight = (p, q) if count == 1 else (p[:, own].copy(), q[:, own].copy()), w[own]
-        rows[s], figures[0, s], sums = len(weight), weight.sum(), np.zeros((2, len(weight)))
-        for k in range(2):
-            mean = clipped_sums(pair[k], weight, -np.inf) / (figures[0, s] or 1.0)
-            copy_into(means[s, k], mean)
-            spreads[s, k] = scatters(pair[k], mean, weight).sum()
-            for j in range(classes):
-                for i in range(len(weight)):
-                    sums[k, i] += pair[k][j, i]
-        figures[1, s] = divergence(*pair, weight) if by_factors[s] else half_squares(*pair, weight)
-        peaks[s, 1] = peaks[s, 2] = -np.inf
-        for i in range(len(weight)):  # A loop, since Numba is slow to compile `.max()`.
-            for k, value in enumerate((abs(sums[1, i] - 1), sums[0, i], -sums[0, i])):
-                if value > peaks[s, k] or value != value:  # A NaN stays.
-                    peaks[s, k] = value
-        for j in range(classes):
-            for i in range(len(weight)):
-                if pair[0][j, i] == 0 and pair[1][j, i] > _RISEN:
-                    figures[2, s], peaks[s, 3] = figures[2, s] + 1, max(peaks[s, 3], pair[1][j, i])
-    return StratumSums(rows, figures[0], means, spreads, figures[1], figures[2], peaks)
+
+
+def stratum_disorder(
+    keys: Matrix, q: Matrix, w: Vector, ends: Integers, ties: Ties, slack: float, bands: int
+) -> Matrix:
+    """Strata × 3: the first fields of `Disorder`, by a sort."""
+    found = np.zeros((len(ends), 3))
+    for own, values in zip(keys, q, strict=True):
+        chain = chain_of_strata(own, ties, ends)
+        ranked, rule = values[chain.order], (ties == "equal", ties == "stable", slack)
+        figures = _measure_each(ranked, chain.tie_groups, ends, *rule)
+        if bands:
+            groups = tie_groups_in(
+                stratum_bands(own[chain.order], w[chain.order], ends, bands), ends
+            )
+            between = _measure_each(ranked, groups, ends, False, False, 0.0)
+            figures[:, 0] = between[:, 0] + figures[:, 3]
+        found[:, ::2] += figures[:, :3:2]
+        found[:, 1] = np.maximum(found[:, 1], figures[:, 1])
+    return found
 
 
 @compiled
-def stratum_disorder(
-    keys: Matrix,
-    q: Matrix,
-    w: Vector,
-    ends: Integers,
-    rule: tuple[bool, bool],
-    slack: float,
-    bands: int,
+def _measure_each(
+    ranked: Vector, tie_groups: Integers, ends: Integers, equal: bool, stable: bool, slack: float
 ) -> Matrix:
-    """(strata, 3): the first fields of `Disorder`, by a sort. `rule` is (equal, stable) ties."""
-    found, low = np.zeros((len(ends), 3)), -np.inf
+    found, groups, low, g = (
+        np.empty((len(ends), 4)),
+        np.empty(tie_groups.shape, np.int64),
+        -np.inf,
+        0,
+    )
     for s in range(len(ends)):
-        own = slice(ends[s - 1] if s else 0, ends[s])
-        units = as_units(w[own], w[own].max(), len(w[own]))
-        for j in range(len(keys)):
-            order = np.argsort(keys[j, own], kind="mergesort")
-            ranked, values = keys[j, own][order], q[j, own][order]
-            violations, reversal, fall, broken_ties = measure_ranked(
-                values, tie_groups_of(ranked), *rule, slack, low, low, low, low
-            )
-            if bands:
-                groups = tie_groups_of(sorted_bands(ranked, units[order], bands))
-                between = measure_ranked(values, groups, False, False, 0.0, low, low, low, low)
-                violations = between[0] + broken_ties
-            found[s, 0] += violations
-            found[s, 1] = max(found[s, 1], reversal)
-            found[s, 2] += fall
+        (first, last), own = span(ends, s), g
+        while g < len(groups) and tie_groups[g, 0] < last:
+            groups[g, 0], groups[g, 1] = tie_groups[g, 0] - first, tie_groups[g, 1] - first
+            g += 1
+        found[s, 0], found[s, 1], found[s, 2], found[s, 3] = measure_ranked(
+            ranked[first:last], groups[own:g], equal, stable, slack, low, low, low, low
+        )
     return found

@@ -1,114 +1,105 @@
-"""Newton's method for the one number a class at which a table's rows add up to the totals."""
+"""Damped Newton's method, for the one number a class at which rows add up to their totals.
+
+Raking, rows between fixed cuts and rows between knots all use it, on many strata at once.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from distcal.kernels.arrays import Matrix, Mergeable, Vector, compiled, shared
+from distcal.kernels.arrays import Flags, Integers, Matrix, Mergeable, Vector, compiled
 
 MOST_PASSES = 200
-_SMALLEST_STEP = 2.0**-12
+_LEAST_RADIUS = 2.0**-12  # of the last step that was kept
+_RIDGE = 1e-10  # Adding to every number changes nothing, so the slopes are singular without it.
 
 
 @dataclass(frozen=True)
 class Response(Mergeable):
-    """A chunk's totals, and their slopes in the class numbers, which are symmetric."""
+    """A chunk's totals in each stratum, and their slopes in its numbers, which are symmetric."""
 
-    totals: Vector
-    slopes: Matrix
-
-
-class NewtonSearch(NamedTuple):
-    """Newton's method between passes. It asks for the response at `trial`, until it is `done`."""
-
-    trial: Vector
-    best: Vector
-    missing: Vector  # of the totals, at `best`
-    slopes: Matrix  # likewise
-    length: float  # of the last step, as a part of Newton's
-    done: bool
+    totals: Matrix
+    slopes: NDArray[np.float64]
 
 
-@shared
-def first_search(start: Vector) -> NewtonSearch:
-    count = len(start)
-    return NewtonSearch(start, start, np.full(count, np.inf), np.zeros((count, count)), 1.0, False)
-
-
-@shared
-def next_search(
-    last: NewtonSearch,
-    totals: Vector,
-    found: Vector,
-    slopes: Matrix,
-    tolerance: float,
-    largest: float,
-) -> NewtonSearch:
-    """Given the totals `found` at the trial, and their slopes. No step is over `largest`."""
-    best, missing, length = last.trial, totals - found, 1.0
-    short_of_the_least = (missing * (last.trial - last.best)).sum() > 0
-    if not (short_of_the_least or (missing**2).sum() < (last.missing**2).sum()):
-        best, missing, slopes, length = last.best, last.missing, last.slopes, last.length / 2
-    done = np.abs(missing).max() <= tolerance or length < _SMALLEST_STEP
-    step = newton_direction(slopes, missing, np.full(len(totals), totals.sum()))
-    step *= length * largest / max(np.abs(step).max(), largest)
-    return NewtonSearch(best + step, best, missing, slopes, length, bool(done))
+class Search(NamedTuple):
+    numbers: Matrix
+    met: Flags
+    passes: Integers
 
 
 def meet_totals(
-    respond: Callable[[Vector], Response],
-    totals: Vector,
-    start: Vector,
-    tolerance: float,
+    respond: Callable[[Matrix, Flags], Response],
+    totals: Matrix,
+    start: Matrix,
+    tolerance: Vector,
     largest_step: float,
-    most_passes: int = MOST_PASSES,
-) -> tuple[Vector, bool]:
-    """The best numbers found, and whether they meet every total within `tolerance`."""
-    search = first_search(start)
-    for _ in range(min(most_passes, MOST_PASSES) + 1):
-        found = respond(search.trial)
-        search = next_search(search, totals, found.totals, found.slopes, tolerance, largest_step)
-        if search.done:
-            break
-    return search.best, bool(np.abs(search.missing).max() <= tolerance)
+    most_passes: Integers | int = MOST_PASSES,
+) -> Search:
+    """The best numbers found for each stratum, in at most so many passes.
+
+    `respond` is told which strata are still searching, and answers for those alone. A step that
+    does no good is taken again within half its length.
+    """
+    count, classes = totals.shape
+    best, trial, passes = start.copy(), start.copy(), np.zeros(count, np.int64)
+    missing, slopes = np.full(totals.shape, np.inf), np.zeros((count, classes, classes))
+    radius, part = np.full(count, largest_step), np.ones(count)
+    scale = totals.sum(axis=1, keepdims=True) + 0 * totals
+    searching = passes < most_passes
+    while len(at := np.flatnonzero(searching)):
+        found = respond(trial[at], searching)
+        now, step = totals[at] - found.totals, trial[at] - best[at]
+        # A step that stops short raises the concave dual. Any other must come nearer the totals.
+        good = ((now * step).sum(axis=1) > 0) | ((now**2).sum(1) < (missing[at] ** 2).sum(1))
+        kept = at[good]
+        best[kept], missing[kept], slopes[kept] = trial[kept], now[good], found.slopes[good]
+        radius[at] = np.where(good, largest_step, np.abs(step).max(axis=1) / 2)
+        part[at], passes[at] = np.where(good, 1.0, part[at] / 2), passes[at] + 1
+        unmet = np.abs(missing).max(axis=1) > tolerance
+        searching = searching & unmet & (passes < most_passes) & (part >= _LEAST_RADIUS)
+        own = slopes[searching], missing[searching], scale[searching], radius[searching]
+        trial[searching] = best[searching] + newton_steps(*own)
+    return Search(best, np.abs(missing).max(axis=1) <= tolerance, passes)
+
+
+def newton_steps(
+    slopes: NDArray[np.float64], missing: Matrix, scale: Matrix, radius: Vector
+) -> Matrix:
+    """The steps that supply what is `missing`, damped until no number moves by over `radius`.
+
+    Shortening a step instead would let one class with no slope hold all the others still. `scale`
+    is the size of each class's slope.
+    """
+    balanced = missing - scale * (missing.sum(axis=1) / scale.sum(axis=1))[:, None]
+    return _damped_steps(slopes, balanced, scale, radius)
 
 
 @compiled
-def step_within(slopes: Matrix, missing: Vector, scale: Vector, largest: float) -> Vector:
-    """Newton's step, damped until no number moves by more than `largest`.
-
-    Shortening it instead would let one class with no slope hold all the others still.
-    """
-    damped, damping = slopes.copy(), 1e-10
-    while True:
-        step = newton_direction(damped, missing, scale)
-        if not np.abs(step).max() > largest:
-            return step
-        damping *= 4
-        for k in range(len(scale)):
-            damped[k, k] = slopes[k, k] + damping * scale[k]
-
-
-@compiled
-def newton_direction(slopes: Matrix, missing: Vector, scale: Vector) -> Vector:
-    """The step that supplies what is `missing`. `scale` is the size of each class's slope.
-
-    It is found by elimination, since LAPACK's bits depend on its threads.
-    """
-    count = len(missing)
-    system = slopes.copy()
-    step: Vector = missing - scale * (missing.sum() / scale.sum())
-    for k in range(count):  # Adding to every number changes nothing, so the slopes need a ridge.
-        system[k, k] += 1e-10 * scale[k]
-    for k in range(count):
-        for j in range(count):
-            if j != k:
-                ratio = system[j, k] / system[k, k]
-                step[j] -= ratio * step[k]
-                for m in range(k, count):
-                    system[j, m] -= ratio * system[k, m]
-    for k in range(count):
-        step[k] /= system[k, k]
-    return step
+def _damped_steps(
+    slopes: NDArray[np.float64], missing: Matrix, scale: Matrix, radius: Vector
+) -> Matrix:
+    """By elimination, since LAPACK's bits depend on its threads."""
+    count = missing.shape[1]
+    steps, system = np.empty(missing.shape), np.empty((count, count))
+    for s in range(len(missing)):
+        step, damping, longest = steps[s], _RIDGE, np.inf
+        while longest > radius[s] or damping == _RIDGE:
+            for k in range(count):
+                step[k] = missing[s, k]
+                for m in range(count):
+                    system[k, m] = slopes[s, k, m] + (k == m) * damping * scale[s, k]
+            for k in range(count):
+                for j in range(count):
+                    ratio = system[j, k] / system[k, k] if j != k else 0.0
+                    step[j] -= ratio * step[k]
+                    for m in range(k, count):
+                        system[j, m] -= ratio * system[k, m]
+            damping, longest = 2 * damping, 0.0
+            for k in range(count):
+                step[k] /= system[k, k]
+                longest = max(longest, abs(step[k]))
+    return steps

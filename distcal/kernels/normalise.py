@@ -20,12 +20,12 @@ def log_odds(logits: Matrix) -> Matrix:
     """Each class's against the rest. They keep the order that the softmax loses at 0 and 1."""
     top = np.arange(len(logits))[:, None] == logits.argmax(axis=0)
     with np.errstate(over="ignore", divide="ignore"):
-        margins = logits - logits.max(axis=0)
-        others = np.where(top, -np.inf, margins)
+        shifted = logits - logits.max(axis=0)
+        others = np.where(top, -np.inf, shifted)
         second = others.max(axis=0, initial=-CERTAIN)
         terms = np.exp(others - second)
         sums = reduce(np.add, terms)
-        odds = margins - np.where(
+        odds = shifted - np.where(
             top, second + np.log(sums), np.log1p((sums - terms) * np.exp(second))
         )
     # The order of a sum must not break a tie.

@@ -3,7 +3,7 @@
 Segments have levels: each value of a lower level must end at or below each value of a higher one,
 and the pieces of a tie group share a level. The whole fit is then each segment's own fit, clipped
 to two cuts. The cuts come from PAV on small sketches of the segments' blocks, and are exact unless
-one falls inside a cell where the sketch lumps blocks together.
+one falls inside a bucket where the sketch lumps blocks together.
 """
 
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ from distcal.kernels.chains import Chain
 from distcal.kernels.isotonic import Blocks, fit_above
 
 Sketch = NDArray[np.float64]
-"""One row a cell: its mass, its mean, its floor, and the values of its first and last block."""
+"""One row a bucket: its mass, its mean, its floor, and the values of its first and last block."""
 
-_RESOLUTION = 8  # A cell that is d blocks from the nearest anchor holds d / 8 blocks.
+_RESOLUTION = 8  # A bucket that is d blocks from the nearest anchor holds d / 8 blocks.
 
 
 class SegmentCuts(NamedTuple):
@@ -31,12 +31,12 @@ class SegmentCuts(NamedTuple):
 
 
 def sketch(blocks: Blocks, focus: Vector) -> Sketch:
-    """Summarise blocks in O(log n) cells: one to a block near both ends and each focus value."""
+    """Summarise blocks in O(log n) buckets: one to a block near both ends and each focus value."""
     value = blocks.value
     anchors = np.concatenate([[0, len(value) - 1], np.searchsorted(value, focus)])
-    cells, ends = _sketch(blocks.mean, value, blocks.mass, anchors)
-    cells[:, 2] = -np.inf if blocks.floor is None else blocks.floor[ends - 1]
-    return cells
+    buckets, ends = _sketch(blocks.mean, value, blocks.mass, anchors)
+    buckets[:, 2] = -np.inf if blocks.floor is None else blocks.floor[ends - 1]
+    return buckets
 
 
 @compiled
@@ -49,23 +49,23 @@ def _sketch(
         for anchor in anchors:
             distance = min(distance, abs(anchor - edges[-1]))
         edges.append(edges[-1] + max(1, distance // _RESOLUTION))
-    cells = np.empty((len(edges) - 1, 5))
-    for c in range(len(cells)):
+    buckets = np.empty((len(edges) - 1, 5))
+    for c in range(len(buckets)):
         first, last = value[edges[c]], value[edges[c + 1] - 1]
         excess = weight = 0.0
         for b in range(edges[c], edges[c + 1]):
             excess += (mean[b] - first) * mass[b]
             weight += mass[b]
-        cells[c, 0], cells[c, 1] = weight, first + excess / weight
-        cells[c, 3], cells[c, 4] = first, last
-    return cells, np.array(edges)[1:]
+        buckets[c, 0], buckets[c, 1] = weight, first + excess / weight
+        buckets[c, 3], buckets[c, 4] = first, last
+    return buckets, np.array(edges)[1:]
 
 
 def find_cuts(
     sketches: Sequence[Sketch], levels: Integers, pooled: NDArray[np.bool_]
 ) -> SegmentCuts:
     """SegmentCuts for one column's segments. The `pooled` ones of a level must end at one value."""
-    segment = np.repeat(np.arange(len(sketches)), [len(cells) for cells in sketches])
+    segment = np.repeat(np.arange(len(sketches)), [len(buckets) for buckets in sketches])
     mass, mean, floor, first, last = np.concatenate(sketches).T.copy()
     level, level_count = levels[segment], levels.max() + 1
     if (shared := pooled[segment]).any():

@@ -8,123 +8,144 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Matrix, Positions, Vector, compiled, shared
+from distcal.kernels.strata import one_stratum, reduced, sizes_of, span
 
 TILE = 512
 CONSTANT_VARIANCE = 1e-28  # what rounding a mean leaves of a constant column
 
 
-@shared
 def dot(left: Vector, right: Vector) -> float:
-    return float(weighted_sums(left.reshape(1, -1), right)[0])
+    return float(dots(left, right, one_stratum(right))[0])
 
 
-@shared
 def weighted_sums(values: Matrix, weight: Vector) -> Vector:
     """`values @ weight`."""
-    return clipped_sums(values, weight, -np.inf)
+    sums: Vector = stratum_totals(values, weight, one_stratum(weight))[0]
+    return sums
+
+
+def dots(left: Vector, right: Vector, ends: Integers) -> Vector:
+    """`dot` in each stratum."""
+    return stratum_totals(left.reshape(1, -1), right, ends)[:, 0]
+
+
+def stratum_totals(values: Matrix, weight: Vector, ends: Integers) -> Matrix:
+    """`weighted_sums` in each stratum."""
+    return clipped_sums(values, weight, -np.inf, ends)
+
+
+@shared
+def drained(lanes: Vector, rows: int) -> float:
+    """The sum of the lanes that so many rows used. They are left at 0."""
+    total = 0.0
+    for i in range(min(rows, TILE)):
+        total += lanes[i]
+        lanes[i] = 0.0
+    return total
 
 
 @compiled
-def clipped_sums(values: Matrix, weight: Vector, floor: float) -> Vector:
-    """`maximum(values, floor) @ weight`."""
-    totals = np.empty(len(values))
-    lanes = np.empty(min(TILE, len(weight)))
-    for j in range(len(values)):
-        lanes[:] = 0.0
-        for start in range(0, len(weight), TILE):
-            column, weights = values[j, start : start + TILE], weight[start : start + TILE]
-            for i in range(len(weights)):
-                lanes[i] += weights[i] * (floor if column[i] < floor else column[i])
-        totals[j] = lanes.sum()
+def clipped_sums(values: Matrix, weight: Vector, floor: float, ends: Integers) -> Matrix:
+    """`maximum(values, floor) @ weight` in each stratum."""
+    totals, lanes = np.empty((len(ends), len(values))), np.zeros(TILE)
+    for s in range(len(ends)):
+        first, last = span(ends, s)
+        for j in range(len(values)):
+            for start in range(first, last, TILE):
+                tile = slice(start, min(start + TILE, last))
+                column, weights = values[j, tile], weight[tile]
+                for i in range(len(weights)):
+                    lanes[i] += weights[i] * (floor if column[i] < floor else column[i])
+            totals[s, j] = drained(lanes, last - first)
     return totals
 
 
 @compiled
-def scatters(values: Matrix, centres: Vector, weight: Vector) -> Vector:
-    """`(values − centres)² @ weight`, with a centre for each class."""
-    totals = np.empty(len(values))
-    lanes = np.empty(min(TILE, len(weight)))
-    for j in range(len(values)):
-        lanes[:] = 0.0
-        centre = centres[j]
-        for start in range(0, len(weight), TILE):
-            column, weights = values[j, start : start + TILE], weight[start : start + TILE]
-            for i in range(len(weights)):
-                lanes[i] += weights[i] * (column[i] - centre) ** 2
-        totals[j] = lanes.sum()
+def scatters(values: Matrix, centres: Matrix, weight: Vector, ends: Integers) -> Matrix:
+    """`(values − centres)² @ weight`, with a centre for each stratum and class."""
+    totals, lanes = np.empty((len(ends), len(values))), np.zeros(TILE)
+    for s in range(len(ends)):
+        first, last = span(ends, s)
+        for j in range(len(values)):
+            centre = centres[s, j]
+            for start in range(first, last, TILE):
+                tile = slice(start, min(start + TILE, last))
+                column, weights = values[j, tile], weight[tile]
+                for i in range(len(weights)):
+                    lanes[i] += weights[i] * (column[i] - centre) ** 2
+            totals[s, j] = drained(lanes, last - first)
     return totals
 
 
-@compiled
-def half_squares(p: Matrix, q: Matrix, weight: Vector) -> float:
-    """½ Σ weight·‖q − p‖²."""
-    lanes = np.zeros(min(TILE, len(weight)))
-    for j in range(len(p)):
-        for start in range(0, len(weight), TILE):
-            tile = slice(start, start + TILE)
-            before, after, weights = p[j, tile], q[j, tile], weight[tile]
-            for i in range(len(weights)):
-                lanes[i] += weights[i] * (after[i] - before[i]) ** 2
-    return 0.5 * float(lanes.sum())
+def half_squares(p: Matrix, q: Matrix, weight: Vector, ends: Integers) -> Vector:
+    """½ Σ weight·‖q − p‖² in each stratum."""
+    squares = scatters(q - p, np.zeros((len(ends), len(p))), weight, ends)
+    halves: Vector = 0.5 * squares.sum(axis=1)
+    return halves
 
 
 @compiled
-def mass_and_total_above(values: Matrix, weight: Vector, floors: Vector) -> Matrix:
-    """For each class, the weight and the weighted sum of the values above its floor."""
-    result = np.empty((2, len(values)))
-    mass, total = np.empty(min(TILE, len(weight))), np.empty(min(TILE, len(weight)))
-    for j in range(len(values)):
-        mass[:], total[:] = 0.0, 0.0
-        floor = floors[j]
-        for start in range(0, len(weight), TILE):
-            column, weights = values[j, start : start + TILE], weight[start : start + TILE]
-            for i in range(len(weights)):
-                counted = weights[i] if column[i] > floor else 0.0
-                mass[i] += counted
-                total[i] += counted * column[i]
-        result[0, j], result[1, j] = mass.sum(), total.sum()
+def mass_and_total_above(
+    values: Matrix, weight: Vector, floors: Matrix, ends: Integers
+) -> NDArray[np.float64]:
+    """2 × strata × classes: the weight and the weighted sum of the values above each floor."""
+    result, mass, total = np.empty((2, len(ends), len(values))), np.zeros(TILE), np.zeros(TILE)
+    for s in range(len(ends)):
+        first, last = span(ends, s)
+        for j in range(len(values)):
+            floor = floors[s, j]
+            for start in range(first, last, TILE):
+                tile = slice(start, min(start + TILE, last))
+                column, weights = values[j, tile], weight[tile]
+                for i in range(len(weights)):
+                    counted = weights[i] if column[i] > floor else 0.0
+                    mass[i] += counted
+                    total[i] += counted * column[i]
+            result[0, s, j] = drained(mass, last - first)
+            result[1, s, j] = drained(total, last - first)
     return result
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Mergeable statistics of a table's columns. The extremes cover rows of weight 0 too."""
+    """Mergeable statistics of each stratum's columns. The extremes cover rows of weight 0 too."""
 
-    rows: int
-    weight: float
-    mean: Vector
-    scatter: Vector  # Σ weight·(value − mean)²
-    minimum: Vector
-    maximum: Vector
+    rows: Integers
+    weight: Vector
+    mean: Matrix
+    scatter: Matrix  # Σ weight·(value − mean)²
+    minimum: Matrix
+    maximum: Matrix
 
     @classmethod
-    def of(cls, values: Matrix, weight: Vector) -> "Moments":
-        total = float(weight.sum())
-        mean = weighted_sums(values, weight) / (total or 1.0)
+    def of(cls, values: Matrix, weight: Vector, ends: Integers) -> "Moments":
+        total = reduced(np.add, weight, ends, 0.0)
+        mean = stratum_totals(values, weight, ends) / np.where(total > 0, total, 1.0)[:, None]
         return cls(
-            rows=len(weight),
+            rows=sizes_of(ends),
             weight=total,
             mean=mean,
-            scatter=scatters(values, mean, weight),
-            minimum=values.min(axis=1, initial=np.inf),
-            maximum=values.max(axis=1, initial=-np.inf),
+            scatter=scatters(values, mean, weight, ends),
+            minimum=reduced(np.minimum, values, ends, np.inf),
+            maximum=reduced(np.maximum, values, ends, -np.inf),
         )
 
     @property
-    def clipped_mean(self) -> Vector:
+    def clipped_mean(self) -> Matrix:
         """Exact in a constant column, where rounding could put the mean outside the values."""
         return np.clip(self.mean, self.minimum, self.maximum)
 
     def __add__(self, other: "Moments") -> "Moments":
-        weight = self.weight + other.weight
-        step, part = other.mean - self.mean, other.weight / (weight or 1.0)
+        weight, step = self.weight + other.weight, other.mean - self.mean
+        part = (other.weight / np.where(weight > 0, weight, 1.0))[:, None]
         return Moments(
             rows=self.rows + other.rows,
             weight=weight,
             mean=self.mean + step * part,
-            scatter=self.scatter + other.scatter + step**2 * self.weight * part,
+            scatter=self.scatter + other.scatter + step**2 * self.weight[:, None] * part,
             minimum=np.minimum(self.minimum, other.minimum),
             maximum=np.maximum(self.maximum, other.maximum),
         )

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import pairwise
 
-_LEAST_CELLS = 200_000  # Under this, waking a thread costs more than it saves.
+_LEAST_VALUES = 200_000  # Under this, waking a thread costs more than it saves.
 
 _pool: ContextVar[tuple[ThreadPoolExecutor, int] | None] = ContextVar("pool", default=None)
 
@@ -21,10 +21,10 @@ def using(threads: int) -> Iterator[None]:
             _pool.reset(token)
 
 
-def spread(work: Callable[[slice], None], count: int, cells: int) -> None:
+def spread(work: Callable[[slice], None], count: int, values: int) -> None:
     """Call `work` on slices that together cover `count` independent items."""
     shared = _pool.get()
-    if shared is None or cells < _LEAST_CELLS:
+    if shared is None or values < _LEAST_VALUES:
         work(slice(0, count))
         return
     pool, threads = shared

@@ -81,7 +81,7 @@ class PoissonSample(Mergeable):
         return np.array([weight, *(weight * (1 + root_missed * change) for change in changes)])
 
 
-def margin(figures: Matrix) -> Vector:
+def half_width(figures: Matrix) -> Vector:
     """Find half the width of a 95% interval, from a figure under each weighting (last axis)."""
     squares = ((figures[..., 1:] - figures[..., :1]) ** 2).sum(axis=-1)
     found: Vector = _T_95 * np.sqrt(squares * (_GROUPS - 1) / _GROUPS)

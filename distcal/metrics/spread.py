@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distcal.kernels.arrays import Matrix, Positions, Vector
+from distcal.kernels.strata import one_stratum
 from distcal.kernels.sums import scatters, spread_ratio, sums_by, weighted_sums
 
 
@@ -16,15 +17,16 @@ class Spread:
 
     @classmethod
     def of(cls, values: Matrix, weight: Vector, strata: Positions, count: int) -> "Spread":
+        ends = one_stratum(weight)
         if count == 1:
             total = weight.sum(keepdims=True)
             mean = weighted_sums(values, weight) / (total[0] or 1.0)
-            return cls(total, mean[:, None], scatters(values, mean, weight))
+            return cls(total, mean[:, None], scatters(values, mean[None], weight, ends)[0])
         totals = sums_by(strata, count, weight)
         means = np.array([sums_by(strata, count, column * weight) for column in values])
         means /= np.where(totals > 0, totals, 1.0)
         centred = values - means.take(strata, axis=1)
-        return cls(totals, means, scatters(centred, np.zeros(len(values)), weight))
+        return cls(totals, means, scatters(centred, np.zeros((1, len(values))), weight, ends)[0])
 
     def __add__(self, other: "Spread") -> "Spread":
         weight = self.weight + other.weight

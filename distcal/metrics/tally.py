@@ -9,18 +9,19 @@ import numpy as np
 
 from distcal.defaults import BINS, TOP
 from distcal.kernels.arrays import Matrix, Mergeable, Vector, add_each
+from distcal.kernels.strata import one_stratum
 from distcal.kernels.sums import half_squares
 from distcal.metrics.changes import Changes
 from distcal.metrics.groups import GroupGaps, Partition
 from distcal.metrics.measures import Measures
 from distcal.metrics.outcomes import Outcomes, Predictions
 from distcal.metrics.ranks import Figures, rank_figures
-from distcal.metrics.rows import Observations, PoissonSample, margin
+from distcal.metrics.rows import Observations, PoissonSample, half_width
 from distcal.metrics.spread import Spread
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wanted:
+class MeasureSettings:
     strata: int = 1
     bins: int = BINS
     top: float = TOP
@@ -41,7 +42,7 @@ class SetTally(Mergeable):
 
     @classmethod
     def of(
-        cls, rows: Observations, s: int, partitions: Sequence[Partition], wanted: Wanted
+        cls, rows: Observations, s: int, partitions: Sequence[Partition], wanted: MeasureSettings
     ) -> "SetTally":
         values, reference, weight = rows.sets[s], rows.sets[0], rows.weight
         outcomes, groups = None, []
@@ -53,7 +54,7 @@ class SetTally(Mergeable):
         return cls(
             spread=Spread.of(values, weight, rows.strata, wanted.strata),
             row_error=float(np.abs(values.sum(axis=0) - 1).max(initial=0)),
-            cost=half_squares(reference, values, weight) if s else 0.0,
+            cost=half_squares(reference, values, weight, one_stratum(weight)).item() if s else 0.0,
             changes=Changes.of(reference, values, weight) if s and wanted.changes else None,
             outcomes=outcomes,
             groups=tuple(groups),
@@ -97,7 +98,7 @@ class Tally(Mergeable):
         cls,
         rows: Observations,
         first_row: int,
-        wanted: Wanted,
+        wanted: MeasureSettings,
         partitions: Sequence[Partition] = (),
     ) -> "Tally":
         sample = None
@@ -111,7 +112,7 @@ class Tally(Mergeable):
             sample=sample,
         )
 
-    def measures(self, wanted: Wanted, shares: Matrix | None = None) -> list[Measures]:
+    def measures(self, wanted: MeasureSettings, shares: Matrix | None = None) -> list[Measures]:
         """Return each set's measures. `shares` are the targets, as strata × classes."""
         ranks: list[Figures] = [{} for _ in self.sets]
         if self.sample:
@@ -124,7 +125,7 @@ class Tally(Mergeable):
                 **tally.against_labels(),
                 **{name: _plain(values[..., 0]) for name, values in ranked.items()},
             }
-            margins = {name: _plain(margin(v)) for name, v in ranked.items() if v.shape[-1] > 1}
+            margins = {name: _plain(half_width(v)) for name, v in ranked.items() if v.shape[-1] > 1}
             totals = tally.spread.totals.tolist()
             found.append(
                 Measures(totals=totals, max_row_error=tally.row_error, **figures, margins=margins)

@@ -12,7 +12,7 @@ from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.metrics.groups import Partition
 from distcal.metrics.measures import Measures, require_bins, require_top
 from distcal.metrics.rows import Observations
-from distcal.metrics.tally import Tally, Wanted
+from distcal.metrics.tally import MeasureSettings, Tally
 
 
 def measure(
@@ -58,7 +58,9 @@ def measure(
         for values in groups
     ]
     target = None if totals is None else _masses("totals", totals, classes)
-    wanted = Wanted(bins=require_bins(bins), top=require_top(top), rate=np.inf if ranks else None)
+    wanted = MeasureSettings(
+        bins=require_bins(bins), top=require_top(top), rate=np.inf if ranks else None
+    )
     rows = Observations(sets, sets[0], weight, known, np.zeros(len(weight), np.uint32))
     tally = Tally.of(rows, 0, wanted, partitions)
     return tally.measures(wanted, None if target is None else target[None] / target.sum())[-1]

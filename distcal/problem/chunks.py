@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from distcal.kernels.arrays import Integers, Matrix, Positions, Vector
+from distcal.kernels.arrays import Flags, Integers, Matrix, Positions, Vector
+from distcal.kernels.strata import rows_of, sizes_of
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -45,6 +47,8 @@ class Rows(NamedTuple):
     """Positive, with a mean of 1 over the table."""
     sums: Vector
     """What each row must sum to: 1, but for the storage noise that `p` carries."""
+    ends: Integers
+    """Where each stratum's rows end."""
 
 
 class Iterate(NamedTuple):
@@ -53,8 +57,49 @@ class Iterate(NamedTuple):
     z: Matrix
     """A table that meets the row sums and totals, on the scale of the distance's link."""
     u: Vector  # the rows' multipliers
-    c: Vector  # the classes' multipliers, the same in every chunk
+    c: Matrix  # each stratum's class multipliers, the same in every chunk
     u_sum: Vector  # over the sweeps of the current epoch
+
+
+class Selection(NamedTuple):
+    """Some strata of a batch, which is one chunk."""
+
+    strata: Flags
+    rows: Integers | None
+    """None for all."""
+    ends: Integers
+
+    @classmethod
+    def among(cls, chosen: Flags, ends: Integers) -> "Selection":
+        if chosen.all():
+            return cls(chosen, None, ends)
+        return cls(chosen, rows_of(chosen, ends), sizes_of(ends)[chosen].cumsum())
+
+    def of(self, value: Any) -> Any:
+        """Of chunked rows, of an array by stratum, or of a named tuple of such arrays."""
+        if isinstance(value, np.ndarray):
+            return value[self.strata]
+        if isinstance(value, tuple):
+            return type(value)(*map(self.of, value))
+        return value.map(self.of_chunk) if hasattr(value, "map") else value
+
+    def of_chunk(self, chunk: Any) -> Any:
+        if self.rows is None:
+            return chunk
+        if isinstance(chunk, Scores):
+            return chunk.select(self.rows)
+        if isinstance(chunk, Rows):
+            return Rows(*map(self.of_chunk, chunk[:3]), ends=self.ends)  # type: ignore[misc]
+        if isinstance(chunk, Iterate):
+            z, u, u_sum = map(self.of_chunk, (chunk.z, chunk.u, chunk.u_sum))
+            return Iterate(z, u, chunk.c[self.strata], u_sum)
+        return chunk.take(self.rows, axis=-1)
+
+    def placed(self, whole: NDArray[np.float64], own: NDArray[np.float64]) -> NDArray[np.float64]:
+        """A copy of the batch's values, with these for the selected rows."""
+        result = whole.copy()
+        result[..., self.rows] = own
+        return result
 
 
 class Pending(Protocol[T_co]):

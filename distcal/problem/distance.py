@@ -23,11 +23,20 @@ RELAXATION = 1.8
 class Distance(ABC):
     by_factors: ClassVar[bool] = False
     """Whether a multiplier scales a value, as in raking, rather than adding to it."""
+    is_quadratic: ClassVar[bool] = False
+    """Whether the problem is a quadratic programme, which `qp` solves to any gap."""
+    sweep_seconds: ClassVar[float] = 1.0
+    """The time that its sweeps take, as a multiple of squared distance's."""
     dearest_row: ClassVar[float] = 1.0
     """The most that a row of weight 1 can cost."""
+    largest_step: ClassVar[float] = 0.05
+    """In the class multipliers of rows between cuts."""
+    longest_part: ClassVar[float] = 1.0
+    """Of the way to a limit, for one step of the cuts."""
 
     @abstractmethod
-    def cost(self, p: Matrix, q: Matrix, weight: Vector) -> float: ...
+    def cost(self, rows: Rows, q: Matrix) -> Vector:
+        """In each stratum, as are the figures below."""
 
     @abstractmethod
     def link(self, q: Matrix) -> Matrix: ...
@@ -40,19 +49,23 @@ class Distance(ABC):
         """The inverse of `link`, with no floor."""
         return z
 
+    def settled(self, rows: Rows, q: Matrix, shares: Matrix, negligible: float) -> Matrix:
+        """A solver's values as they are written."""
+        return q
+
     @abstractmethod
-    def cost_of_totals(self, moments: Moments, shares: Vector) -> float:
+    def cost_of_totals(self, moments: Moments, shares: Matrix) -> Vector:
         """What moving the class means alone costs. No table that meets the totals costs less."""
 
     @abstractmethod
-    def affine_cost(self, rows: Chunked[Rows], affine: AffineMap, moments: Moments) -> float: ...
+    def affine_cost(self, rows: Chunked[Rows], affine: AffineMap, moments: Moments) -> Vector: ...
 
     @abstractmethod
-    def shifts_to_meet(self, totals: Vector, rows: Chunked[Rows], y: Chunked[Matrix]) -> Vector:
+    def shifts_to_meet(self, totals: Matrix, rows: Chunked[Rows], y: Chunked[Matrix]) -> Matrix:
         """The number for each class at which inverse_link(y + number) has the class's total."""
 
     @abstractmethod
-    def row_step(self, totals: Vector, rows: Chunked[Rows], m: Chunked[Vector]) -> RowStep:
+    def row_step(self, totals: Matrix, rows: Chunked[Rows], m: Chunked[Vector]) -> RowStep:
         """ADMM's projection onto the row sums and totals, under the penalties m.
 
         It adds one number to each row, and w/m times one number to each class. The same two

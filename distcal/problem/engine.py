@@ -8,11 +8,12 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.bands import Banding, Bands
-from distcal.kernels.disorder import Disorder, Levels
+from distcal.kernels.disorder import Disorder, KeyRanges
+from distcal.kernels.strata import one_stratum
 from distcal.options import Promise, Ties
-from distcal.problem.chunks import Chunked, Pending, Scores
+from distcal.problem.chunks import Chunked, Pending, Scores, Selection
 from distcal.progress import Observer, ignore
 
 Projection = Callable[[Chunked[Matrix]], Chunked[Matrix]]
@@ -46,7 +47,7 @@ class OrderMeasure(NamedTuple):
 
 @dataclass(frozen=True)
 class Order(ABC):
-    """What is asked of every class's values. `distcal.projections` has a class for each kind."""
+    """What is asked of every class's values. `distcal.orders` has a class for each kind."""
 
     ties: Ties
     slack: float = field(default=0.0, kw_only=True)
@@ -78,7 +79,7 @@ class Order(ABC):
         return scores
 
     def measure(
-        self, scores: Chunked[Scores], levels: Levels, sort: SortedDisorder
+        self, scores: Chunked[Scores], levels: KeyRanges, sort: SortedDisorder
     ) -> OrderMeasure:
         """`levels` are those of the `compared` scores. They may spare the sort."""
         if levels.prove_order(self.ties):
@@ -101,6 +102,15 @@ class Engine(ABC):
 
     def column_step(self, mass: Chunked[Vector], use: Use = Use.SIGNED) -> Projection:
         return self.order.column_step(self, mass, use)
+
+    @cached_property
+    def ends(self) -> Chunked[Integers]:
+        """Where each stratum's rows end. Only a batch has more than one."""
+        return self.scores.view(attrgetter("weight")).view(one_stratum)
+
+    def select(self, selection: Selection) -> "Engine":
+        """For some strata of a batch."""
+        raise NotImplementedError
 
     @cached_property
     def banding(self) -> Banding | None:

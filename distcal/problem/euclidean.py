@@ -1,15 +1,14 @@
 """The paper's distance, ½ Σ wᵢ‖qᵢ − pᵢ‖². It moves probabilities by amounts."""
 
-from operator import attrgetter
-
 import numpy as np
+from numpy.typing import NDArray
 
-from distcal.kernels.arrays import Matrix, Vector, compiled, shared
+from distcal.kernels.arrays import Matrix, Vector, compiled
 from distcal.kernels.sums import (
     TILE,
     Moments,
     clipped_sums,
-    dot,
+    dots,
     half_squares,
     mass_and_total_above,
 )
@@ -22,8 +21,10 @@ SHIFT_STEPS = 60
 
 
 class Euclidean(Distance):
-    def cost(self, p: Matrix, q: Matrix, weight: Vector) -> float:
-        return half_squares(p, q, weight)
+    is_quadratic = True
+
+    def cost(self, rows: Rows, q: Matrix) -> Vector:
+        return half_squares(rows.p, q, rows.w, rows.ends)
 
     def link(self, q: Matrix) -> Matrix:
         return q
@@ -31,60 +32,46 @@ class Euclidean(Distance):
     def inverse_link(self, y: Matrix) -> Matrix:
         return np.maximum(y, 0.0)
 
-    def cost_of_totals(self, moments: Moments, shares: Vector) -> float:
-        return moments.weight * float(((shares - moments.clipped_mean) ** 2).sum()) / 2
+    def cost_of_totals(self, moments: Moments, shares: Matrix) -> Vector:
+        cost: Vector = moments.weight * ((shares - moments.clipped_mean) ** 2).sum(axis=1) / 2
+        return cost
 
-    def affine_cost(self, rows: Chunked[Rows], affine: AffineMap, moments: Moments) -> float:
-        shrinking = (1 - affine.slope) ** 2 * float(moments.scatter.sum()) / 2
+    def affine_cost(self, rows: Chunked[Rows], affine: AffineMap, moments: Moments) -> Vector:
+        shrinking: Vector = (1 - affine.slopes) ** 2 * moments.scatter.sum(axis=1) / 2
         return self.cost_of_totals(moments, affine.shares) + shrinking
 
-    def shifts_to_meet(self, totals: Vector, rows: Chunked[Rows], y: Chunked[Matrix]) -> Vector:
+    def shifts_to_meet(self, totals: Matrix, rows: Chunked[Rows], y: Chunked[Matrix]) -> Matrix:
         """A total is convex and piecewise linear in its shift, so Newton's method ends exactly."""
-        shifts = np.full(len(totals), np.inf)
+        shifts = np.full(totals.shape, np.inf)
         for _ in range(SHIFT_STEPS):
-            above = y.sum(mass_and_total_above, rows.view(attrgetter("w")), -shifts).get()
-            shifts, settled = next_shifts(shifts, above, totals)
-            if settled:
+            mass, total = rows.sum(_above, y, -shifts).get()
+            stepped = np.divide(totals - total, mass, out=shifts.copy(), where=mass > 0)
+            if not (stepped < shifts).any():
                 break
+            shifts = np.minimum(stepped, shifts)
         return shifts
 
-    def row_step(self, totals: Vector, rows: Chunked[Rows], m: Chunked[Vector]) -> RowStep:
-        mobility = rows.sum(mobility_of, m)
+    def row_step(self, totals: Matrix, rows: Chunked[Rows], m: Chunked[Vector]) -> RowStep:
+        mobility = rows.sum(_mobility, m)
         return lambda state, fit: rows.map(
             _row_step, state, fit, m, rows.sum(_positive_totals, fit), totals, mobility
         )
 
 
-@shared
-def next_shifts(shifts: Vector, above: Matrix, totals: Vector) -> tuple[Vector, bool]:
-    """Given the mass and the total of the values that these shifts leave above 0."""
-    lowered, settled = shifts.copy(), True
-    for j in range(len(shifts)):  # A loop, since Numba takes seconds to compile `np.where`.
-        stepped = (totals[j] - above[1, j]) / above[0, j] if above[0, j] > 0 else shifts[j]
-        if stepped < shifts[j]:
-            lowered[j], settled = stepped, False
-    return lowered, settled
+def _above(rows: Rows, y: Matrix, floors: Matrix) -> NDArray[np.float64]:
+    return mass_and_total_above(y, rows.w, floors, rows.ends)
 
 
-@shared
-def class_step(missing: Vector, mobility: float) -> Vector:
-    # The old z meets the totals, so what x misses alone gives the step. Rounding in z dies away.
-    relaxed = RELAXATION * missing
-    step: Vector = (relaxed - relaxed.mean()) / mobility
-    return step
-
-
-@shared
-def mobility_of(rows: Rows, m: Vector) -> float:
+def _mobility(rows: Rows, m: Vector) -> Vector:
     """How much a class's total moves for a unit step in its multiplier."""
-    return dot(rows.w, rows.w / m)
+    return dots(rows.w, rows.w / m, rows.ends)
 
 
-def _positive_totals(rows: Rows, fit: Matrix) -> Vector:
-    totals = np.empty(len(fit))
+def _positive_totals(rows: Rows, fit: Matrix) -> Matrix:
+    totals = np.empty((len(rows.ends), len(fit)))
 
     def add(j: slice) -> None:
-        totals[j] = clipped_sums(fit[j], rows.w, 0.0)
+        totals[:, j] = clipped_sums(fit[j], rows.w, 0.0, rows.ends)
 
     spread(add, len(fit), fit.size)
     return totals
@@ -95,41 +82,42 @@ def _row_step(
     state: Iterate,
     fit: Matrix,
     m: Vector,
-    totals: Vector,
-    targets: Vector,
-    mobility: float,
+    totals: Matrix,
+    targets: Matrix,
+    mobility: Vector,
 ) -> Iterate:
-    shift = class_step(targets - totals, mobility)
+    # The old z meets the totals, so what x misses alone gives the step. Rounding in z dies away.
+    missing = RELAXATION * (targets - totals)
+    shifts = (missing - missing.sum(axis=1, keepdims=True) / len(fit)) / mobility[:, None]
     z, u = np.empty_like(fit), np.empty_like(m)
 
     def project(i: slice) -> None:
-        relax_and_project(fit, state.z, state.u, shift, rows.sums, rows.w, m, i.start, i.stop, z, u)
+        _relax_and_project(rows, fit, state.z, state.u, shifts, m, i.start, i.stop, z, u)
 
     spread(project, len(u), z.size)
-    return Iterate(z, u, state.c + shift, state.u_sum + u)
+    return Iterate(z, u, state.c + shifts, state.u_sum + u)
 
 
 @compiled
-def relax_and_project(
+def _relax_and_project(
+    rows: Rows,
     fit: Matrix,
     z: Matrix,
     u: Vector,
-    shift: Vector,
-    sums: Vector,
-    w: Vector,
+    shifts: Matrix,
     m: Vector,
-    first: int,
-    last: int,
+    start: int,
+    stop: int,
     new_z: Matrix,
     new_u: Vector,
 ) -> None:
-    classes = len(z)
-    step, reach = np.empty((2, min(TILE, last - first)))
-    for start in range(first, last, TILE):
-        tile = slice(start, min(start + TILE, last))
-        row_sums, weights, penalty = sums[tile], w[tile], m[tile]
-        old_u, next_u = u[tile], new_u[tile]
-        size = len(weights)
+    classes, s, step, reach = len(z), 0, np.empty(TILE), np.empty(TILE)
+    while start < stop:
+        while rows.ends[s] <= start:
+            s += 1
+        tile = slice(start, min(start + TILE, stop, rows.ends[s]))
+        row_sums, weights, penalty = rows.sums[tile], rows.w[tile], m[tile]
+        old_u, next_u, size, start = u[tile], new_u[tile], len(weights), tile.stop
         for i in range(size):
             step[i], reach[i] = row_sums[i], weights[i] / penalty[i]
         for j in range(classes):
@@ -141,6 +129,6 @@ def relax_and_project(
             step[i] /= classes
             next_u[i] = old_u[i] + penalty[i] * step[i]
         for j in range(classes):
-            new, class_step = new_z[j, tile], shift[j]
+            new, shift = new_z[j, tile], shifts[s, j]
             for i in range(size):
-                new[i] += step[i] + class_step * reach[i]
+                new[i] += step[i] + shift * reach[i]

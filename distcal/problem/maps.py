@@ -4,81 +4,86 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.arrays import Flags, Integers, Matrix, Positions, Vector, compiled
+from distcal.kernels.strata import NO_NUMBERS, stratum_of
 from distcal.kernels.sums import Moments
 
 
 @dataclass(frozen=True)
 class AffineMap:
-    """q = slope·(p − mean) + share. It is always feasible.
+    """q = slope·(p − mean) + share, in each stratum. It is always feasible.
 
     In squared distance it is optimal when its slope is 1, and nears the optimum as rows multiply.
     """
 
-    slope: float
-    means: Vector
-    shares: Vector
-    limiting_class: int = -1
-    """The class whose lowest score the map takes to 0, if that holds the slope under 1."""
+    slopes: Vector
+    means: Matrix
+    shares: Matrix
+
+    @classmethod
+    def steepest(cls, moments: Moments, shares: Matrix) -> "AffineMap":
+        """With a slope of up to 1, and no value negative."""
+        return cls(_slope_limits(moments, shares).min(axis=1), moments.clipped_mean, shares)
 
     @property
     def rises(self) -> bool:
-        return self.slope >= 0
+        return bool(self.slopes.min() >= 0)
 
-    def apply(self, p: Matrix) -> Matrix:
-        q = np.empty_like(p)
-        apply_affine(p, self.slope, self.means, self.shares, q)
-        return q
+    def apply(self, p: Matrix, strata: Positions = NO_NUMBERS) -> Matrix:
+        return _affine(np.ascontiguousarray(p), self.slopes, self.means, self.shares, strata)
+
+    def select(self, chosen: Flags) -> "AffineMap":
+        return AffineMap(self.slopes[chosen], self.means[chosen], self.shares[chosen])
 
 
 @dataclass(frozen=True)
 class LogitShift:
-    """Raking for two classes: the first one's odds are multiplied by `factor`."""
+    """Raking for two classes: in each stratum, the first one's odds are multiplied by a factor."""
 
-    factor: float
-    floor: float = 0.0
+    factors: Vector
+    floors: Vector
 
     @property
     def rises(self) -> bool:
-        return self.factor > 0
+        return bool(self.factors.min() > 0)
 
-    def apply(self, p: Matrix) -> Matrix:
-        return shift_logits(p, self.factor, self.floor)
+    def apply(self, p: Matrix, strata: Positions = NO_NUMBERS) -> Matrix:
+        return _shifted(np.ascontiguousarray(p), self.factors, self.floors, strata)
 
 
 RisingMap = AffineMap | LogitShift
 
 
-def affine_map(moments: Moments, shares: Vector) -> AffineMap:
-    slope, limiting = steepest_slope(moments.clipped_mean - moments.minimum, shares)
-    return AffineMap(slope, moments.clipped_mean, shares, limiting)
+def limiting_classes(moments: Moments, shares: Matrix) -> Integers:
+    """The class whose lowest score holds the affine slope under 1, or −1 if none does."""
+    limits = _slope_limits(moments, shares)
+    return np.where(limits.min(axis=1) < 1, limits.argmin(axis=1), -1)
+
+
+def _slope_limits(moments: Moments, shares: Matrix) -> Matrix:
+    depth = moments.clipped_mean - moments.minimum
+    return np.divide(shares, depth, out=np.ones(shares.shape), where=depth > shares)
+
+
+# In both kernels each operation is monotone in floating point too, so the order survives exactly.
 
 
 @compiled
-def steepest_slope(depth: Vector, shares: Vector) -> tuple[float, int]:
-    """Up to 1, with no value negative. `depth` is from each class's mean to its lowest score."""
-    slope, limiting = 1.0, -1
-    for j in range(len(shares)):
-        if depth[j] > shares[j] and shares[j] / depth[j] < slope:
-            slope, limiting = shares[j] / depth[j], j
-    return slope, limiting
-
-
-@compiled
-def apply_affine(p: Matrix, slope: float, means: Vector, shares: Vector, q: Matrix) -> None:
-    # Each operation is monotone in floating point too, so the order survives exactly.
+def _affine(p: Matrix, slopes: Vector, means: Matrix, shares: Matrix, strata: Positions) -> Matrix:
+    q = np.empty(p.shape)
     for j in range(len(p)):
-        mean, share = means[j], shares[j]
         for i in range(p.shape[1]):
-            q[j, i] = max((p[j, i] - mean) * slope + share, 0.0)
+            s = stratum_of(strata, i)
+            q[j, i] = max((p[j, i] - means[s, j]) * slopes[s] + shares[s, j], 0.0)
+    return q
 
 
 @compiled
-def shift_logits(p: Matrix, factor: float, floor: float) -> Matrix:
-    # Each operation is monotone in floating point too, so the order survives exactly.
-    q = np.empty_like(p)
+def _shifted(p: Matrix, factors: Vector, floors: Vector, strata: Positions) -> Matrix:
+    q = np.empty(p.shape)
     for j in range(len(p)):
-        against = factor if j else 1 / factor
         for i in range(p.shape[1]):
-            q[j, i] = 1 / (1 + max(1 - p[j, i], floor) / max(p[j, i], floor) * against)
+            s = stratum_of(strata, i)
+            against = factors[s] if j else 1 / factors[s]
+            q[j, i] = 1 / (1 + max(1 - p[j, i], floors[s]) / max(p[j, i], floors[s]) * against)
     return q

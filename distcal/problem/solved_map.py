@@ -2,37 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
-from functools import reduce
-from typing import Any, NamedTuple
+from functools import cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distcal.kernels import boxes
-from distcal.kernels.arrays import Integers, Matrix, Vector
-from distcal.kernels.factors import FLOOR
-from distcal.kernels.knots import Flags, Knots, locate
+from distcal.kernels.arrays import Flags, Integers, Matrix, Positions, Vector
+from distcal.kernels.boxes import BandRanges
+from distcal.kernels.factors import FLOOR, factors_from, raked
+from distcal.kernels.knots import Knots, locate, locate_bands
+from distcal.kernels.strata import NO_NUMBERS, one_stratum
+from distcal.problem.formula import Form, Formula, logit_shift
+from distcal.problem.maps import AffineMap, LogitShift, RisingMap
 
-_BLOCK_CELLS = 1 << 15  # Temporaries stay in the cache, and a block's intervals count in 16 bits.
+_BLOCK_VALUES = 1 << 15  # Temporaries stay in the cache, and a block's intervals count in 16 bits.
 _NO_CEILING = 2.0  # A row's sum may pass 1 by its noise, so values are cut to 1 only at the end.
 _CLEAR_OF_FLOOR = (
     1e100  # A row's scale changes nothing, but it keeps the floor from applying twice.
 )
-
-
-class Form(IntEnum):
-    """How a stratum's rows are mapped. Files store these numbers."""
-
-    UNSEEN = 0
-    """The stratum had no rows."""
-    UNMOVED = 1
-    """It was under no total."""
-    RAKED = 2
-    FLOORED = 3
-    """Raked, with every score counted as at least the floor."""
-    AFFINE = 4
-    KNOTS = 5
 
 
 class Rules(NamedTuple):
@@ -44,7 +33,7 @@ class Rules(NamedTuple):
     tol: float
 
 
-class Intervals(NamedTuple):
+class Places(NamedTuple):
     """Where each value belongs."""
 
     first: Integers
@@ -65,10 +54,11 @@ class SolvedMap:
     rules: Rules
     forms: NDArray[np.uint8]
     numbers: Matrix
-    """Strata × classes: the factors' logarithms, the affine intercepts, or the multipliers.
+    """Strata × classes: the factors' logarithms, the affine shares, or the multipliers.
 
     A class that always gets 0 has −inf.
     """
+    means: Matrix
     slopes: Vector
     offsets: Vector
     """In order, a row sums to slope·Σp + offset, which is 1 but for storage noise."""
@@ -81,30 +71,52 @@ class SolvedMap:
     def blank(cls, rules: Rules, strata: int, classes: int) -> "SolvedMap":
         forms, numbers = np.zeros(strata, np.uint8), np.zeros((strata, classes))
         none = Knots.none(strata * classes)
-        return cls(rules, forms, numbers, np.zeros(strata), np.ones(strata), none, np.empty(0))
+        figures = numbers, numbers, np.zeros(strata), np.ones(strata)
+        return cls(rules, forms, *figures, none, np.empty(0))
 
-    def filled(self, parts: "Sequence[tuple[Any, SolvedMap]]") -> "SolvedMap":
-        """This blank map, given the maps of some of its strata in rising order."""
-        at, maps = np.concatenate([strata for strata, _ in parts]), [part for _, part in parts]
-        arrays: dict[str, Any] = {"cuts": np.concatenate([part.cuts for part in maps])}
-        for name in "forms", "numbers", "slopes", "offsets":
-            arrays[name] = getattr(self, name).copy()
-            arrays[name][at] = np.concatenate([getattr(part, name) for part in maps])
-        counts = np.zeros(self.numbers.shape, np.int64)
-        counts[at] = np.concatenate([np.diff(m.knots.starts) for m in maps]).reshape(len(at), -1)
-        keys, values = np.hstack([part.knots[1:] for part in maps])
-        return replace(self, knots=Knots(np.append(0, counts.cumsum()), keys, values), **arrays)
+    @classmethod
+    def of(
+        cls, rules: Rules, formula: Formula, affine: AffineMap, keys: BandRanges | None
+    ) -> "SolvedMap":
+        """`keys` are the scores in each band, if some strata are solved between cuts."""
+        (forms, numbers, cuts), (slopes, means, shares) = formula, vars(affine).values()
+        is_shifted = (forms == Form.SHIFTED) | (forms == Form.SHIFTED_FLOORED)
+        numbers = np.where((shares > 0) | is_shifted[:, None], numbers, -np.inf)
+        offsets, knots = (shares - slopes[:, None] * means).sum(axis=1), Knots.none(shares.size)
+        if keys is not None:
+            used = (keys.lowest < np.inf) & (forms == Form.KNOTS)[:, None, None]
+            limits = np.stack([cuts[..., :-1][used], cuts[..., 1:][used]], axis=1).ravel()
+            following = np.pad(keys.lowest[..., 1:], [(0, 0), (0, 0), (0, 1)])
+            edges = band_edges(keys.highest, following)[used].repeat(2)
+            starts = np.append(0, 2 * used.sum(axis=2).cumsum())
+            knots = Knots(starts, edges, np.minimum(limits, 1.0))
+        return cls(rules, forms, numbers, means, slopes, offsets, knots, knots.values)
 
-    def with_raked(self, logs: Matrix) -> "SolvedMap":
-        """With more strata after its own, which are raked by these factors."""
-        count, more = len(self.forms), self.blank(self.rules, *logs.shape)
-        if not len(logs):
-            return self
-        forms = np.where(logs.any(axis=1), Form.RAKED, Form.UNMOVED).astype(np.uint8)
-        parts = [self, replace(more, forms=forms, numbers=logs)]
-        strata = np.split(np.arange(count + len(logs)), [count])
-        whole = self.blank(self.rules, count + len(logs), logs.shape[1])
-        return whole.filled(list(zip(strata, parts, strict=True)))
+    @classmethod
+    def joined(cls, maps: Sequence["SolvedMap"]) -> "SolvedMap":
+        """The strata of maps that have the same rules, end to end."""
+        names = "forms", "numbers", "means", "slopes", "offsets", "cuts"
+        arrays = {name: np.concatenate([getattr(own, name) for own in maps]) for name in names}
+        starts = np.append(0, np.concatenate([np.diff(m.knots.starts) for m in maps]).cumsum())
+        keys, values = np.hstack([own.knots[1:] for own in maps])
+        return cls(maps[0].rules, knots=Knots(starts, keys, values), **arrays)
+
+    def select(self, strata: Integers) -> "SolvedMap":
+        names, classes = ("forms", "numbers", "means", "slopes", "offsets"), self.numbers.shape[1]
+        curves = (strata[:, None] * classes + np.arange(classes)).ravel()
+        counts = np.diff(self.knots.starts)[curves]
+        starts = np.append(0, counts.cumsum())
+        at = np.arange(starts[-1]) + np.repeat(self.knots.starts[curves] - starts[:-1], counts)
+        knots = Knots(starts, self.knots.keys[at], self.knots.values[at])
+        cuts = self.cuts[at] if self.rules.banded else self.cuts
+        return replace(self, knots=knots, cuts=cuts, **{n: getattr(self, n)[strata] for n in names})
+
+    @property
+    def rising(self) -> RisingMap | None:
+        """For one stratum, the same map as a function of each class's own score, if it is one."""
+        if self.forms[0] == Form.AFFINE:
+            return AffineMap(self.slopes, self.means, self.numbers.clip(0))
+        return self._shift if self.forms[0] in (Form.SHIFTED, Form.SHIFTED_FLOORED) else None
 
     @property
     def negligible(self) -> float:
@@ -112,29 +124,74 @@ class SolvedMap:
 
     @property
     def block_rows(self) -> int:
-        return max(_BLOCK_CELLS // self.numbers.shape[1], 1)
+        return max(_BLOCK_VALUES // self.numbers.shape[1], 1)
+
+    def results(self, p: Matrix, keys: Matrix, strata: Positions) -> Matrix:
+        """Of the rows that were solved, in any order. Those with no formula keep their scores."""
+        if len(kinds := self._kinds) == 1:
+            return self._by_formula(kinds[0], p, keys, strata)
+        q, forms = np.empty(p.shape), self.forms[strata]
+        for form in kinds:
+            at = np.flatnonzero(forms == form)
+            q[:, at] = self._by_formula(form, p.take(at, 1), keys.take(at, 1), strata[at])
+        return q
 
     def apply(self, p: Matrix, keys: Matrix, strata: Integers) -> tuple[Matrix, Vector]:
-        """The results, and the most by which each row overtakes a solved row of its stratum."""
-        q, overtaking = np.empty(p.shape), np.empty(len(strata))
-        for start in range(0, len(strata), self.block_rows):
-            at = slice(start, start + self.block_rows)
-            q[:, at], overtaking[at] = self._block(p[:, at], keys[:, at], strata[at])
-        return q, overtaking
-
-    def _block(self, p: Matrix, keys: Matrix, strata: Integers) -> tuple[Matrix, Vector]:
-        forms, q, overtaking = self.forms[strata], p.copy(), np.zeros(len(strata))
-        left = forms == Form.KNOTS
-        if (at := _where((forms == Form.RAKED) | (forms == Form.FLOORED))) is not None:
-            floor = FLOOR * (forms[at] == Form.FLOORED)
-            q[:, at] = self._settled(p[:, at], rake(p[:, at], self._numbers(strata[at]), floor))
-        if (at := _where(forms == Form.AFFINE)) is not None:
-            affine = p[:, at] * self.slopes[strata[at]] + self._numbers(strata[at])
-            q[:, at] = self._settled(p[:, at], np.maximum(affine, 0.0))
-            left[at] = self._misses(q[:, at], self.sums(p[:, at], strata[at]))
-        if (at := _where(left)) is not None:
+        """Any rows' results, and the most by which each overtakes a solved row of its stratum."""
+        q, overtaking = self.results(p, keys, strata.astype(np.uint32)), np.zeros(len(strata))
+        forms = self.forms[strata]
+        left = (forms == Form.KNOTS) & (not self.rules.banded)
+        if (bounded := ~left & ((forms == Form.KNOTS) | (forms == Form.AFFINE))).any():
+            left |= bounded & self._misses(q, self.sums(p, strata))
+        rows = np.flatnonzero(left)
+        for start in range(0, len(rows), self.block_rows):
+            at = rows[start : start + self.block_rows]
             q[:, at], overtaking[at] = self._in_order(p[:, at], keys[:, at], strata[at], q[:, at])
-        return np.minimum(q, 1.0), overtaking
+        return np.minimum(q, 1.0, out=q), overtaking
+
+    @cached_property
+    def _kinds(self) -> list[int]:
+        return list(np.unique(self.forms).tolist())
+
+    @cached_property
+    def _factors(self) -> Matrix:
+        return factors_from(self.numbers)
+
+    @cached_property
+    def _shift(self) -> LogitShift:
+        return logit_shift(self.forms, self.numbers)
+
+    @cached_property
+    def _limits(self) -> Vector:
+        """The cuts, with none above a value of 1, and all at 0 in a class that always gets 0."""
+        is_top = (self.cuts >= 1) & (np.arange(len(self.cuts)) % 2 == 1)
+        live = np.isfinite(self.numbers).ravel().repeat(np.diff(self.knots.starts))
+        limits: Vector = np.where(is_top, _NO_CEILING, self.cuts) * live
+        return limits
+
+    def _by_formula(self, form: int, p: Matrix, keys: Matrix, strata: Positions) -> Matrix:
+        p, at = np.ascontiguousarray(p), NO_NUMBERS if len(self.forms) == 1 else strata
+        if form in (Form.RAKED, Form.FLOORED):
+            q = raked(p, self._factors, FLOOR * (self.forms == Form.FLOORED), at)[0]
+            q = self._settled(p, q) if form == Form.FLOORED else q
+        elif form in (Form.SHIFTED, Form.SHIFTED_FLOORED):
+            q = self._shift.apply(p, at)
+        elif form == Form.AFFINE:
+            q = AffineMap(self.slopes, self.means, self.numbers).apply(p, at)
+            q = self._settled(p, q) if self.rules.by_factors else q
+        elif form == Form.KNOTS and self.rules.banded:
+            bands = locate_bands(self.knots, np.ascontiguousarray(keys), at)
+            starts = self.knots.starts[:-1].reshape(self.numbers.shape)
+            intervals, by_factors = (
+                boxes.Intervals(bands, at, starts, self._limits),
+                self.rules.by_factors,
+            )
+            c = self.numbers if by_factors else np.nan_to_num(self.numbers, neginf=0)
+            q = boxes.solve_rows(p, intervals, c, self.sums(p, at if len(at) else 0), by_factors)[0]
+            q = self._settled(p, q) if by_factors else q
+        else:
+            q = p.copy()
+        return np.minimum(q, 1.0, out=q)  # A row's sum may pass 1 by its noise; a value may not.
 
     def _in_order(
         self, p: Matrix, keys: Matrix, strata: Integers, affine: Matrix
@@ -154,7 +211,7 @@ class SolvedMap:
         beyond = np.maximum(found.below - q, q - found.above).max(axis=0)
         return q, np.where(beyond > self.rules.tol / len(p), beyond, 0.0)
 
-    def intervals(self, p: Matrix, keys: Matrix, strata: Integers) -> Intervals:
+    def intervals(self, p: Matrix, keys: Matrix, strata: Integers) -> Places:
         """Of rows whose strata have knots."""
         (starts, marks, values), banded = self.knots, self.rules.banded
         first, after = locate(self.knots, np.ascontiguousarray(keys), strata, banded)
@@ -177,7 +234,7 @@ class SolvedMap:
         if self.rules.equal_ties:
             below, above = np.where(on_knots, low, below), np.where(on_knots, high, above)
         live = np.isfinite(numbers)
-        return Intervals(first, on_knots, low * live, high * live, below * live, above * live)
+        return Places(first, on_knots, low * live, high * live, below * live, above * live)
 
     def within(
         self, p: Matrix, strata: Integers, low: Matrix, high: Matrix
@@ -191,7 +248,7 @@ class SolvedMap:
         q, unclipped = self._nearest(start, low, high, self.sums(p, strata))
         return self._settled(p, q), unclipped
 
-    def sums(self, p: Matrix, strata: Integers) -> Vector:
+    def sums(self, p: Matrix, strata: Integers | Positions | int) -> Vector:
         sums: Vector = self.slopes[strata] * reduce(np.add, p) + self.offsets[strata]
         return sums
 
@@ -209,11 +266,11 @@ class SolvedMap:
         """`solve_rows`, with a band of its own for every value. It also gives them unclipped."""
         classes, by_factors = len(start), self.rules.by_factors
         bands = np.tile(np.arange(0, 2 * len(sums), 2, dtype=np.uint16), (classes, 1))
-        cuts = np.ascontiguousarray(np.stack([low, high], axis=2)).reshape(classes, -1)
+        cuts = np.stack([low, high], axis=2).reshape(1, classes, -1)
         if by_factors:
             start = np.maximum(start, FLOOR**3) * _CLEAR_OF_FLOOR
-        start = np.ascontiguousarray(start)
-        q, t = boxes.solve_rows(start, bands, cuts, np.zeros(classes), sums, by_factors)
+        own = boxes.Intervals.between(cuts, bands, one_stratum(sums))
+        q, t = boxes.solve_rows(start, own, np.zeros((1, classes)), sums, by_factors)
         return q, start * t if by_factors else start + t
 
     def _numbers(self, strata: Integers) -> Matrix:
@@ -231,45 +288,10 @@ class SolvedMap:
         return missed
 
 
-@dataclass(frozen=True)
-class StrataMaps:
-    """The maps of a job whose strata may follow different rules. Each stratum is in at most one."""
-
-    maps: list[SolvedMap]
-
-    @classmethod
-    def of(cls, parts: Sequence[tuple[Any, SolvedMap]], strata: int, classes: int) -> "StrataMaps":
-        """Given the maps of some strata, in rising order."""
-        alike: dict[Rules, list[tuple[Any, SolvedMap]]] = {}
-        for part in parts:
-            alike.setdefault(part[1].rules, []).append(part)
-        return cls([SolvedMap.blank(r, strata, classes).filled(own) for r, own in alike.items()])
-
-    @property
-    def forms(self) -> NDArray[np.uint8]:
-        forms: NDArray[np.uint8] = np.max([own.forms for own in self.maps], axis=0)
-        return forms
-
-    def with_raked(self, logs: Matrix) -> "StrataMaps":
-        return StrataMaps([own.with_raked(logs) for own in self.maps])
-
-    def apply(self, p: Matrix, keys: Matrix, strata: Integers) -> tuple[Matrix, Vector]:
-        """As `SolvedMap.apply`."""
-        q, overtaking = self.maps[0].apply(p, keys, strata)
-        for own in self.maps[1:]:
-            at = np.flatnonzero(own.forms[strata] != Form.UNSEEN)
-            q[:, at], overtaking[at] = own.apply(p[:, at], keys[:, at], strata[at])
-        return q, overtaking
-
-
-def rake(p: Matrix, logs: Matrix, floor: Vector | float = 0.0) -> Matrix:
-    """Each row by factors of its own. One that they would leave empty stays as it is."""
-    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        scaled = np.maximum(p, floor) * np.exp(logs - logs.max(axis=0))
-        sums = reduce(np.add, scaled)
-        # For two classes each operation is monotone in floating point, so the order is exact.
-        q = 1 / (1 + scaled[::-1] / scaled) if len(p) == 2 else scaled / sums
-    return np.where(sums > 0, q, p)
+def band_edges(highest: Vector, following: Vector) -> Vector:
+    """Each band's highest score, raised so that an error in its last digits leaves it there."""
+    raised = highest * (1 + 1e-12)
+    return np.where(raised < following, raised, highest)
 
 
 def _where(chosen: Flags) -> slice | Integers | None:

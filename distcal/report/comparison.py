@@ -11,7 +11,7 @@ from distcal.kernels.arrays import Matrix, Vector
 from distcal.metrics import Measures
 from distcal.metrics.outcomes import NLL_FLOOR
 from distcal.metrics.ranks import pooled_pairs_kept
-from distcal.metrics.tally import Tally, Wanted
+from distcal.metrics.tally import MeasureSettings, Tally
 
 MOST_CLASSES = 12
 MOST_STRATA = 10
@@ -23,7 +23,7 @@ class Comparison:
     classes: list[str]
     sets: dict[str, Measures]
     tally: Tally
-    wanted: Wanted
+    wanted: MeasureSettings
     shares: Matrix | None
     """The targets, as strata × classes."""
 
@@ -33,7 +33,7 @@ class Comparison:
         classes: list[str],
         names: list[str],
         tally: Tally,
-        wanted: Wanted,
+        wanted: MeasureSettings,
         shares: Matrix | None,
     ) -> "Comparison":
         sets = dict(zip(names, tally.measures(wanted, shares), strict=True))

@@ -70,9 +70,9 @@ def further(gap: float, distance: str) -> str:
     """What a gap means for the distance, where that is all of the cost."""
     if distance == "mixed":
         return f"costs at most {100 * gap / (1 - gap):.2g}% more than needed"
-    if distance == "kl":
-        return f"has at most {100 * gap / (1 - gap):.2g}% more KL divergence than needed"
-    return f"moved at most {100 * ((1 - gap) ** -0.5 - 1):.2g}% further than needed"
+    if distance == "euclidean":
+        return f"moved at most {100 * ((1 - gap) ** -0.5 - 1):.2g}% further than needed"
+    return f"has at most {100 * gap / (1 - gap):.2g}% more {DISTANCES[distance]} than needed"
 
 
 def name(text: object, longest: int = _LONGEST_NAME) -> str:

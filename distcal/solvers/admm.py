@@ -7,7 +7,8 @@ blocks, x and z, and needs only one multiplier for each row and one for each cla
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, compiled, shared
+from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.strata import by_row, reduced, span
 from distcal.kernels.threads import spread
 from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.distance import RowStep
@@ -47,37 +48,36 @@ def run_sweeps(
     rows, engine, mass = problem.rows, problem.engine, problem.rows.view(_metric, m)
     fit = engine.column_step(mass, Use.SWEEP) if falls is None else engine.falling_as(falls, mass)
     steps = (
-        lambda y: emptied(fit(y), problem.shares, problem.distance),
+        lambda y: emptied(fit(y), rows, problem.shares, problem.distance),
         problem.distance.row_step(problem.totals, rows, m),
     )
     for _ in range(count - 1):  # A handle on x would keep it alive through the next sweep.
         state = admm_iteration(rows, near, state, m, *steps)[0]
     state, x = admm_iteration(rows, near, state, m, *steps)
-    return state, emptied(x.view(problem.distance.inverse_link), problem.shares)
+    return state, emptied(x.view(problem.distance.inverse_link), rows, problem.shares)
 
 
-@shared
-def start_at(z: Matrix) -> Iterate:
-    classes, rows = z.shape
-    return Iterate(z, np.zeros(rows), np.zeros(classes), np.zeros(rows))
+def start_at(z: Matrix, c: Matrix, u: Vector | None = None) -> Iterate:
+    zero = np.zeros(z.shape[1])
+    return Iterate(z, zero if u is None else u, c, zero)
 
 
-def penalties(problem: Problem, u: Chunked[Vector], rho: float) -> Chunked[Vector]:
+def penalties(problem: Problem, u: Chunked[Vector], rho: Vector) -> Chunked[Vector]:
     """Penalties with mean rho. A few rows need multipliers, and so penalties, far over the rest."""
-    mean_size = u.sum(_absolute_sum).get() / problem.row_count
-    return problem.rows.map(row_penalties, u, mean_size, rho)
+    mean_size = problem.rows.sum(_absolute_sums, u).get() / problem.row_count
+    return problem.rows.map(_row_penalties, u, mean_size, rho)
 
 
-def _absolute_sum(u: Vector) -> float:
-    return float(np.abs(u).sum())
+def _absolute_sums(rows: Rows, u: Vector) -> Vector:
+    return reduced(np.add, np.abs(u), rows.ends, 0.0)
 
 
-@shared
-def row_penalties(rows: Rows, u: Vector, mean_size: float, rho: float) -> Vector:
+def _row_penalties(rows: Rows, u: Vector, mean_size: Vector, rho: Vector) -> Vector:
     floor = 1e-3  # moves rows that weigh next to nothing
-    if mean_size == 0:
-        return (0.3 * rows.w + floor) * (rho / (0.3 + floor))
-    return (0.3 * rows.w + np.abs(u) / mean_size + floor) * (rho / (1.3 + floor))
+    sizes = np.abs(u) / by_row(np.where(mean_size > 0, mean_size, 1.0), rows.ends)
+    scale = rho / (np.where(mean_size > 0, 1.3, 0.3) + floor)
+    m: Vector = (0.3 * rows.w + sizes + floor) * by_row(scale, rows.ends)
+    return m
 
 
 def _metric(rows: Rows, m: Vector) -> Vector:
@@ -85,18 +85,22 @@ def _metric(rows: Rows, m: Vector) -> Vector:
 
 
 def _column_input(rows: Rows, near: Matrix, state: Iterate, m: Vector) -> Matrix:
-    out = np.empty_like(near)
+    out, c = np.empty_like(near), np.ascontiguousarray(state.c.T)
 
     def work(j: slice) -> None:
-        blend(near[j], state.z[j], state.u, state.c[j], rows.w, m, out[j])
+        _blend(rows, near[j], state.z[j], state.u, c[j], m, out[j])
 
     spread(work, len(out), out.size)
     return out
 
 
 @compiled
-def blend(near: Matrix, z: Matrix, u: Vector, c: Vector, w: Vector, m: Vector, out: Matrix) -> None:
+def _blend(
+    rows: Rows, near: Matrix, z: Matrix, u: Vector, c: Matrix, m: Vector, out: Matrix
+) -> None:
+    w = rows.w
     for j in range(len(z)):
-        shift = c[j]
-        for i in range(len(w)):
-            out[j, i] = (w[i] * (near[j, i] + shift) + u[i] + m[i] * z[j, i]) / (w[i] + m[i])
+        for s in range(len(rows.ends)):
+            (first, last), shift = span(rows.ends, s), c[j, s]
+            for i in range(np.uint64(first), np.uint64(last)):  # Unsigned, it is vectorised.
+                out[j, i] = (w[i] * (near[j, i] + shift) + u[i] + m[i] * z[j, i]) / (w[i] + m[i])

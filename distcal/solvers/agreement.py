@@ -11,11 +11,10 @@ import numpy as np
 import scipy
 
 from distcal.kernels.arrays import Integers, Matrix, Vector
-from distcal.kernels.factors import FLOOR
+from distcal.kernels.factors import FLOOR, factors_from
 from distcal.solvers.margins import (
     MarginLimits,
     as_one_row_each,
-    factors_from,
     rake_to_margins,
     sums_by_level,
 )

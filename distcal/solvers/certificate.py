@@ -9,14 +9,15 @@ it holds however u was found. With slack, c must go in before the projection. A 
 total is 0 in every feasible table, and so in x too.
 """
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from operator import attrgetter
 
 import numpy as np
 
 from distcal.errors import CertificateError
-from distcal.kernels.arrays import Matrix, Mergeable, Vector, shared
-from distcal.kernels.sums import dot, weighted_sums
+from distcal.kernels.arrays import Matrix, Mergeable, Vector
+from distcal.kernels.strata import by_row, reduced
+from distcal.kernels.sums import dot, dots, stratum_totals, weighted_sums
 from distcal.problem.chunks import Chunked, Rows
 from distcal.problem.distance import Distance
 from distcal.problem.engine import Projection, Use
@@ -31,13 +32,17 @@ _SECANT_GAIN = 1e-11  # Stop when another step would raise the bound by less tha
 
 @dataclass(frozen=True)
 class Bound(Mergeable):
-    """A lower bound. Bounds on separate rows, or on separate classes, add."""
+    """A lower bound for each stratum. Bounds on separate rows, or on separate classes, add."""
 
-    value: float
-    row_sensitivity: float
+    value: Vector
+    row_sensitivity: Vector
     """The most that a table could save by missing every row's sum by 1."""
-    share_sensitivity: float
+    share_sensitivity: Vector
     """Likewise for every class's share."""
+
+    def best(self, other: "Bound") -> "Bound":
+        higher = other.value > self.value
+        return Bound(*np.where(higher, astuple(other), astuple(self)))
 
 
 def lower_bound(problem: Problem, u: Chunked[Vector]) -> Bound:
@@ -45,7 +50,7 @@ def lower_bound(problem: Problem, u: Chunked[Vector]) -> Bound:
     if problem.order.slack:  # Its floor rises along the column, so a shift changes the fit.
         return _bound_with_slack(problem, u, step)
     bound, x = dual_bound(rows, u, step, distance, problem.shares, problem.total_weight)
-    return bound + Bound(problem.penalty_cost(x), 0.0, 0.0)
+    return replace(bound, value=bound.value + problem.penalty_cost(x))
 
 
 def bound_without_order(problem: Problem, u: Chunked[Vector] | None = None) -> Bound:
@@ -59,7 +64,7 @@ def bound_from_means(problem: Problem) -> Bound:
     distance, shares = problem.distance, problem.shares
     c = np.abs(distance.link(shares) - distance.link(problem.affine.means))
     value = distance.cost_of_totals(problem.moments, shares)
-    return Bound(value, 0.0, problem.total_weight * float(c.sum()))
+    return Bound(value, 0 * value, problem.total_weight * c.sum(axis=1))
 
 
 def dual_bound(
@@ -67,21 +72,22 @@ def dual_bound(
     u: Chunked[Vector],
     column_step: Projection,
     distance: Distance,
-    shares: Vector,
-    weight: float,
+    shares: Matrix,
+    weight: Vector,
 ) -> tuple[Bound, Chunked[Matrix]]:
     """The bound at u and the best c, with its minimiser."""
-    fit = emptied(column_step(rows.view(_tilted, u, distance)), shares, distance)
-    c = distance.shifts_to_meet(shares * weight, rows, fit)
-    x = emptied(fit.view(np.add, c[:, None]).view(distance.inverse_link), shares)
+    fit = emptied(column_step(rows.view(_tilted, u, distance)), rows, shares, distance)
+    c = distance.shifts_to_meet(shares * weight[:, None], rows, fit)
+    x = emptied(rows.view(_shifted, fit, c).view(distance.inverse_link), rows, shares)
     return rows.sum(_dual_value, x, u, c, shares, distance).get(), x
 
 
-@shared
-def relative_gap(cost: float, bound: float, total_weight: float) -> float:
+def relative_gap(cost: Vector, bound: Vector, total_weight: Vector) -> Vector:
     """(cost − bound) / cost, or 0 when no more than rounding separates them."""
     excess = cost - bound
-    return excess / cost if cost > 0 and excess > _ROUNDING_PER_WEIGHT * total_weight else 0.0
+    counts = (cost > 0) & (excess > _ROUNDING_PER_WEIGHT * total_weight)
+    gap: Vector = np.divide(excess, cost, out=np.zeros(np.shape(cost)), where=counts)
+    return gap
 
 
 def require_consistent(cost: Vector, bound: Vector, allowance: Vector, weight: Vector) -> None:
@@ -100,20 +106,20 @@ def zero_per_row(rows: Rows) -> Vector:
 
 def _bound_with_slack(problem: Problem, u: Chunked[Vector], column_step: Projection) -> Bound:
     """The secant method on each class's total, which rises with c at a slope of at most Σw."""
-    rows, weight = problem.rows, problem.total_weight
+    rows, (weight,), (totals,) = problem.rows, problem.total_weight, problem.totals
     tilted, w = rows.view(_tilted, u, problem.distance), rows.view(attrgetter("w"))
-    c = (problem.totals - tilted.sum(weighted_sums, w).get()) / weight  # right but for the floor
-    slope, best = np.full(len(c), weight), Bound(-np.inf, 0.0, 0.0)
+    c = (totals - tilted.sum(weighted_sums, w).get()) / weight  # right but for the floor
+    slope, best = np.full(len(c), weight), Bound(*np.array([[-np.inf], [0.0], [0.0]]))
     step = last_excess = np.zeros_like(c)
     for _ in range(_SECANT_STEPS):
-        x = emptied(column_step(tilted.view(np.add, c[:, None])), problem.shares)
-        bound = rows.sum(_dual_value, x, u, c, problem.shares, problem.distance)
-        excess = x.sum(weighted_sums, w).get() - problem.totals
-        best = max(best, bound.get(), key=attrgetter("value"))
+        x = emptied(column_step(tilted.view(np.add, c[:, None])), rows, problem.shares)
+        bound = rows.sum(_dual_value, x, u, c[None], problem.shares, problem.distance)
+        excess = x.sum(weighted_sums, w).get() - totals
+        best = best.best(bound.get())
         np.divide(last_excess - excess, step, out=slope, where=step != 0)
         reach = np.maximum(np.abs(c), 1.0)  # A total near 0 can put c as far out as u / w.
         step = (excess / slope.clip(1e-9 * weight, weight)).clip(-reach, reach)
-        if dot(excess, step) <= _SECANT_GAIN * abs(best.value) + _EPSILON * weight:
+        if dot(excess, step) <= _SECANT_GAIN * abs(best.value.item()) + _EPSILON * weight:
             break
         c, last_excess = c - step, excess
     return best
@@ -123,20 +129,22 @@ def _tilted(rows: Rows, u: Vector, distance: Distance) -> Matrix:
     return distance.link(rows.p) + u / rows.w
 
 
+def _shifted(rows: Rows, values: Matrix, c: Matrix) -> Matrix:
+    shifted: Matrix = values + by_row(c, rows.ends)
+    return shifted
+
+
 def _dual_value(
-    rows: Rows, x: Matrix, u: Vector, c: Vector, shares: Vector, distance: Distance
+    rows: Rows, x: Matrix, u: Vector, c: Matrix, shares: Matrix, distance: Distance
 ) -> Bound:
-    return Bound(*lagrangian(rows, x, u, c, shares, distance.cost(rows.p, x, rows.w)))
-
-
-@shared
-def lagrangian(
-    rows: Rows, x: Matrix, u: Vector, c: Vector, shares: Vector, cost: float
-) -> tuple[float, float, float]:
-    """The fields of a `Bound`, if x is the minimiser and has this cost."""
-    missed = weighted_sums(shares.reshape(-1, 1) - x, rows.w)
-    value = cost + dot(u, row_shortfall(rows, x)) + dot(c, missed)
+    """The Lagrangian at its minimiser x."""
+    w, ends, sizes = rows.w, rows.ends, np.abs(u)
+    missed = stratum_totals(by_row(shares, ends) - x, w, ends)
+    value = (
+        distance.cost(rows, x) + dots(u, row_shortfall(rows, x), ends) + (c * missed).sum(axis=1)
+    )
     # Large multipliers cancel. Giving up what rounding could have added keeps the bound a bound.
-    magnitude = dot(np.abs(u) + rows.w * np.abs(c).max(), 1 + x.sum(axis=0))
-    value -= len(c) * (_EPSILON * magnitude + (4 * _EPSILON) ** 2 * dot(u, u / rows.w))
-    return value, float(np.abs(u).sum()), float(np.abs(c).sum() * rows.w.sum())
+    magnitude = dots(sizes + w * by_row(np.abs(c).max(axis=1), ends), 1 + x.sum(axis=0), ends)
+    value -= len(x) * (_EPSILON * magnitude + (4 * _EPSILON) ** 2 * dots(u, u / w, ends))
+    by_rows, weight = (reduced(np.add, own, ends, 0.0) for own in (sizes, w))
+    return Bound(value, by_rows, np.abs(c).sum(axis=1) * weight)

@@ -29,48 +29,48 @@ _MOST_PASSES, _TOTAL_PASSES, _HALVINGS, _ROUNDS = 50, 10, 4, 30
 _FIRST_DAMPING = 1e-3  # the part of a band's weight that holds a cut which no value touches
 _RIDGE = 3e-3  # likewise for a class's multiplier, when none of its values is free
 _LAST_DAMPING, _LAST_RIDGE = 1.0, 1e-7  # while only the totals are sought
-_OF_THE_WAY = 0.8  # Under KL the cost is infinitely steep at 0, so a step stops short of any limit.
 
 
 def solve(best: Incumbent, observe: Observer) -> None:
     """Offer `best` tables and bounds, from the affine table's cuts onward."""
     problem, link = best.problem, best.problem.distance.link
-    assert problem.engine.banding is not None
     problem.keep_rows()
     observe(Progress("moving the cuts"))
-    bands, tol = problem.engine.bands, best.goal.working_tol / 2
-    cuts = cuts_of(problem.affine_table(), bands, problem.engine.banding.count)
-    last = best.passes + min(_MOST_PASSES, best.sweeps_left)
+    cuts, tol = cuts_of(problem, problem.mapped(problem.affine)), best.goal.working_tol / 2
+    last = best.passes + min(_MOST_PASSES, best.sweeps_left.item())
     point = _Point(best, FixedCuts(cuts, link(problem.shares) - link(problem.affine.means)))
-    constraints = _CutLimits(problem, cuts, tol)
-    longest = _OF_THE_WAY if problem.distance.by_factors else 1.0
+    constraints, longest = _CutLimits(problem, cuts[0], tol), problem.distance.longest_part
     aim, damping = best.goal.gap, _FIRST_DAMPING
     while best.passes < last and (step := point.step(constraints, damping)) is not None:
         if (unsettled := abs(step.gain) + point.correction) <= aim * point.cost:
             best.offer_multipliers(point.u.map(_with_excess, problem.rows.numbers(), *step.excess))
-            close = not best.certified and best.gap_at(point.cost - step.gain) <= best.goal.gap
+            close = (
+                not best.certified
+                and best.gap_at(np.array([point.cost - step.gain])) <= best.goal.gap
+            )
             if close and (
                 met := _meeting_totals(best, point.along(step, longest), constraints, tol)
             ):
-                best.offer_table(met.solve_rows(problem, bands)[0], "newton")
+                table = met.solve_rows(problem, problem.engine.bands)[0]
+                best.offer_table(table, met.formula(problem))
             if best.certified:
                 return
             aim = unsettled / max(point.cost, FLOOR) / 3
-        for halvings in range(min(_HALVINGS, best.steps_left)):
+        for halvings in range(min(_HALVINGS, best.steps_left.item())):
             trial = _Point(best, point.along(step, longest / 2**halvings))
             if trial.cost + trial.correction <= (point.cost + point.correction) * (1 + 1e-12):
                 point, damping = trial, damping * (2**halvings if halvings else 1 / 3)
                 break
         else:
             damping *= 30
-        observe(Progress("moving the cuts", best.passes, best.gap))
+        observe(Progress("moving the cuts", best.passes.item(), best.gap.item()))
 
 
 def _meeting_totals(
     best: Incumbent, fixed: FixedCuts, constraints: "_CutLimits", tol: float
 ) -> FixedCuts | None:
     """The cuts move too, because a class that shrinks much has all its values at cuts."""
-    for _ in range(min(_TOTAL_PASSES, best.steps_left)):
+    for _ in range(min(_TOTAL_PASSES, best.steps_left.item())):
         point = _Point(best, fixed, _LAST_RIDGE)
         if point.share_error <= tol:
             return fixed
@@ -94,30 +94,31 @@ class _Point:
     """The cost near some cuts, from one pass. The class multipliers are eliminated from it."""
 
     def __init__(self, best: Incumbent, fixed: FixedCuts, ridge: float = _RIDGE) -> None:
-        problem, best.passes = best.problem, best.passes + 1
-        self._fixed, weight, size = fixed, problem.total_weight, fixed.cuts.size
+        best.passes += 1
+        problem, ((self._cuts,), (self._c,)) = best.problem, fixed
+        (weight,), (totals,), size = problem.total_weight, problem.totals, self._cuts.size
         by_factors, bands = problem.distance.by_factors, problem.engine.bands
         found = problem.rows.map(_expand, problem.linked_p, bands, fixed, by_factors)
         self.u = found.view(itemgetter(1))
         self._expansion: Expansion = found.sum(itemgetter(0)).get()
-        missing = problem.totals - self._expansion.totals
+        missing = totals - self._expansion.totals
         self.share_error = float(np.abs(missing).max()) / weight
-        scale = np.maximum(problem.totals, 1e-12 * weight if by_factors else weight)
+        scale = np.maximum(totals, 1e-12 * weight if by_factors else weight)
         # Adding to every multiplier changes nothing, so the outer product rules that out.
         firmness = np.diag(ridge * scale) + np.outer(scale, scale) / scale.sum()
         self._root = inverse_root(firmness - self._expansion.hessian[size:, size:])
         self._missing = _times(self._root, missing[:, None])
         self.correction = float((self._missing**2).sum()) / 2
         """What meeting the totals would add, by estimate. `cost` includes it."""
-        self.cost = self._expansion.cost + dot(fixed.c, missing) + self.correction
+        self.cost = self._expansion.cost + dot(self._c, missing) + self.correction
         scales = np.maximum(fixed.cuts.ravel(), FLOOR) if by_factors else np.ones(size)
-        self._inertia = weight / fixed.cuts.shape[1] / scales
+        self._inertia = weight / self._cuts.shape[1] / scales
 
     def step(
         self, constraints: "_CutLimits", damping: float, descending: bool = True
     ) -> _Step | None:
         """Newton's step. One that is not `descending` aims only to meet the totals."""
-        moving, cuts, whole = constraints.moving, self._fixed.cuts, self._expansion.hessian
+        moving, cuts, whole = constraints.moving, self._cuts, self._expansion.hessian
         coupling = _times(self._root, whole[cuts.size :, moving])
         hessian = whole[np.ix_(moving, moving)] + product(coupling, coupling)
         hessian += np.diag(damping * self._inertia[moving])
@@ -132,9 +133,9 @@ class _Point:
         return _Step(found[0], _times(coupling, move), gain, found[1])
 
     def along(self, step: _Step, part: float) -> FixedCuts:
-        cuts = step.cuts if part == 1 else (1 - part) * self._fixed.cuts + part * step.cuts
+        cuts = step.cuts if part == 1 else (1 - part) * self._cuts + part * step.cuts
         shift = product(self._root, part * (self._missing + step.pull))[:, 0]
-        return FixedCuts(cuts, self._fixed.c + shift)
+        return FixedCuts(cuts[None], (self._c + shift)[None])
 
 
 class _CutLimits:
@@ -192,7 +193,7 @@ def _times(left: Matrix, right: Matrix) -> Matrix:
 def _expand(
     rows: Rows, linked: Matrix, bands: Bands, fixed: FixedCuts, by_factors: bool
 ) -> tuple[Expansion, Vector]:
-    return expand(rows.p, linked, rows.w, rows.sums, bands, *fixed, by_factors)
+    return expand(rows.p, linked, rows.w, rows.sums, bands, fixed.cuts[0], fixed.c[0], by_factors)
 
 
 def _blocking(rows: Rows, bands: Bands, chunk: int, cuts: Cuts, tol: float) -> Blocking:

@@ -50,8 +50,8 @@ def algorithm_2(problem: Problem, pav: Projection, W: Chunked[Matrix]) -> Chunke
     """The projection of every column onto its order and its total, by the paper's step numbers."""
     y = pav(W)  # 1
     # PAV keeps a column's total, so the shift comes from W and need not wait for y.
-    c = problem.rows.sum(_missing_share, W, problem.shares, problem.total_weight)  # 2
-    return emptied(y.view(np.add, c), problem.shares)  # 3
+    c = problem.rows.sum(_missing_share, W, *problem.shares, *problem.total_weight)  # 2
+    return emptied(y.view(np.add, c), problem.rows, problem.shares)  # 3
 
 
 def solve(best: Incumbent, momentum: bool, observe: Observer) -> None:
@@ -64,15 +64,17 @@ def solve(best: Incumbent, momentum: bool, observe: Observer) -> None:
         problem.rows.view(no_correction) if saved is None else from_parts(Correction, saved.parts)
     )
     while True:
-        count = max(1, min(SWEEPS_BETWEEN_CHECKS, best.steps_left))
+        count = max(1, min(SWEEPS_BETWEEN_CHECKS, best.steps_left.item()))
         state, q, u = run_sweeps(problem, state, momentum, count)
         best.sweeps += count
         residuals = problem.residuals(q)
-        feasible = problem.error(residuals) <= best.goal.working_tol
-        observe(Progress("solving with dykstra", best.sweeps, None, residuals.row_error))
+        feasible = problem.error(residuals).item() <= best.goal.working_tol
+        observe(
+            Progress("solving with dykstra", best.sweeps.item(), None, residuals.row_error.item())
+        )
         if feasible or not best.steps_left:
             best.offer_multipliers(u)
-            best.impose_table(q, "dykstra")
+            best.impose_table(q)
             if best.certified or not best.steps_left:
                 return
         state = from_parts(Correction, best.save({}, as_parts(Correction, state)))

@@ -1,30 +1,31 @@
-"""Solving with ADMM: when to change its penalties, and when to try for a feasible table."""
+"""Solving with ADMM: when to change its penalties, and when to try for a feasible table.
 
-import math
-from dataclasses import asdict, dataclass
+The strata of a batch sweep together, each under its own schedule, and leave it as they finish.
+"""
+
+from contextlib import ExitStack
 from operator import attrgetter
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector
-from distcal.problem.chunks import Chunked, Iterate
-from distcal.progress import Observer, Progress
+from distcal.kernels.arrays import Flags, Integers, Matrix, Vector
+from distcal.kernels.strata import by_row
+from distcal.problem.chunks import Chunked, Iterate, Rows
+from distcal.progress import Observer
 from distcal.solvers.admm import penalties, run_sweeps, start_at
 from distcal.solvers.certificate import zero_per_row
 from distcal.solvers.feasibility import has_cuts, make_feasible, offer_within_cuts
 from distcal.solvers.incumbent import Incumbent, WarmStart
 from distcal.solvers.journal import as_parts, from_parts
 from distcal.solvers.schedule import (
-    FIRST_RHO,
     EpochEnd,
     budget_inside,
     damping,
-    epoch_end,
+    epoch_length,
     first_aim,
     first_rho,
     is_within,
-    likely_cost,
     rebalanced,
     residual_costs,
     slope_forces,
@@ -34,135 +35,166 @@ from distcal.solvers.schedule import (
 _MOST_UNSAVED_SWEEPS = 40
 
 
-@dataclass
-class _Schedule:
-    aim: float  # the gap, by estimate, at which to try for a feasible table
-    rho: float = FIRST_RHO
-    epoch_start: int = 0
-    failures: int = 0  # tries that gave no certified table
-    infeasibility: float = math.inf  # when the penalties last changed
-    next_cuts: int = 0  # the sweeps after which to try fixed cuts again
+class _Schedule(NamedTuple):
+    """Each stratum's. A checkpoint stores these fields by name."""
+
+    aim: Vector  # the gap, by estimate, at which to try for a feasible table
+    rho: Vector
+    failures: Integers  # tries that gave no certified table
+    infeasibility: Vector  # when the penalties last changed
+    next_cuts: Integers  # the sweeps after which to try fixed cuts again
+
+    @classmethod
+    def of(cls, strata: int, **given: Any) -> "_Schedule":
+        given = {"failures": 0, "infeasibility": np.inf, "next_cuts": 0} | given
+        return cls(*(np.full(strata, given[name]) for name in cls._fields))
 
 
 class AdmmSolver:
     def __init__(self, best: Incumbent, observe: Observer) -> None:
-        self.best = best
-        self._observe = observe
-        if (saved := best.take_resumed()) is None:
-            rho = first_rho(best.problem.row_count, best.problem.affine.slope, best.pace)
-            self.schedule = _Schedule(first_aim(best.goal.gap, best.pace), rho, best.sweeps)
-            self.state = best.table.view(best.problem.distance.link).view(start_at)
-            self.u = best.problem.rows.view(zero_per_row)
-            """The rows' multipliers, smoothed. They set the penalties and give the bound."""
-            if best.warm_start is None and best.problem.distance.by_factors:
-                best.warm_start = WarmStart(best.raking.table, best.raking.u, best.raking.c, 1.0)
-            if best.warm_start is not None:
-                (z, self.u, c, self.schedule.rho), best.warm_start = best.warm_start, None
-                self.state = z.view(best.problem.distance.link).map(_iterate, self.u, c)
-        else:
-            self.schedule = _Schedule(**saved.facts)
-            self.state, self.u = from_parts(Iterate, saved.parts), saved.parts["u_smooth"]
+        self.best, self._observe, problem = best, observe, best.problem
+        if (saved := best.take_resumed()) is not None:
+            self.schedule = _Schedule.of(problem.strata, **saved.facts)
+            self._epoch_start: int = saved.facts["epoch_start"]
+            self._restore(saved.parts)
+            return
+        start, best.warm_start = best.warm_start, None
+        if start is None and problem.distance.by_factors:
+            start = WarmStart(best.raking.table, best.raking.u, best.raking.c, 1.0)
+        elif start is None:
+            rho = first_rho(problem.row_count, problem.affine.slopes, best.pace)
+            start = WarmStart(best.table, problem.rows.view(zero_per_row), 0 * problem.shares, rho)
+        aim = first_aim(best.goal.gap, best.pace)
+        self.schedule = _Schedule.of(problem.strata, aim=aim, rho=start.rho)
+        self._epoch_start = self._sweeps
+        self.state = start.z.view(problem.distance.link).view(start_at, start.c, start.u)
+        self.u = start.u
+        """The rows' multipliers, smoothed. They set the penalties and give the bound."""
 
     @property
-    def c(self) -> Vector:
+    def c(self) -> Matrix:
         """The classes' multipliers, which every chunk holds."""
-        return cast(Vector, self.state.subset([0]).sum(attrgetter("c")).get())
+        return cast(Matrix, self.state.subset([0]).sum(attrgetter("c")).get())
 
     def solve(self) -> None:
         """Improve `best` until it is certified or out of sweeps. Its table is always feasible."""
-        best = self.best
-        while not best.certified and best.sweeps_left:
-            epoch = self.run_epoch()
-            if best.certified:
-                return
-            # Where fixed cuts give tables, the dearer sweeps to feasibility wait longer.
-            aim = self.schedule.aim / (9 if self._try_cuts(epoch) else 1)
-            close = not best.certified and self.is_within(aim, epoch)
-            if close or not (best.sweeps_left or best.certified):
-                # At the limit the gap may be far from its goal, and a budget tied to that crawls.
-                reached = 0 if close else best.gap_at(likely_cost(epoch) + epoch.infeasibility)
-                gap = max(best.goal.gap, reached)
-                budget = budget_inside(gap, epoch, best.bound.value, best.pace)
-                x = self.next_x() if best.problem.order.is_soft and best.steps_left else None
-                z = self.state.view(attrgetter("z")).view(best.problem.distance.as_values)
-                failures = self.schedule.failures
-                make_feasible(best, z, x, budget, "admm", self._observe, failures, self.c)
-                self.schedule.failures += 1
-                self.schedule.aim /= 3
-            else:
-                self.rebalance(epoch)
-            self.save()
-
-    def _try_cuts(self, epoch: EpochEnd) -> bool:
-        """Whether the cuts of the iterate gave a table. After a failure, the next try waits."""
-        best = self.best
-        close = best.gap_at(likely_cost(epoch)) <= best.goal.gap
-        due = (close and best.sweeps >= self.schedule.next_cuts) or not best.sweeps_left
-        if not (due and has_cuts(best.problem) and best.steps_left):
-            return False
-        self._observe(Progress("making feasible", best.sweeps, best.gap, epoch.row_error))
-        if not (found := offer_within_cuts(best, self.next_x(), self.c)):
-            self.schedule.next_cuts = int(1.4 * best.sweeps)
-        return found
+        going = ~self.best.certified & (self.best.sweeps_left > 0)
+        with ExitStack() as narrowed:
+            while going.any():
+                self.best, self.state, self.u, self.schedule = narrowed.enter_context(
+                    self.best.within(going, self.state, self.u, self.schedule)
+                )
+                best, epoch = self.best, self.run_epoch()
+                if best.certified.all():
+                    return
+                # One that has too few sweeps left for the next epoch ends now, unless all have.
+                wanted = min(epoch_length(self._sweeps, best.pace), best.sweeps_left.max())
+                ending = best.sweeps_left < max(wanted, 1)
+                tried = self._try_tables(epoch, ending)
+                self.rebalance(epoch, ~tried)
+                self.save()
+                going = ~best.certified & ~ending & (best.sweeps_left > 0)
 
     def run_epoch(self) -> EpochEnd:
         """Sweep under fixed penalties, then offer the bound."""
-        best, problem, start = self.best, self.best.problem, self.schedule.epoch_start
-        end = epoch_end(start, best.sweeps + best.sweeps_left, best.pace)
+        best, problem, start = self.best, self.best.problem, self._epoch_start
+        end = min(start + epoch_length(start, best.pace), self._sweeps + best.sweeps_left.min())
         while True:
-            count = min(end - best.sweeps, _MOST_UNSAVED_SWEEPS)
+            count = min(int(end) - self._sweeps, _MOST_UNSAVED_SWEEPS)
             m = penalties(problem, self.u, self.schedule.rho)
             self.state, x = run_sweeps(problem, problem.linked_p, self.state, m, count)
             best.sweeps += count
-            if best.sweeps == end:
+            if self._sweeps == end:
                 break
             del x
             self.save()
 
-        self.u = u = self.u.map(smoothed, self.state, end - start)
-        factor = 1.0
+        self._epoch_start, count = self._sweeps, self._sweeps - start
+        self.u = u = self.u.map(smoothed, self.state, count)
+        factor = np.ones(problem.strata)
         if best.pace.near_affine:  # Damped multipliers swing little, so the latest are the best.
-            u, z = self.state.map(_mean_u, end - start), self.state.view(attrgetter("z"))
-            factor = damping(
-                problem.rows.sum(slope_forces, x, z, m, problem.affine.means).get(), end
-            )
-        self.state, self.schedule.epoch_start = self.state.view(_next_epoch, factor), end
+            u, z = self.state.map(_mean_u, count), self.state.view(attrgetter("z"))
+            forces = problem.rows.sum(slope_forces, x, z, m, problem.affine.means).get()
+            factor = damping(forces, self._sweeps)
+        self.state = self.state.view(_next_epoch, problem.rows, factor)
         residuals = problem.residuals(x)
         correction, infeasibility = problem.rows.sum(residual_costs, x, u, self.state).get()
         del x, m  # The bound needs their memory.
         bound = best.offer_multipliers(u)
-        self._observe(Progress("solving with admm", best.sweeps, best.gap, residuals.row_error))
+        self._observe(best.progress("solving with admm", residuals.row_error))
         return EpochEnd(residuals.cost, residuals.row_error, bound.value, correction, infeasibility)
 
     def next_x(self) -> Chunked[Matrix]:
-        problem, self.best.passes = self.best.problem, self.best.passes + 1
-        m = penalties(problem, self.u, self.schedule.rho)
-        return run_sweeps(problem, problem.linked_p, self.state, m, 1)[1]
+        return _next_x(self.best, self.state, self.u, self.schedule.rho)
 
-    def rebalance(self, epoch: EpochEnd) -> None:
-        schedule = self.schedule
-        schedule.rho = rebalanced(
-            schedule.rho, epoch, schedule.infeasibility, self.best.sweeps, self.best.pace
-        )
-        schedule.infeasibility = epoch.infeasibility
+    def rebalance(self, epoch: EpochEnd, chosen: Flags | bool = True) -> None:
+        rho, last = self.schedule.rho, self.schedule.infeasibility
+        np.copyto(rho, rebalanced(rho, epoch, last, self._sweeps, self.best.pace), where=chosen)
+        np.copyto(last, epoch.infeasibility, where=chosen)
 
-    def is_within(self, gap: float, epoch: EpochEnd) -> bool:
+    def is_within(self, gap: Vector | float, epoch: EpochEnd) -> Flags:
         return is_within(gap, epoch, self.best.bound.value, self.best.problem.total_weight)
 
     def save(self) -> None:
-        parts = self.best.save(
-            asdict(self.schedule), as_parts(Iterate, self.state) | {"u_smooth": self.u}
+        if self.best.problem.strata == 1:  # A batch is saved only when it is done.
+            facts = {name: own.item() for name, own in self.schedule._asdict().items()}
+            parts = as_parts(Iterate, self.state) | {"u_smooth": self.u}
+            self._restore(self.best.save(facts | {"epoch_start": self._epoch_start}, parts))
+
+    @property
+    def _sweeps(self) -> int:
+        return int(self.best.sweeps.max())
+
+    def _restore(self, parts: dict[str, Chunked[Any]]) -> None:
+        self.state = from_parts(Iterate, parts | {"c": parts["c"].view(np.atleast_2d)})
+        self.u = parts["u_smooth"]
+
+    def _try_tables(self, epoch: EpochEnd, ending: Flags) -> Flags:
+        """Look for feasible tables where x is near its goal. Returns where sweeps were tried."""
+        best, schedule = self.best, self.schedule
+        # Where fixed cuts give tables, the dearer sweeps to feasibility wait longer.
+        aim = schedule.aim / np.where(self._try_cuts(epoch, ending), 9, 1)
+        close = self.is_within(aim, epoch)
+        if not (tried := (close | ending) & ~best.certified).any():
+            return tried
+        # At the limit the gap may be far from its goal, and a budget tied to that crawls.
+        reached = ~close * best.gap_at(epoch.likely_cost + epoch.infeasibility)
+        budget = budget_inside(
+            np.maximum(best.goal.gap, reached), epoch, best.bound.value, best.pace
         )
-        self.state, self.u = from_parts(Iterate, parts), parts["u_smooth"]
+        x = self.next_x() if best.problem.order.is_soft and best.steps_left.all() else None
+        z = self.state.view(attrgetter("z")).view(best.problem.distance.as_values)
+        with best.within(tried, z, x, budget, schedule.failures, self.c) as (own, *task):
+            make_feasible(own, self._observe, *task)
+        schedule.failures[tried] += 1
+        schedule.aim[tried] /= 3
+        return tried
+
+    def _try_cuts(self, epoch: EpochEnd, ending: Flags) -> Flags:
+        """Where the cuts of the iterate gave a table. After a failure, the next try waits."""
+        best, schedule, found = self.best, self.schedule, np.zeros(len(ending), np.bool_)
+        close = best.gap_at(epoch.likely_cost) <= best.goal.gap
+        due = (close & (best.sweeps >= schedule.next_cuts)) | ending
+        due &= ~best.certified & (best.steps_left > 0)
+        if has_cuts(best.problem) and due.any():
+            self._observe(best.progress("making feasible", epoch.row_error))
+            with best.within(due, self.c, self.state, self.u, schedule.rho) as (own, c, *iterate):
+                found[due] = offer_within_cuts(own, _next_x(own, *iterate), c)
+            schedule.next_cuts[due & ~found] = int(1.4 * self._sweeps)
+        return found
 
 
-def _iterate(z: Matrix, u: Vector, c: Vector) -> Iterate:
-    return start_at(z)._replace(u=u, c=c)
+def _next_x(
+    best: Incumbent, state: Chunked[Iterate], u: Chunked[Vector], rho: Vector
+) -> Chunked[Matrix]:
+    problem = best.problem
+    best.passes += 1
+    return run_sweeps(problem, problem.linked_p, state, penalties(problem, u, rho), 1)[1]
 
 
 def _mean_u(state: Iterate, sweeps: int) -> Vector:
     return state.u_sum / sweeps
 
 
-def _next_epoch(state: Iterate, factor: float) -> Iterate:
-    return state._replace(u=factor * state.u, u_sum=np.zeros_like(state.u))
+def _next_epoch(state: Iterate, rows: Rows, factor: Vector) -> Iterate:
+    return state._replace(u=by_row(factor, rows.ends) * state.u, u_sum=np.zeros_like(state.u))

@@ -1,42 +1,50 @@
 """The last phase: from a nearly feasible table to a feasible one that costs little more."""
 
-from itertools import count
+from contextlib import ExitStack
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, shared
+from distcal.kernels.arrays import Flags, Integers, Matrix, Vector
 from distcal.kernels.bands import Bands
 from distcal.kernels.newton import MOST_PASSES
-from distcal.kernels.sums import dot
+from distcal.kernels.strata import by_row, numbers_of, where
+from distcal.kernels.sums import dots
 from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.distance import Distance
 from distcal.problem.maps import AffineMap
 from distcal.problem.problem import Problem
-from distcal.progress import Observer, Progress
+from distcal.progress import Observer
 from distcal.solvers.admm import penalties, run_sweeps, start_at
 from distcal.solvers.fixed_cuts import FixedCuts, cuts_of
 from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.journal import as_parts, from_parts
-from distcal.solvers.schedule import (
-    FEASIBILITY_PENALTY,
-    Pace,
-    first_step_inside,
-    stalled,
-)
+from distcal.solvers.schedule import FEASIBILITY_PENALTY, Pace, first_step_inside, stalled
 
-STILL_ZERO, _TRIES_KEEPING_ZEROS = 1e-9, 2  # Under KL, the step lifts zeros only as a last resort.
+_STILL_ZERO, _TRIES_KEEPING_ZEROS = 1e-9, 2  # Under KL, the step lifts zeros only as a last resort.
+
+
+class _Tries(NamedTuple):
+    """Each stratum's."""
+
+    step: Vector
+    """How far toward the interior table the latest went."""
+    count: Integers  # type: ignore[assignment]
+    errors: Matrix
+    """After each round of sweeps. They are infinite before the latest try."""
+    failures: Integers
+    c: Matrix | None
 
 
 def make_feasible(
     best: Incumbent,
+    observe: Observer,
     z: Chunked[Matrix],
     x: Chunked[Matrix] | None,
-    budget: float,
-    source: str,
-    observe: Observer,
-    failures: int = 0,
-    c: Vector | None = None,
+    budget: Vector,
+    failures: Integers | None = None,
+    c: Matrix | None = None,
 ) -> None:
     """Offer `best` a feasible table near z, which meets the sums and totals but not the order.
 
@@ -47,36 +55,44 @@ def make_feasible(
     the least disturbance of its level stretches would be charged for. Given `c`, the classes'
     multipliers, an order of cuts alone ends on the best table under the cuts that sweeps reach.
     """
-    problem = best.problem
-    falls = x if problem.order.is_soft else None
-    distance, interior = problem.distance, problem.rows.view(_interior, problem.affine, best.pace)
-    open_interior = interior
-    if distance.by_factors:
-        interior = problem.rows.view(_keeping_zeros, interior, z)
-    slope, rise = problem.rows.sum(_cost_of_stepping, z, interior, distance).get()
+    problem, pace, none = best.problem, best.pace, np.zeros(best.problem.strata, np.int64)
+    falls, origin, distance = x if problem.order.is_soft else None, z, problem.distance
+    interior = problem.rows.view(_interior, z, problem.affine, pace, distance, none)
+    slope, rise = problem.rows.sum(_cost_of_way, z, interior, distance).get()
     step = first_step_inside(slope, rise, budget)
-    for attempt in count():
-        interior = interior if attempt < _TRIES_KEEPING_ZEROS else open_interior
-        state = z.view(_between, interior, step).view(distance.link).map(start_at)
-        errors: list[float] = []
-        while not stalled(errors, failures, best.pace):
-            if not (sweeps := min(best.pace.sweeps, best.steps_left)):
-                return
-            m = penalties(problem, state.view(attrgetter("u")), FEASIBILITY_PENALTY)
+    tries = _Tries(step, none, np.empty((len(step), 0)), none if failures is None else failures, c)
+    state = problem.rows.map(_stepped, z, interior, step, distance)
+    going = best.steps_left > 0
+    with ExitStack() as narrowed:
+        while going.any():
+            best, state, origin, tries = narrowed.enter_context(
+                best.within(going, state, origin, tries)
+            )
+            problem, sweeps = best.problem, min(pace.sweeps, int(best.steps_left.min()))
+            rho = np.full(problem.strata, FEASIBILITY_PENALTY)
+            m = penalties(problem, state.view(attrgetter("u")), rho)
             state, x = run_sweeps(problem, state.view(attrgetter("z")), state, m, sweeps, falls)
             best.feasibility_sweeps += sweeps
-            errors.append(problem.error(problem.residuals(x)))
-            observe(Progress("making feasible", best.sweeps, best.gap, errors[-1]))
-            if errors[-1] <= best.goal.working_tol:
-                best.offer_table(under_own_cuts(best, x, c), source)
+            error = problem.error(problem.residuals(x))
+            observe(best.progress("making feasible", error))
+            if (met := error <= best.goal.working_tol).any():
+                with best.within(met, x, tries.c) as solved:
+                    offer_under_own_cuts(*solved)
+            tries = tries._replace(errors=np.column_stack([tries.errors, error]))
+            stuck = ~met & stalled(tries.errors, tries.failures, pace)
+            going = ~met & ~(stuck & (tries.step == 1)) & (best.steps_left > 0)
+            if not going.any():
                 return
-            parts = best.journal.anchor(
-                as_parts(Iterate, state) | ({} if falls is None else {"x": falls})
-            )
+            parts = as_parts(Iterate, state) | ({} if falls is None else {"x": falls})
+            parts = best.journal.anchor(parts)
             state, falls = from_parts(Iterate, parts), parts.get("x")
-        if step == 1.0:
-            return
-        z, step = state.view(attrgetter("z")).view(distance.as_values), min(1.0, 2 * step)
+            if stuck.any():
+                step = np.where(stuck, np.minimum(2 * tries.step, 1.0), tries.step)
+                tries = tries._replace(step=step, count=tries.count + stuck)
+                tries.errors[stuck] = np.inf
+                way = problem.affine, pace, distance, tries.count
+                interior = problem.rows.view(_interior, origin, *way)
+                state = problem.rows.map(_stepped_again, state, interior, step, distance, stuck)
 
 
 def has_cuts(problem: Problem) -> bool:
@@ -84,60 +100,68 @@ def has_cuts(problem: Problem) -> bool:
     return problem.engine.banding is not None and problem.order.ties == "free"
 
 
-def offer_within_cuts(best: Incumbent, x: Chunked[Matrix], c: Vector) -> bool:
-    """Offer `best` the best table under cuts near those of x, an ordered table, if there is one."""
-    problem, engine = best.problem, best.problem.engine
-    assert engine.banding is not None
-    near, cuts = FixedCuts(cuts_of(x, engine.bands, engine.banding.count), c), None
-    if problem.distance.by_factors and problem.moments.minimum.min() == 0:
+def offer_within_cuts(best: Incumbent, x: Chunked[Matrix], c: Matrix) -> Flags:
+    """Offer the best table under cuts near those of x, which is ordered, where there is one."""
+    problem, bands = best.problem, best.problem.engine.bands
+    near, has_zeros = FixedCuts(cuts_of(problem, x), c), problem.moments.minimum.min(axis=1) == 0
+    cuts, wide = near.cuts, np.zeros(problem.strata, np.bool_)
+    if problem.distance.by_factors and has_zeros.any():
         # Zeros that have not risen go in a band of their own, from 0 to 0, so no row counts on one.
-        padded = near._replace(cuts=np.pad(near.cuts, [(0, 0), (1, 0)]))
-        if cuts := padded.widened(problem, problem.rows.map(_zeros_apart, engine.bands, x)):
-            cuts = cuts._replace(cuts=cuts.cuts[:, 1:].copy())
-    cuts = cuts or near.widened(problem, engine.bands)
-    if cuts is None or (cuts := cuts.meeting_totals(best, best.goal.working_tol / 2)) is None:
-        return False
-    best.offer_table(cuts.solve_rows(problem, engine.bands)[0], "admm")
-    return True
+        padded = near._replace(cuts=np.pad(near.cuts, [(0, 0), (0, 0), (1, 0)]))
+        cuts, wide = padded.widened(problem, problem.rows.map(_zeros_apart, bands, x))
+        cuts, wide = cuts[..., 1:], wide & has_zeros
+    if not wide.all():
+        plain, also = near.widened(problem, bands)
+        cuts, wide = where(wide, cuts, plain), wide | also
+    return FixedCuts(cuts.copy(), c).offer(best, best.goal.working_tol / 2, among=wide)
 
 
-def under_own_cuts(best: Incumbent, x: Chunked[Matrix], c: Vector | None) -> Chunked[Matrix]:
-    """The best table under the cuts of x, which is feasible. It is x if the search for it fails."""
-    problem, engine = best.problem, best.problem.engine
-    if c is None or not has_cuts(problem):
-        return x
-    assert engine.banding is not None
-    near = FixedCuts(cuts_of(x, engine.bands, engine.banding.count), c)
-    met = near.meeting_totals(best, best.goal.working_tol, MOST_PASSES)
-    return met.solve_rows(problem, engine.bands)[0] if met else x
+def offer_under_own_cuts(best: Incumbent, x: Chunked[Matrix], c: Matrix | None) -> None:
+    """Offer the best table under the cuts of x, which is feasible, or failing that x itself."""
+    met = np.zeros(best.problem.strata, np.bool_)
+    if c is not None and has_cuts(best.problem):
+        met = FixedCuts(cuts_of(best.problem, x), c).offer(best, best.goal.working_tol, MOST_PASSES)
+    if not met.all():
+        best.offer_table(x, among=~met)
 
 
-def _interior(rows: Rows, affine: AffineMap, pace: Pace) -> Matrix:
-    return lifted(affine.apply(rows.p), affine.shares, rows.sums, pace)
-
-
-@shared
-def lifted(affine: Matrix, shares: Vector, sums: Vector, pace: Pace) -> Matrix:
+def _interior(
+    rows: Rows, z: Matrix, affine: AffineMap, pace: Pace, distance: Distance, tries: Integers
+) -> Matrix:
     """The affine table, lifted off zero in a way that keeps its sums and totals."""
     lift = 0.001 if pace.near_affine else 0.1  # There, a flatter slope is what costs.
-    return (1 - lift) * affine + lift * shares.reshape(-1, 1) * sums
+    table = (1 - lift) * affine.apply(rows.p, numbers_of(rows.ends))
+    table += lift * by_row(affine.shares, rows.ends) * rows.sums
+    if not distance.by_factors:
+        return table
+    kept = (rows.p == 0) & (z < _STILL_ZERO) & by_row(tries < _TRIES_KEEPING_ZEROS, rows.ends)
+    return np.where(kept, z, table)
 
 
 def _zeros_apart(rows: Rows, bands: Bands, x: Matrix) -> Bands:
-    return np.where((rows.p == 0) & (x < STILL_ZERO) & (bands == 0), 0, bands + 1).astype(np.uint16)
-
-
-def _keeping_zeros(rows: Rows, interior: Matrix, z: Matrix) -> Matrix:
-    return np.where((rows.p == 0) & (z < STILL_ZERO), z, interior)
-
-
-def _cost_of_stepping(rows: Rows, z: Matrix, interior: Matrix, distance: Distance) -> Vector:
-    """The cost's slope at z toward the interior table, and its rise over the whole way."""
-    slope = dot(((distance.link(z) - distance.link(rows.p)) * (interior - z)).sum(axis=0), rows.w)
-    return np.array(
-        [slope, distance.cost(rows.p, interior, rows.w) - distance.cost(rows.p, z, rows.w)]
+    return np.where((rows.p == 0) & (x < _STILL_ZERO) & (bands == 0), 0, bands + 1).astype(
+        np.uint16
     )
 
 
-def _between(start: Matrix, end: Matrix, step: float) -> Matrix:
-    return (1 - step) * start + step * end
+def _cost_of_way(rows: Rows, z: Matrix, interior: Matrix, distance: Distance) -> Matrix:
+    """The cost's slope at z toward the interior table, and its rise over the whole way."""
+    slopes = ((distance.link(z) - distance.link(rows.p)) * (interior - z)).sum(axis=0)
+    rise = distance.cost(rows, interior) - distance.cost(rows, z)
+    return np.array([dots(slopes, rows.w, rows.ends), rise])
+
+
+def _stepped(rows: Rows, z: Matrix, interior: Matrix, step: Vector, distance: Distance) -> Iterate:
+    part = by_row(step, rows.ends)
+    return start_at(distance.link((1 - part) * z + part * interior), np.zeros((len(step), len(z))))
+
+
+def _stepped_again(
+    rows: Rows, state: Iterate, interior: Matrix, step: Vector, distance: Distance, chosen: Flags
+) -> Iterate:
+    new, at = (
+        _stepped(rows, distance.as_values(state.z), interior, step, distance),
+        by_row(chosen, rows.ends),
+    )
+    z, u = np.where(at, new.z, state.z), np.where(at, new.u, state.u)
+    return start_at(z, where(chosen, new.c, state.c), u)

@@ -19,7 +19,7 @@ from distcal.problem.chunks import Rows, Scores
 from distcal.problem.distance import Distance
 from distcal.problem.engine import Order, Use
 from distcal.progress import Observer, Progress
-from distcal.solvers.feasibility import under_own_cuts
+from distcal.solvers.feasibility import offer_under_own_cuts
 from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.order_constraints import OrderConstraints
 
@@ -36,14 +36,14 @@ def solve(best: Incumbent, observe: Observer) -> None:
     """Offer `best` a table and a bound. The problem must be one chunk, in strict order or bands."""
     observe(Progress("solving from the interior"))
     problem = best.problem
-    asked = problem.shares, problem.order, problem.distance, best.goal.working_tol / 10
-    most = min(_MOST_STEPS, best.steps_left)
+    asked = *problem.shares, problem.order, problem.distance, best.goal.working_tol / 10
+    most = min(_MOST_STEPS, best.steps_left.item())
     answer = problem.rows.map(_solve_whole, problem.engine.scores, *asked, most)
     c, steps = answer.sum(attrgetter("c", "steps")).get()
     best.passes += steps
     best.offer_multipliers(answer.view(attrgetter("u")))
     table = problem.column_step(Use.SWEEP)(answer.view(attrgetter("table"))).map(np.maximum, 0.0)
-    best.offer_table(under_own_cuts(best, table, c), "interior")
+    offer_under_own_cuts(best, table, c[None])
 
 
 class _Answer(NamedTuple):
@@ -86,7 +86,7 @@ def _solve_whole(
 
 
 class _PrimalDual(NamedTuple):
-    x: Vector  # the cells, and then the cuts
+    x: Vector  # the values, and then the cuts
     y: Vector  # the equalities' multipliers
     s: Vector  # the inequalities' slacks
     z: Vector  # and their multipliers
@@ -128,15 +128,15 @@ class _Programme:
         return _PrimalDual(self._flat, np.zeros(len(self._wanted)), s, 1 / s)
 
     def misses(self, at: _PrimalDual) -> _Misses:
-        gradient, cells = self._equal.T @ at.y + self._within.T @ at.z, len(self._w)
-        gradient[:cells] += self._w * (self._distance.link(at.x[:cells]) - self._linked)
+        gradient, size = self._equal.T @ at.y + self._within.T @ at.z, len(self._w)
+        gradient[:size] += self._w * (self._distance.link(at.x[:size]) - self._linked)
         equal = self._equal @ at.x - self._wanted
         return _Misses(gradient, equal, self._within @ at.x + at.s - self._limits)
 
     def step(self, at: _PrimalDual, misses: _Misses) -> _PrimalDual:
         """A first direction aims at s·z = 0. How far it gets decides the aim of the second."""
-        curvature, cells = np.zeros(len(at.x)), len(self._w)
-        curvature[:cells] = self._w / at.x[:cells] if self._distance.by_factors else self._w
+        curvature, size = np.zeros(len(at.x)), len(self._w)
+        curvature[:size] = self._w / at.x[:size] if self._distance.by_factors else self._w
         firmness = 1 / (at.s / at.z + _GIVE * self._is_pair * (self._sides @ np.abs(at.x)))
         solve = self._system.factored(curvature, firmness)
 
@@ -150,7 +150,7 @@ class _Programme:
         ahead, length = at.toward(way, 1.0)
         aim = max((dot(ahead.s, ahead.z) / gap) ** 3, 1e-3) * gap / len(at.s)
         stepped = at.toward(direction(aim - length * way.s * way.z), _OF_THE_WAY)[0]
-        stepped.x[:cells] = stepped.s[-cells:]  # Equal but for rounding, and these are positive.
+        stepped.x[:size] = stepped.s[-size:]  # Equal but for rounding, and these are positive.
         return stepped
 
 

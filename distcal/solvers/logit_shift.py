@@ -1,14 +1,14 @@
 """Two classes under Kullback-Leibler divergence. Raking then keeps the order, and so is exact."""
 
-import math
 from operator import attrgetter
 
 import numpy as np
 
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.factors import FLOOR
+from distcal.kernels.strata import by_row
 from distcal.problem.chunks import Chunked, Rows
-from distcal.problem.maps import LogitShift
+from distcal.problem.formula import Form, Formula, logit_shift
 from distcal.progress import Observer, Progress
 from distcal.solvers.certificate import bound_without_order
 from distcal.solvers.incumbent import Incumbent
@@ -19,26 +19,34 @@ _MOST_REPAIRS = 200
 def solve(best: Incumbent, observe: Observer) -> None:
     """Make the shifted table the result."""
     observe(Progress("shifting the logits"))
-    problem = best.problem
-    if not problem.shares.all():  # The other class takes everything, as in the affine table.
-        u = problem.rows.view(_raising_to_one, int(problem.shares.argmax()))
-        best.offer_bound(bound_without_order(problem, u))
-        return
-    raking = best.raking
+    has_both = best.problem.shares.min(axis=1) > 0
+    if not has_both.all():  # The other class takes everything, as in the affine table.
+        u = best.problem.rows.view(_raising_to_one, best.problem.shares > 0)
+        best.offer_bound(bound_without_order(best.problem, u))
+    if has_both.any():
+        with best.within(has_both) as (own,):
+            _shift(own)
+
+
+def _shift(best: Incumbent) -> None:
+    problem, raking, left = best.problem, best.raking, np.ones(best.problem.strata, np.bool_)
     best.offer_bound(bound_without_order(problem, raking.u))
-    for floor in 0.0, FLOOR:  # Zeros rise only if the totals need them to.
-        shift = LogitShift(math.exp(raking.c[0] - raking.c[1]), floor)
-        table = problem.engine.scores.view(attrgetter("p")).view(shift.apply)
-        if problem.error(problem.residuals(table)) <= best.goal.working_tol:
-            best.impose_table(table, "logit_shift")
-            best.map = shift
+    for form in Form.SHIFTED, Form.SHIFTED_FLOORED:  # Zeros rise only if the totals need them to.
+        formula = Formula.of(form, raking.c)
+        table = problem.mapped(logit_shift(formula.forms, formula.numbers))
+        met = left & (problem.error(problem.residuals(table)) <= best.goal.working_tol)
+        if met.any():
+            best.impose_table(table, formula, met)
+        if not (left := left & ~met).any():
             return
-    _repair_noise(best)
+    for stratum in np.flatnonzero(left):
+        with best.within(np.arange(len(left)) == stratum) as (own,):
+            _repair_noise(own)
 
 
-def _raising_to_one(rows: Rows, j: int) -> Vector:
-    """The multipliers at which class j fills every row."""
-    u: Vector = -rows.w * np.log(np.maximum(rows.p[j], FLOOR))
+def _raising_to_one(rows: Rows, has_total: Matrix) -> Vector:
+    """The multipliers at which the one class that has a total fills every row."""
+    u: Vector = -rows.w * np.log(np.maximum((rows.p * by_row(has_total, rows.ends)).max(0), FLOOR))
     return u
 
 
@@ -56,7 +64,7 @@ def _repair_noise(best: Incumbent) -> None:
         ordered = column_step(table).map(np.maximum, 0.0)
         lowest, highest = _range_of_sums(ordered)
         if max(highest - 1, 1 - lowest) <= allowed:
-            best.impose_table(ordered, "logit_shift")
+            best.impose_table(ordered, Formula.of(Form.BY_ROW, best.raking.c))
             return
         table = ordered.view(_nearer_sums_of_one, allowed / 2)
 

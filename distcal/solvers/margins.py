@@ -11,11 +11,12 @@ import numpy as np
 import scipy
 
 from distcal.kernels.arrays import Integers, Matrix, Vector
-from distcal.kernels.cells import cell_responses
+from distcal.kernels.factors import factors_from, raked_response
+from distcal.kernels.newton import Response
 from distcal.solvers.dual_newton import Constraints, Sparse, meet_constraints
 
-RespondByCell = Callable[[Matrix], tuple[Matrix, Matrix]]
-"""From each cell's factors to what `cell_responses` gives."""
+RespondByCell = Callable[[Matrix], Response]
+"""From each cell's factors to its raked totals and their slopes."""
 
 _NOTHING = 1e-14  # of a level's weight: what rounding leaves of a difference that is 0
 
@@ -87,9 +88,9 @@ def rake_to_margins(
     shut_by_cell = sum(own[margin.levels] for own, margin in zip(shut, margins, strict=True))
 
     def by_variable(logs: Vector) -> tuple[Vector, Sparse]:
-        totals, slopes = respond(factors_from(logs.reshape(cells, classes) + shut_by_cell))
-        blocks = slopes, np.arange(cells), np.arange(cells + 1)
-        return totals.ravel(), scipy.sparse.bsr_array(blocks).tocsr()
+        found = respond(factors_from(logs.reshape(cells, classes) + shut_by_cell))
+        blocks = found.slopes, np.arange(cells), np.arange(cells + 1)
+        return found.totals.ravel(), scipy.sparse.bsr_array(blocks).tocsr()
 
     first = start and np.concatenate([np.nan_to_num(own, neginf=0).ravel() for own in start.logs])
     found = meet_constraints(by_variable, constraints, tol, None if first is None else first[bound])
@@ -101,13 +102,7 @@ def as_one_row_each(totals: Matrix, floor: float) -> RespondByCell:
     """For cells that are known only by their totals. Raking them takes no pass."""
     weight = totals.sum(axis=1)
     p = np.ascontiguousarray(totals.T / np.where(weight > 0, weight, 1.0))
-    return lambda factors: cell_responses(p, weight, np.arange(len(weight)) + 1, factors, floor)
-
-
-def factors_from(logs: Matrix) -> Matrix:
-    """With 1 as each cell's largest. If all its classes are shut, all its factors are 0."""
-    factors: Matrix = np.exp(logs - np.nan_to_num(logs.max(axis=1, keepdims=True), neginf=0))
-    return factors
+    return lambda factors: raked_response(p, weight, np.arange(len(weight)) + 1, factors, floor)
 
 
 def sums_by_level(levels: Integers, count: int, by_cell: Matrix) -> Matrix:

@@ -1,37 +1,29 @@
-"""Which solver applies when, running them in turn, and the evidence that they leave."""
+"""Which solver applies when, and the default gap."""
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distcal.errors import InputError
-from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.factors import FLOOR
-from distcal.kernels.sums import Moments
 from distcal.options import Options
-from distcal.problem.chunks import Chunked, Rows
-from distcal.problem.kl import with_zeros
-from distcal.problem.maps import LogitShift, RisingMap
-from distcal.problem.problem import Problem
+from distcal.problem import DISTANCES
+from distcal.problem.distance import Distance
 from distcal.progress import Observer
 from distcal.solvers import cut_newton, cuts, dykstra, logit_shift, sample
-from distcal.solvers.certificate import bound_without_order
 from distcal.solvers.epochs import AdmmSolver
-from distcal.solvers.incumbent import Goal, Incumbent
-from distcal.solvers.journal import Journal
+from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.rake import Raking
 
 _SWEEPING_GAP = 1e-3  # the tightest gap that sweeps reach dependably
-MOST_CELLS_SWEPT_TIGHTLY = 500_000
-_QP_QUICK_ROWS, _QP_QUICK_CELLS = 2_500, 25_000  # its time grows with about rows^2.5
-_QP_MOST_CELLS = 250_000
-_INTERIOR_CELLS, _INTERIOR_DENSE = 100_000, 1_200  # Its time grows with the second's cube.
+MOST_VALUES_SWEPT_TIGHTLY = 500_000
+_QP_QUICK_ROWS, _QP_QUICK_VALUES = 2_500, 25_000  # its time grows with about rows^2.5
+_QP_MOST_VALUES = 250_000
+_INTERIOR_VALUES, _INTERIOR_DENSE = 100_000, 1_200  # Its time grows with the second's cube.
 _PATIENCE = 300
-_COMPILED_ROWS, _COMPILED_BAND_ROWS = 5_000, 100
+_BATCHED_ROWS, _BATCHED_BAND_ROWS = 5_000, 100
 _LEAST_SAMPLE_ROWS = 1_000
 _SAMPLE_PAYS_ROWS, _SAMPLE_PAYS_GAP = 210_000, 5e-3  # even in one task
 _NEWTON_CUTS = 200  # A step's time grows with their cube.
@@ -54,8 +46,14 @@ class Profile:
     """Whether its order has a band for each score. Only one that is not whole needs to know."""
     lifts_zeros: bool = False
     """Whether raking may raise scores of 0, where the totals are otherwise out of its reach."""
+    judges_spread: bool = True
+    """Whether to find raking's spread, against which a result that moves by factors is judged."""
     is_brief: bool = False
     """Whether to stop where sweeps crawl, and not go on to the dearer `interior`."""
+
+    @property
+    def distance(self) -> Distance:
+        return DISTANCES[self.options.distance]
 
     @property
     def can_be_sampled(self) -> bool:
@@ -71,16 +69,16 @@ class Solver(NamedTuple):
     """Whether `auto` tries it."""
     run: Callable[[Incumbent, Profile, Observer], None]
     seconds: tuple[float, float] = (3.5e-6, 0.03)
-    """On one core, for each cell and for each stratum. The default is strict order's, by sweeps."""
+    """On one core, for a value and for a stratum. The default is strict order's, by sweeps."""
     memory: float = 1.0
     """The state that it keeps, as a share of what sweeps keep."""
 
 
 def _sample_applies(table: Profile) -> bool:
-    options = table.options  # Only in squared distance is the affine table near the optimum.
-    is_large = table.rows >= _SAMPLE_PAYS_ROWS and table.gap >= _SAMPLE_PAYS_GAP
-    kind = options.promise, options.distance
-    return (table.can_be_sampled or (table.whole and is_large)) and kind == ("strict", "euclidean")
+    """Only in squared distance is the affine table near the optimum."""
+    is_large = table.whole and table.rows >= _SAMPLE_PAYS_ROWS and table.gap >= _SAMPLE_PAYS_GAP
+    near_affine = table.options.promise == "strict" and table.distance.is_quadratic
+    return near_affine and (table.can_be_sampled or is_large)
 
 
 def _newton_applies(table: Profile) -> bool:
@@ -97,8 +95,8 @@ def _cuts_apply(table: Profile) -> bool:
 
 
 def _qp_applies(table: Profile) -> bool:
-    small = table.rows <= _QP_QUICK_ROWS and table.rows * table.classes <= _QP_QUICK_CELLS
-    return table.whole and small and table.gap < _SWEEPING_GAP and table.options.distance != "kl"
+    small = table.rows <= _QP_QUICK_ROWS and table.rows * table.classes <= _QP_QUICK_VALUES
+    return table.whole and small and table.gap < _SWEEPING_GAP and table.distance.is_quadratic
 
 
 def _solve_qp(best: Incumbent, table: Profile, observe: Observer) -> None:
@@ -107,30 +105,37 @@ def _solve_qp(best: Incumbent, table: Profile, observe: Observer) -> None:
     qp.solve(best, observe)
 
 
-def _dense_unknowns(table: Profile) -> int:
+def _dense_unknowns(table: Profile, rows: Any) -> Any:
     """About how many unknowns an interior-point step must solve for all at once."""
     bands = table.options.bands if table.options.ties == "free" else None
-    return min(table.rows, table.classes * (bands or table.rows))
+    return np.minimum(rows, table.classes * (bands or rows))
 
 
-def _interior_applies(table: Profile) -> bool:
-    small = (
-        table.rows * table.classes <= _INTERIOR_CELLS and _dense_unknowns(table) <= _INTERIOR_DENSE
+def fits_interior(table: Profile, rows: Any) -> Any:
+    small = (rows * table.classes <= _INTERIOR_VALUES) & (
+        _dense_unknowns(table, rows) <= _INTERIOR_DENSE
     )
-    return table.whole and small and table.options.promise in ("strict", "bands")
+    return small & (table.whole and table.options.promise in ("strict", "bands"))
 
 
-def _solve_admm(best: Incumbent, table: Profile, observe: Observer) -> None:
+def solve_admm(best: Incumbent, table: Profile, observe: Observer) -> None:
     """Where `interior` comes next, sweeps get about as long as it would take."""
-    goal = best.goal
-    if table.options.solver == "auto" and _interior_applies(table):
-        patience = _PATIENCE + table.rows * table.classes // 30 + _dense_unknowns(table) ** 2 // 100
-        best.goal = replace(goal, max_iter=min(patience, goal.max_iter // 2))
+    goal, rows = best.goal, best.problem.row_count
+    patience = _PATIENCE + rows * table.classes // 30 + _dense_unknowns(table, rows) ** 2 // 100
+    is_brief = fits_interior(table, rows) & (table.options.solver == "auto")
+    most = np.where(is_brief, np.minimum(patience, goal.max_iter // 2), goal.max_iter)
+    best.goal = replace(goal, max_iter=most)
     AdmmSolver(best, observe).solve()
     best.goal = goal
 
 
-def _solve_interior(best: Incumbent, table: Profile, observe: Observer) -> None:
+def solve_raking(best: Incumbent, table: Profile, observe: Observer) -> None:
+    floors = [0.0, FLOOR] if table.lifts_zeros else [0.0]
+    raking = Raking(best.problem, best.goal.working_tol, table.options.max_iter, floors, observe)
+    best.table, best.formula, best.passes = raking.table, raking.formula, raking.passes
+
+
+def solve_interior(best: Incumbent, table: Profile, observe: Observer) -> None:
     from distcal.solvers import interior  # as for `qp`
 
     if not best.interrupted:
@@ -140,7 +145,7 @@ def _solve_interior(best: Incumbent, table: Profile, observe: Observer) -> None:
 
 
 def shifts_logits(options: Options, classes: int) -> bool:
-    return options.distance == "kl" and classes == 2 and options.solver == "auto"
+    return DISTANCES[options.distance].by_factors and classes == 2 and options.solver == "auto"
 
 
 SOLVERS = (
@@ -184,21 +189,21 @@ SOLVERS = (
         lambda best, table, observe: dykstra.solve(best, table.options.momentum, observe),
         seconds=(10e-6, 0.05),
     ),
-    Solver("admm", "sweep with admm", lambda table: True, _solve_admm),
+    Solver("admm", "sweep with admm", lambda table: True, solve_admm),
     Solver(
         "interior",
         "solve by an interior-point method",
-        _interior_applies,
-        _solve_interior,
+        lambda table: bool(fits_interior(table, table.rows)),
+        solve_interior,
         seconds=(60e-6, 0.1),
     ),
     Solver(
         "rake",
         "rake in a few passes, and sort to count the order that it breaks",
         lambda table: False,
-        lambda best, _, observe: None,  # `solve` runs it apart, as it competes for no incumbent.
+        solve_raking,
         seconds=(0.2e-6, 2e-3),
-        memory=0.4,
+        memory=0.0,
     ),
 )
 """`auto` starts from the affine table, and tries those that apply until the gap is met."""
@@ -214,149 +219,24 @@ def solvers_for(table: Profile) -> list[Solver]:
     return [m for m in SOLVERS if m.name == named or (named == "auto" and m.applies(table))]
 
 
-def most_compiled_rows(options: Options, gap: float) -> int:
-    """The largest stratum that `small_strata` solves more quickly, or 0 if it cannot solve any."""
+def most_batched_rows(options: Options, gap: float) -> int:
+    """The largest stratum that is solved more quickly in a batch, or 0 if none can be."""
     if options.method == "rake":
-        return _COMPILED_ROWS
+        return _BATCHED_ROWS
     if options.solver != "auto" or gap < _SWEEPING_GAP or options.promise in ("slack", "none"):
         return 0
     if options.bands:  # It sorts each band on every sweep.
-        return min(_COMPILED_BAND_ROWS * options.bands, _COMPILED_ROWS) * (options.ties == "free")
-    return _COMPILED_ROWS
+        return min(_BATCHED_BAND_ROWS * options.bands, _BATCHED_ROWS) * (options.ties == "free")
+    return _BATCHED_ROWS
 
 
-def default_gap(cells: int, options: Options) -> float:
+def default_gap(values: int, options: Options) -> float:
     """The gap for a table of so many distinct rows × classes."""
-    if cells <= 5_000 and options.solver in ("auto", "qp") and options.distance != "kl":
+    has_qp = options.solver in ("auto", "qp") and DISTANCES[options.distance].is_quadratic
+    if values <= 5_000 and has_qp:
         return 1e-8
-    return _SWEEPING_GAP if cells <= MOST_CELLS_SWEPT_TIGHTLY else 1e-2
-
-
-STEPS = ("compiled", "merge", "affine", *(solver.name for solver in SOLVERS))
-
-
-def as_bits(path: Iterable[str]) -> int:
-    return sum(1 << STEPS.index(step) for step in path)
-
-
-def as_path(bits: int) -> list[str]:
-    return [step for k, step in enumerate(STEPS) if bits >> k & 1]
-
-
-class Evidence(NamedTuple):
-    """What solving one stratum established, in plain numbers, so that many make an array.
-
-    Costs are in the caller's weights. NaN or −1 stands for a figure that does not apply.
-    """
-
-    path: int
-    """Every step tried, as `as_bits` gives them."""
-    sweeps: int = 0
-    gap_goal: float = math.nan
-    bound: float = 0.0
-    row_sensitivity: float = 0.0
-    share_sensitivity: float = 0.0
-    lent_weight: float = 0.0
-    feasibility_sweeps: int = 0
-    sample_rows: int = 0
-    resumed_at: int = -1
-    limiting_class: int = -1
-    raked_scatter: float = math.nan
-    """The raked table's summed squares, if the result's spread is judged against those."""
-    distinct_rows: int = -1
-    partitions: int = 1
-    certified: bool = False
-    cut_short: bool = False
-    """Whether a brief solve left a solver untried."""
-    rung: int = 0
-    harms: tuple[int, int] = (0, 0)
-    """The `Harm` that each stronger rung would have done."""
-
-
-EVIDENCE = np.dtype(list((Evidence.__annotations__ | {"harms": "2i1"}).items()))
-
-
-class Solution(NamedTuple):
-    table: Chunked[Matrix]
-    evidence: Evidence
-    map: RisingMap | None = None
-    """The map that made the table, if one did."""
-
-
-def solve(problem: Problem, table: Profile, journal: Journal, observe: Observer) -> Solution:
-    options, unit = table.options, problem.weight_unit
-    goal = Goal(table.gap, options.tol, options.max_iter)
-    if options.method == "rake":
-        return _raked(problem, goal, table.lifts_zeros, observe)
-    best = Incumbent(problem, goal)
-    _try_in_turn(best, table, journal, observe)
-
-    q, by_factors = best.table, problem.distance.by_factors
-    if by_factors and not isinstance(best.map, LogitShift):
-        q, best.map = problem.rows.view(_settled, q, problem.shares, goal.tol), None
-    evidence = Evidence(
-        as_bits(best.path),
-        best.iterations,
-        table.gap,
-        bound=best.bound.value * unit,
-        row_sensitivity=best.bound.row_sensitivity * unit,
-        share_sensitivity=best.bound.share_sensitivity * unit,
-        lent_weight=problem.lent_weight * unit,
-        feasibility_sweeps=best.feasibility_sweeps,
-        sample_rows=best.sample_rows,
-        resumed_at=best.resumed_at,
-        limiting_class=problem.affine.limiting_class,
-        raked_scatter=_scatter(problem, best.raking.table) * unit if by_factors else math.nan,
-        certified=best.certified,
-        cut_short=table.is_brief and not best.certified and _interior_applies(table),
-    )
-    # A row's sum may pass 1 by its noise; a value may not.
-    return Solution(q.view(np.minimum, 1.0), evidence, best.map)
-
-
-def _try_in_turn(best: Incumbent, table: Profile, journal: Journal, observe: Observer) -> None:
-    def done() -> bool:
-        return table.options.solver == "auto" and best.certified
-
-    for solver in solvers_for(table):
-        # A solver that keeps no state saves none, so it runs afresh before any is resumed.
-        if solver.memory and best.journal is not journal and not done():
-            best.resume(journal)
-        if solver.memory == 1 and not done():
-            best.problem.keep_rows()
-            best.offer_bound(bound_without_order(best.problem))
-        finished = best.path[:-1] if best.interrupted else best.path
-        if solver.name in finished or (done() and solver.name != "logit_shift"):
-            continue
-        if best.interrupted and solver.name != best.path[-1]:  # The saved job had no such step.
-            continue
-        if not best.steps_left or (table.is_brief and solver.name == "interior"):
-            break
-        best.path = [*finished, solver.name]
-        solver.run(best, table, observe)
-        if best.warm_start is None and best.sweeps_left:  # At the limit, its own state must stay.
-            best.save()
-
-
-def _raked(problem: Problem, goal: Goal, lifts_zeros: bool, observe: Observer) -> Solution:
-    """Raking is asked for no gap, so it has no bound."""
-    raking = Raking(problem, goal.working_tol, goal.max_iter, 0.0, observe)
-    table = raking.table
-    if lifts_zeros and not raking.met:
-        raking = Raking(problem, goal.working_tol / 2, goal.max_iter, FLOOR, observe)
-        table = problem.rows.view(_settled, raking.table, problem.shares, goal.tol)
-    return Solution(table, Evidence(as_bits(["rake"]), raking.passes))
-
-
-def _settled(rows: Rows, q: Matrix, shares: Vector, tol: float) -> Matrix:
-    return with_zeros(rows.p, q, shares, tol)
-
-
-def _scatter(problem: Problem, table: Chunked[Matrix]) -> float:
-    return float(
-        table.sum(Moments.of, problem.scores.view(attrgetter("weight"))).get().scatter.sum()
-    )
+    return _SWEEPING_GAP if values <= MOST_VALUES_SWEPT_TIGHTLY else 1e-2
 
 
 def _most_qp_rows(table: Profile) -> int:
-    return min(table.rows_per_task, _QP_MOST_CELLS // table.classes)
+    return min(table.rows_per_task, _QP_MOST_VALUES // table.classes)

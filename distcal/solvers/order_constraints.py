@@ -5,19 +5,18 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from distcal.kernels.arrays import Integers, Vector
-from distcal.kernels.knots import Flags
+from distcal.kernels.arrays import Flags, Integers, Vector
 from distcal.problem.chunks import Rows, Scores
 from distcal.problem.engine import Order
 
 
 class OrderConstraints:
-    """The unknowns are the table's cells, and then cuts between groups, or else penalised falls."""
+    """The unknowns are the table's values, then cuts between groups, or penalised falls."""
 
     def __init__(self, scores: Scores, order: Order, live: Flags) -> None:
-        """Only the `live` classes have cells."""
+        """Only the `live` classes have values."""
         self.origins: list[float] = []
-        """A value near each unknown that is not a cell."""
+        """A value near each unknown that is not a value."""
         p, keys, compared = scores.p[live], scores.keys[live], order.compared(scores).keys[live]
         classes = [np.arange(len(p)).repeat(p.shape[1])]
         self._p, self._order = p.ravel(), order
@@ -36,7 +35,7 @@ class OrderConstraints:
                 self._separate(below, above, order.slack)
             classes.append(np.full(len(self.origins) - earlier, j))
         self.classes = np.concatenate(classes)
-        """The class of each cell and cut."""
+        """The class of each value and cut."""
         if order.is_soft:
             self.origins = [0.0] * (p.size - len(p))
         self._identity = sparse.eye_array(p.size + len(self.origins), format="csr")

@@ -9,10 +9,10 @@ import numpy as np
 from scipy import sparse
 
 from distcal.kernels.arrays import Matrix, Vector
+from distcal.orders.sorted import Strict
 from distcal.problem.chunks import Rows, Scores
 from distcal.problem.engine import Order, Use
 from distcal.progress import Observer, Progress
-from distcal.projections.orders import Strict
 from distcal.solvers.feasibility import make_feasible
 from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.order_constraints import OrderConstraints
@@ -41,10 +41,10 @@ def solve(best: Incumbent, observe: Observer) -> None:
 
 def _attempt(best: Incumbent, posed: Order, regularisation: float, observe: Observer) -> None:
     problem = best.problem
-    typical_move = math.sqrt(best.cost / problem.row_count)
-    engine, most = problem.engine, min(_MOST_STEPS, best.steps_left)
+    typical_move = math.sqrt(best.cost.item() / problem.row_count.item())
+    engine, most = problem.engine, min(_MOST_STEPS, best.steps_left.item())
     answer = problem.rows.map(
-        _solve_whole, engine.scores, problem.shares, posed, typical_move, regularisation, most
+        _solve_whole, engine.scores, *problem.shares, posed, typical_move, regularisation, most
     )
     best.passes += answer.sum(itemgetter(2)).get()
     raw = answer.view(itemgetter(0))
@@ -53,9 +53,9 @@ def _attempt(best: Incumbent, posed: Order, regularisation: float, observe: Obse
     mass = problem.rows.view(attrgetter("w")).view(np.add, engine.order.penalty / _ROUNDING)
     table = engine.column_step(mass, Use.SWEEP)(raw).map(np.maximum, 0.0)
     if problem.error(problem.residuals(table)) <= best.goal.working_tol:
-        best.offer_table(table, "qp")
+        best.offer_table(table)
     elif not best.certified:
-        make_feasible(best, raw, table, best.goal.gap * best.bound.value / 8, "qp", observe)
+        make_feasible(best, observe, raw, table, best.goal.gap * best.bound.value / 8)
 
 
 def _solve_whole(
@@ -72,7 +72,7 @@ def _solve_whole(
     The unknowns are (q − p) / scale, and then the order's.
     """
     classes, count = rows.p.shape
-    cells = classes * count
+    size = classes * count
     constraints = OrderConstraints(scores, order, np.ones(classes, np.bool_))
     origin = np.concatenate([rows.p.ravel(), constraints.origins])
     unknowns = len(origin)
@@ -82,16 +82,16 @@ def _solve_whole(
     matrix = sparse.csc_matrix(sparse.vstack([equalities, inequalities]))
     limits = np.concatenate([wanted, allowed])
 
-    curvature = np.concatenate([np.tile(rows.w, classes), np.zeros(unknowns - cells)])
+    curvature = np.concatenate([np.tile(rows.w, classes), np.zeros(unknowns - size)])
     solution = clarabel.DefaultSolver(
         sparse.csc_matrix(sparse.diags_array(curvature)),
-        np.concatenate([np.zeros(cells), np.full(unknowns - cells, order.penalty / scale)]),
+        np.concatenate([np.zeros(size), np.full(unknowns - size, order.penalty / scale)]),
         matrix,
         (limits - matrix @ origin) / scale,
         [clarabel.ZeroConeT(equalities.shape[0]), clarabel.NonnegativeConeT(inequalities.shape[0])],
         _settings(regularisation, most_steps),
     ).solve()
-    move = np.nan_to_num(np.array(solution.x[:cells])).reshape(classes, count)
+    move = np.nan_to_num(np.array(solution.x[:size])).reshape(classes, count)
     u = -scale * np.nan_to_num(np.array(solution.z[:count]))
     return rows.p + scale * move, u, solution.iterations
 

@@ -6,24 +6,26 @@ mean. By convexity that can only lower the bound, so it remains one for the whol
 finds those means, and they then serve for any multipliers.
 """
 
+from dataclasses import replace
 from functools import reduce
 from operator import add, attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector
+from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.bins import Marks
+from distcal.kernels.strata import one_stratum
+from distcal.orders.sorted import Strict
 from distcal.problem.chunks import Rows, Scores
 from distcal.problem.distance import Distance
 from distcal.problem.engine import Engine, OpenEngine, Order
 from distcal.problem.maps import AffineMap
 from distcal.problem.problem import rows_of
 from distcal.progress import Observer, Progress, ignore
-from distcal.projections.orders import Strict
 from distcal.solvers.certificate import Bound, dual_bound, relative_gap
 from distcal.solvers.epochs import AdmmSolver
-from distcal.solvers.incumbent import Goal, Incumbent
+from distcal.solvers.incumbent import Incumbent, StoppingRule
 from distcal.solvers.sampling import Sample, sample_problem
 
 _FIRST_ROWS = 200_000
@@ -37,11 +39,11 @@ class _WholeTable(NamedTuple):
     """What the task that solves a sample must know of the table."""
 
     affine: AffineMap
-    cost: float
-    weight: float
+    cost: Vector
+    weight: Vector
     order: Order
     distance: Distance
-    goal: Goal
+    goal: StoppingRule
 
 
 def certify(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> None:
@@ -52,19 +54,22 @@ def certify(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> No
     whole = _WholeTable(
         problem.affine, best.cost, problem.total_weight, order, problem.distance, best.goal
     )
-    count = problem.row_count
+    count = problem.row_count.item()
     most_rows = min(most_rows, max(count // 2, _FIRST_ROWS if count > _FIRST_ROWS else 0))
     rows = min(_FIRST_ROWS, most_rows)
     while True:
         observe(Progress(f"sampling {rows:,} rows"))
-        rate = rows / problem.total_weight
+        rate = rows / problem.total_weight.item()
         sample = scores.sum(Sample.draw, scores.numbers(), rate, [seed, rows])
         marks = engine.alone(_marks, observe, sample)
         observe(Progress("summing the other rows"))
         histogram = scores.sum(_histogram, scores.numbers(), sample, marks, fan_in=3)
-        best.offer_bound(engine.alone(_solve, observe, sample, rate, marks, histogram, whole).get())
+        whole = whole._replace(goal=replace(best.goal, max_iter=best.steps_left))
+        bound, sweeps = engine.alone(_solve, observe, sample, rate, marks, histogram, whole).get()
+        best.offer_bound(bound)
+        best.passes += sweeps
         hope = best.gap * (most_rows / rows) ** _GAP_EXPONENT
-        if best.certified or hope > best.goal.gap:
+        if best.certified or hope > best.goal.gap or not best.steps_left:
             best.sample_rows = rows
             return
         rows = min(_GROWTH * rows, most_rows)
@@ -90,9 +95,9 @@ def _solve(
     marks: list[Marks],
     histogram: Matrix,
     whole: _WholeTable,
-) -> Bound:
-    """Sweep the sample until the whole table's bound meets the goal, or stops rising."""
-    sums = rows_of(sample.scores, whole.affine).sums / len(marks)
+) -> tuple[Bound, Integers]:
+    """The table's bound, once it meets the goal or stops rising, and the sweeps that took."""
+    sums = rows_of(sample.scores, one_stratum(sample.row), whole.affine).sums / len(marks)
     bins = np.split(histogram, np.cumsum([2 * len(own.keys) + 1 for own in marks]))
     columns = [
         _Column(
@@ -101,7 +106,7 @@ def _solve(
             sums,
             share,
         )
-        for j, share in enumerate(whole.affine.shares)
+        for j, share in enumerate(whole.affine.shares[0])
     ]
 
     def bound_at(u: Vector) -> Bound:
@@ -111,16 +116,16 @@ def _solve(
     problem = sample_problem(open_engine, weighted, whole.order, whole.distance, whole.affine)
     admm = AdmmSolver(Incumbent(problem, whole.goal), ignore)
     bound = bound_at(np.zeros_like(sums))
-    gaps = [relative_gap(whole.cost, bound.value, whole.weight)]
+    gaps = [relative_gap(whole.cost, bound.value, whole.weight).item()]
     while min(gaps) > whole.goal.gap and admm.best.sweeps_left:
         if admm.best.sweeps >= _LEAST_SWEEPS and has_stalled(gaps):
             break
         admm.rebalance(admm.run_epoch())
         found = bound_at(admm.u.sum(np.multiply, problem.weight_unit).get())
-        bound = max(bound, found, key=attrgetter("value"))
-        gaps.append(relative_gap(whole.cost, found.value, whole.weight))
-        observe(Progress("solving the sample", admm.best.sweeps, min(gaps)))
-    return bound
+        bound = bound.best(found)
+        gaps.append(relative_gap(whole.cost, found.value, whole.weight).item())
+        observe(Progress("solving the sample", admm.best.sweeps.item(), min(gaps)))
+    return bound, admm.best.sweeps
 
 
 def has_stalled(gaps: list[float]) -> bool:
@@ -147,10 +152,13 @@ class _Column:
 
     def __init__(self, engine: Engine, distance: Distance, sums: Vector, share: float) -> None:
         self._distance = distance
-        self._points, self._shares = engine.scores, np.array([share])
+        self._points, self._shares = engine.scores, np.array([[share]])
         self._rows = self._points.map(_as_rows, sums)
         weights = self._rows.view(attrgetter("w"))
-        self._isotonic, self._weight = engine.column_step(weights), weights.sum(np.sum).get()
+        self._isotonic, self._weight = (
+            engine.column_step(weights),
+            np.array([weights.sum(np.sum).get()]),
+        )
 
     def bound(self, u: Vector) -> Bound:
         padded = self._points.map(_padded, u)
@@ -164,4 +172,4 @@ def _padded(points: Scores, of_sampled_rows: Vector) -> Vector:
 
 
 def _as_rows(points: Scores, sums: Vector) -> Rows:
-    return Rows(points.p, points.weight, _padded(points, sums))
+    return Rows(points.p, points.weight, _padded(points, sums), one_stratum(points.weight))

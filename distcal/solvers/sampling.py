@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from distcal.kernels import boxes
 from distcal.kernels.arrays import Integers, Vector
 from distcal.kernels.bands import Bands, Cuts
+from distcal.kernels.boxes import Intervals
 from distcal.kernels.hashing import group_identical
 from distcal.kernels.sums import weighted_sums
 from distcal.problem.chunks import Rows, Scores
@@ -58,7 +59,7 @@ def sample_problem(
     """A sample's own problem, given the weights that its rows stand for and the table's map."""
     # With totals moved by this much, the sample's affine table is the whole table's.
     error = weighted_sums(weighted.p, weighted.weight) / weighted.weight.sum() - affine.means
-    shares = np.maximum(affine.shares + affine.slope * error, 0.0)
+    shares = np.maximum(affine.shares + affine.slopes * error, 0.0)
     problem = Problem(open_engine(weighted, order), distance, shares)
     problem.keep_rows()
     return problem
@@ -80,41 +81,44 @@ def _extreme(scores: Scores) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True)
 class TightRows:
-    """The rows with the least margin under some cuts, one for each combination of bands."""
+    """The rows with the least leeway under some cuts, one for each combination of bands."""
 
     scores: Scores
     """The rows, with bands as keys."""
     ids: Integers
     sums: Vector
-    margins: Vector
+    leeway: Vector
     most: int
 
     @classmethod
     def of(cls, rows: Rows, bands: Bands, chunk: int, cuts: Cuts, most: int) -> "TightRows":
-        margins, wanted = boxes.margins(bands, cuts, rows.sums), 2 * most
+        leeway, wanted = (
+            boxes.leeway(Intervals.between(cuts, bands, rows.ends), rows.sums),
+            2 * most,
+        )
         while True:
-            few = np.arange(len(margins))
-            if wanted < len(margins):
-                few = np.sort(np.argpartition(margins, wanted)[:wanted])
+            few = np.arange(len(leeway))
+            if wanted < len(leeway):
+                few = np.sort(np.argpartition(leeway, wanted)[:wanted])
             scores = Scores(rows.p.take(few, 1), bands.take(few, 1).astype(float), rows.w[few])
-            found = cls(scores, row_ids(chunk, few), rows.sums[few], margins[few], most)._thinned()
-            if len(found.ids) == most or wanted >= len(margins):
+            found = cls(scores, row_ids(chunk, few), rows.sums[few], leeway[few], most)._thinned()
+            if len(found.ids) == most or wanted >= len(leeway):
                 return found
             wanted *= 8
 
     def __add__(self, other: "TightRows") -> "TightRows":
         scores = Scores.concatenate([self.scores, other.scores])
-        ids, margins = np.append(self.ids, other.ids), np.append(self.margins, other.margins)
+        ids, leeway = np.append(self.ids, other.ids), np.append(self.leeway, other.leeway)
         return TightRows(
-            scores, ids, np.append(self.sums, other.sums), margins, self.most
+            scores, ids, np.append(self.sums, other.sums), leeway, self.most
         )._thinned()
 
     def _thinned(self) -> "TightRows":
-        order = np.argsort(self.margins, kind="stable")
+        order = np.argsort(self.leeway, kind="stable")
         firsts = group_identical(self.scores.keys.take(order, axis=1))[0]
         kept = order[np.sort(firsts)[: self.most]]
         return TightRows(
-            self.scores.select(kept), self.ids[kept], self.sums[kept], self.margins[kept], self.most
+            self.scores.select(kept), self.ids[kept], self.sums[kept], self.leeway[kept], self.most
         )
 
 

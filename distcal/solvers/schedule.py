@@ -1,11 +1,12 @@
-"""The rules by which ADMM is steered. The chunked solver and the compiled loop both follow them."""
+"""The rules by which ADMM is steered. Each takes and gives a figure for every stratum."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, shared
-from distcal.kernels.sums import dot, weighted_sums
+from distcal.kernels.arrays import Flags, Integers, Matrix, Vector
+from distcal.kernels.strata import by_row
+from distcal.kernels.sums import dots, stratum_totals
 from distcal.problem.chunks import Iterate, Rows
 from distcal.problem.distance import RELAXATION
 from distcal.problem.problem import row_shortfall
@@ -51,111 +52,111 @@ def pace_for(gap: float, chunks: int, classes: int, near_affine: bool) -> Pace:
 class EpochEnd(NamedTuple):
     """What was measured when an epoch ended. All but the row error are in units of cost."""
 
-    cost: float
-    row_error: float
-    bound: float
-    correction: float  # what x would pay, to first order, to meet its row sums
-    infeasibility: float  # the same with no cancellation between rows
+    cost: Vector
+    row_error: Vector
+    bound: Vector
+    correction: Vector  # what x would pay, to first order, to meet its row sums
+    infeasibility: Vector  # the same with no cancellation between rows
+
+    @property
+    def likely_cost(self) -> Vector:
+        return self.cost + np.maximum(self.correction, 0.0)
 
 
-@shared
-def epoch_end(start: int, max_iter: int, pace: Pace) -> int:
+def epoch_length(start: int, pace: Pace) -> int:
     """Epochs lengthen, because penalties that change at a fixed pace stall on real tables."""
-    return min(start + max(pace.sweeps, int(0.15 * start)), max_iter)
+    return max(pace.sweeps, int(0.15 * start))
 
 
-@shared
-def first_rho(rows: int, slope: float, pace: Pace) -> float:
+def first_rho(rows: Integers, slopes: Vector, pace: Pace) -> Vector:
     """The cost pulls on the slope in proportion to 1 − slope, and it can give about rows^−0.8."""
-    return max(1.5 * (1 - slope) * float(rows**0.8), FIRST_RHO) if pace.near_affine else FIRST_RHO
+    rho: Vector = np.maximum(pace.near_affine * 1.5 * (1 - slopes) * rows**0.8, FIRST_RHO)
+    return rho
 
 
-@shared
-def slope_forces(rows: Rows, x: Matrix, z: Matrix, m: Vector, means: Vector) -> Vector:
+def slope_forces(rows: Rows, x: Matrix, z: Matrix, m: Vector, means: Matrix) -> Matrix:
     """The net force on the slope in the sweep that made x and z, and the cost's part in it."""
-    centred = rows.p - means.reshape(-1, 1)
-    net = weighted_sums((z - x) * centred, m).sum() / (RELAXATION - 1)
-    return np.array([net, weighted_sums((rows.p - z) * centred, rows.w).sum()])
+    centred = rows.p - by_row(means, rows.ends)
+    net = stratum_totals((z - x) * centred, m, rows.ends) / (RELAXATION - 1)
+    of_cost = stratum_totals((rows.p - z) * centred, rows.w, rows.ends)
+    return np.array([net.sum(axis=1), of_cost.sum(axis=1)])
 
 
-@shared
-def damping(forces: Vector, sweeps: int) -> float:
+def damping(forces: Matrix, sweeps: int) -> Vector:
     """The factor for u that nearly balances the `slope_forces`.
 
     Left alone, the slope and the size of u swing about their limits for hundreds of sweeps.
     """
-    if sweeps > _DAMPED_SWEEPS or not forces[1] > 0:
-        return 1.0
-    return 1 + _DAMPING * min(max(float(forces[0] / forces[1]), -_MOST_IMBALANCE), _MOST_IMBALANCE)
+    net, of_cost = forces
+    damped = (of_cost > 0) & (sweeps <= _DAMPED_SWEEPS)
+    imbalance = np.divide(net, of_cost, out=np.zeros(len(net)), where=damped)
+    factor: Vector = 1 + _DAMPING * imbalance.clip(-_MOST_IMBALANCE, _MOST_IMBALANCE)
+    return factor
 
 
-@shared
 def first_aim(gap: float, pace: Pace) -> float:
     """The gap, by estimate, at which to try for a feasible table."""
     return gap / (3 if pace.near_affine else 2)
 
 
-@shared
-def budget_inside(gap: float, epoch: EpochEnd, bound: float, pace: Pace) -> float:
+def budget_inside(gap: Vector, epoch: EpochEnd, bound: Vector, pace: Pace) -> Vector:
     """What the last phase's first step may cost. The further it goes, the fewer sweeps follow."""
     spare = bound * (1 + 0.9 * gap) - epoch.cost if pace.near_affine else 0.0
-    return max(gap * epoch.cost / 8, spare)
+    budget: Vector = np.maximum(gap * epoch.cost / 8, spare)
+    return budget
 
 
-@shared
 def smoothed(u: Vector, state: Iterate, sweeps: int) -> Vector:
     """Multipliers oscillate, and their running mean gives a much better bound than the last."""
     return 0.4 * u + 0.6 * state.u_sum / sweeps
 
 
-@shared
-def residual_costs(rows: Rows, x: Matrix, u: Vector, state: Iterate) -> Vector:
+def residual_costs(rows: Rows, x: Matrix, u: Vector, state: Iterate) -> Matrix:
     """An epoch's correction and its infeasibility."""
-    shortfall = row_shortfall(rows, x)
-    return np.array([dot(u, shortfall), dot(np.abs(state.u), np.abs(shortfall))])
+    shortfall, ends = row_shortfall(rows, x), rows.ends
+    return np.array([dots(u, shortfall, ends), dots(np.abs(state.u), np.abs(shortfall), ends)])
 
 
-@shared
 def rebalanced(
-    rho: float, epoch: EpochEnd, last_infeasibility: float, sweeps: int, pace: Pace
-) -> float:
+    rho: Vector, epoch: EpochEnd, last_infeasibility: Vector, sweeps: int, pace: Pace
+) -> Vector:
     """Raise the penalties while x is infeasible, and lower them while u fails to prove it.
 
     While infeasibility still grows, the multipliers are building up, and haste would overshoot.
     """
-    suboptimality = max(epoch.cost + epoch.correction - epoch.bound, 0.0)
     if pace.near_affine and sweeps < _HELD_SWEEPS:  # A change would set the slope swinging again.
         return rho
-    if epoch.infeasibility > suboptimality:
-        imbalance = max(epoch.infeasibility / max(suboptimality, 1e-300), _RHO_STEP)
-        most = pace.rho_steps[int(epoch.infeasibility < last_infeasibility)]
-        return min(rho * min(imbalance, most), _RHO_RANGE[1])
-    return max(rho / _RHO_STEP, _RHO_RANGE[0]) if epoch.infeasibility < suboptimality / 10 else rho
+    infeasibility = epoch.infeasibility
+    suboptimality = np.maximum(epoch.cost + epoch.correction - epoch.bound, 0.0)
+    imbalance = np.maximum(infeasibility / np.maximum(suboptimality, 1e-200), _RHO_STEP)
+    most = np.take(pace.rho_steps, infeasibility < last_infeasibility)
+    raised: Vector = np.minimum(rho * np.minimum(imbalance, most), _RHO_RANGE[1])
+    lowered = np.maximum(rho / _RHO_STEP, _RHO_RANGE[0])
+    cases = [infeasibility > suboptimality, infeasibility < suboptimality / 10]
+    chosen: Vector = np.select(cases, [raised, lowered], rho)
+    return chosen
 
 
-@shared
-def likely_cost(epoch: EpochEnd) -> float:
-    return epoch.cost + max(epoch.correction, 0.0)
-
-
-@shared
-def is_within(gap: float, epoch: EpochEnd, bound: float, weight: float) -> bool:
+def is_within(gap: Vector | float, epoch: EpochEnd, bound: Vector, weight: Vector) -> Flags:
     """Whether a feasible table near x would probably have this gap."""
     nearly_feasible = epoch.infeasibility <= 3 * gap * epoch.cost
-    return nearly_feasible and relative_gap(likely_cost(epoch), bound, weight) <= gap
+    return nearly_feasible & (relative_gap(epoch.likely_cost, bound, weight) <= gap)
 
 
-@shared
-def first_step_inside(slope: float, rise: float, budget: float) -> float:
+def first_step_inside(slope: Vector, rise: Vector, budget: Vector) -> Vector:
     """How far toward the interior table the last phase steps, given what the whole way costs."""
-    full_cost = max(abs(slope), rise)
-    return max(budget / full_cost, 1e-12) if full_cost > budget else 1.0
+    full_cost = np.maximum(np.abs(slope), rise)
+    step = np.divide(budget, full_cost, out=np.ones(len(rise)), where=full_cost > budget)
+    return np.maximum(step, 1e-12)
 
 
-@shared
-def stalled(errors: list[float], failures: int, pace: Pace) -> bool:
-    """A step inside can cost too much, so after `failures` the last phase waits longer for one."""
-    patience = pace.patience * 3 ** min(failures, 2)
-    if len(errors) <= patience:
-        return False
-    return not min(errors[-patience:]) <= _PROGRESS * min(errors[:-patience])
+def stalled(errors: Matrix, failures: Integers, pace: Pace) -> Flags:
+    """Given each stratum's errors so far, which are infinite before it last stepped inside.
+
+    A step inside can cost too much, so after `failures` the last phase waits longer for one.
+    """
+    patience = pace.patience * 3 ** np.minimum(failures, 2)
+    recent = np.arange(errors.shape[1])[::-1] < patience[:, None]
+    latest, earlier = (errors.min(axis=1, where=own, initial=np.inf) for own in (recent, ~recent))
+    stuck: Flags = ~(latest <= _PROGRESS * earlier)
+    return stuck

@@ -12,35 +12,35 @@ from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Vector
 from distcal.solvers.dual_newton import Sparse
-from distcal.solvers.weighting import Goals, Units
+from distcal.solvers.weighting import TotalLimits, Units
 
 _UNITS_AT_ONCE = 1_000  # The simplex method's time grows faster than its size.
 _LEAST_S, _MOST_S = 1e-6, 1e6
 
 
 def room_needed(
-    units: Units, wanted: Goals, strata: Integers, bound: float, side: int, reach: float
+    units: Units, limits: TotalLimits, strata: Integers, bound: float, side: int, reach: float
 ) -> Vector:
     """How far above (`side` 1) or below (−1) the bound the factors of each stratum must go.
 
     It is infinite where no distance would do. The units have one column of weights, `strata` are
     in order, and `reach` is about the size of the factors.
     """
-    (start,), of_unit = units.start, wanted.stratum[units.levels[0]][units.cell]
+    (start,), of_unit = units.start, limits.stratum[units.levels[0]][units.cell]
     kept = np.flatnonzero((start != 0) & np.isin(of_unit, strata))
     kept = kept[np.argsort(of_unit[kept], kind="stable")]
-    binds = wanted.binds[np.argsort(wanted.stratum[wanted.binds], kind="stable")]
-    binds = binds[np.isin(wanted.stratum[binds], strata)]
+    binds = limits.binds[np.argsort(limits.stratum[limits.binds], kind="stable")]
+    binds = binds[np.isin(limits.stratum[binds], strata)]
     ones = np.ones((len(units.levels) - len(units.x), len(kept)))
     values = np.vstack([ones, units.x[:, kept]]) * start[kept]
     totals = units.levels[:, units.cell[kept]]
     places = totals.ravel(), np.tile(np.arange(len(kept)), len(totals))
-    entries = (values / wanted.scale[totals]).ravel()
+    entries = (values / limits.scale[totals]).ravel()
     design = scipy.sparse.csr_array((entries, places), (units.totals, len(kept)))[binds]
     at_bound = bound * design.sum(axis=1)
-    low, high = (limit[binds] / wanted.scale[binds] - at_bound for limit in wanted[:2])
+    low, high = (limit[binds] / limits.scale[binds] - at_bound for limit in limits[:2])
 
-    block = np.searchsorted(strata, wanted.stratum[binds])
+    block = np.searchsorted(strata, limits.stratum[binds])
     first_unit = np.append(np.searchsorted(of_unit[kept], strata), len(kept))
     edges = np.unique(first_unit[:-1] // _UNITS_AT_ONCE, return_index=True)[1].tolist()
     found = []

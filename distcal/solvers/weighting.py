@@ -145,7 +145,7 @@ def reply(units: Units, link: Link, multipliers: Matrix) -> Reply:
     return Reply(np.concatenate(totals), slopes, *extremes)
 
 
-class Goals(NamedTuple):
+class TotalLimits(NamedTuple):
     """The limits of each total. They are equal if it is known, and infinite if it is free."""
 
     low: Vector
@@ -158,7 +158,7 @@ class Goals(NamedTuple):
     def binds(self) -> Integers:
         return np.flatnonzero(np.isfinite(self.low) | np.isfinite(self.high))
 
-    def freed(self, which: NDArray[np.bool_]) -> "Goals":
+    def freed(self, which: NDArray[np.bool_]) -> "TotalLimits":
         low, high = np.where(which, -np.inf, self.low), np.where(which, np.inf, self.high)
         return self._replace(low=low, high=high)
 
@@ -178,7 +178,7 @@ class Fit(NamedTuple):
 
 
 def fit_together(
-    ask: Callable[[Matrix], Reply], wanted: Goals, start: Matrix, tol: float, signed: bool
+    ask: Callable[[Matrix], Reply], limits: TotalLimits, start: Matrix, tol: float, signed: bool
 ) -> Fit:
     """Solve for all columns of weights and all strata at once, so that they share each `ask`.
 
@@ -186,8 +186,8 @@ def fit_together(
     stop where bounds cut factors off, and the other cannot reach a saddle point.
     """
     columns, count = start.shape
-    binds = (np.arange(columns)[:, None] * count + wanted.binds).ravel()
-    low, high, scale = (np.tile(own, columns)[binds] for own in wanted[:3])
+    binds = (np.arange(columns)[:, None] * count + limits.binds).ravel()
+    low, high, scale = (np.tile(own, columns)[binds] for own in limits[:3])
     design, spans = scipy.sparse.eye_array(start.size, format="csr")[binds], []
 
     def respond(multipliers: Vector) -> tuple[Vector, Sparse]:
@@ -207,9 +207,9 @@ def fit_together(
     return Fit(multipliers, errors, len(spans), spans[-1])
 
 
-def fit_in_turn(cells: Units, link: Link, wanted: Goals, tol: float) -> Iterator[Fit]:
+def fit_in_turn(cells: Units, link: Link, limits: TotalLimits, tol: float) -> Iterator[Fit]:
     """For units in memory. Each replicate starts from the main weight's multipliers."""
     start = np.zeros((1, cells.totals))
     for k, own in enumerate(cells.columns):
-        yield (fit := fit_together(partial(reply, own, link), wanted, start, tol, own.signed))
+        yield (fit := fit_together(partial(reply, own, link), limits, start, tol, own.signed))
         start = start if k else fit.multipliers

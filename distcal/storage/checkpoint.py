@@ -1,6 +1,7 @@
 """A checkpoint folder, and the proof that it belongs to this job."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from distcal.errors import InputError
@@ -8,7 +9,7 @@ from distcal.storage.folders import publish_bytes, require_writable
 from distcal.storage.journals import damaged
 from distcal.storage.paths import Location
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FREE_TO_CHANGE = ("--max-iter", "--min-spread")  # Neither alters the steps of a solver.
 _IDENTITY = "checkpoint.json"
 
@@ -46,9 +47,16 @@ def require_same_job(folder: Location, identity: dict[str, Any]) -> None:
         )
 
 
+def format_of(folder: Location) -> int:
+    """A checkpoint keeps the format that it began in. `require_same_job` reports any damage."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return int(json.loads((folder / _IDENTITY).read_bytes())["format_version"])
+    return FORMAT_VERSION
+
+
 def open_checkpoint(folder: Location, identity: dict[str, Any]) -> Location:
     """Claim the folder for this job, and return where its state goes."""
     require_same_job(folder, identity)
-    record = json.dumps({"format_version": FORMAT_VERSION, "job": identity}, indent=2)
+    record = json.dumps({"format_version": format_of(folder), "job": identity}, indent=2)
     publish_bytes(folder / _IDENTITY, record.encode())
     return folder / "state"

@@ -44,7 +44,7 @@ class Store:
     def beside(self, name: str) -> "Store":
         """For another solve of the same rows. A journal clears the folders within its own."""
         scratch, checkpoint = (
-            path and path.with_name(f"{path.name}.{name}")
+            path.with_name(f"{path.name}.{name}") if path and name else path
             for path in (self.scratch, self.checkpoint)
         )
         return Store(scratch, checkpoint, self.seconds_between_saves)

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from distcal.kernels.arrays import Matrix
 from distcal.kernels.knots import Knots
 from distcal.options import Options
-from distcal.problem.solved_map import Form, Rules, SolvedMap, StrataMaps
+from distcal.problem.formula import Form
+from distcal.problem.solved_map import Rules, SolvedMap
+from distcal.problem.strata_maps import StrataMaps
 from distcal.storage import model_document
 from distcal.storage.paths import Location, PathName
 
-FORMAT_VERSION = 4
 """Formats 1 and 2 are the calibrators'. Format 3 had one `map`, where this has a list of `maps`."""
 SETTINGS = (
     *("columns", "score", "weight", "input_kind", "input_prefix", "output_prefix"),
@@ -82,14 +83,11 @@ class TotalsModel:
         Options(**{name: content["settings"][name] for name in SETTINGS})
         plain = "settings", "order_source", "fidelity", "notes", "job_key"
         rest = {name: content[name] for name in plain}
-        model = cls(map=solved, classes=classes, cells=cells, margins=margins, **rest)
-        if content["format_version"] < FORMAT_VERSION:  # Laid out anew, it would have another.
-            object.__setattr__(model, "checksum", model_document.checksum(content))
-        return model
+        return cls(map=solved, classes=classes, cells=cells, margins=margins, **rest)
 
     def _content(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": model_document.FORMAT_VERSION,
             "method": self.method,
             "classes": self.classes,
             "settings": self.settings,
@@ -104,7 +102,7 @@ class TotalsModel:
 
 
 def _map_as_text(solved: SolvedMap) -> dict[str, Any]:
-    arrays = dict(vars(solved))
+    arrays = {own.name: getattr(solved, own.name) for own in fields(solved)}
     rules, knots = arrays.pop("rules"), arrays.pop("knots")
     return _as_text({"rules": rules._asdict(), **arrays, **knots._asdict()})
 
@@ -113,18 +111,19 @@ def _map(stored: dict[str, Any], shape: tuple[int, ...]) -> SolvedMap:
     arrays = {name: _array(stored, name) for name in stored if name != "rules"}
     knots = Knots(*map(arrays.pop, Knots._fields))
     arrays["numbers"] = arrays["numbers"].reshape(shape)
+    arrays["means"] = arrays.get("means", np.zeros(shape)).reshape(shape)  # Format 3 has none.
     solved = SolvedMap(Rules(**stored["rules"]), knots=knots, **arrays)
     _require_whole(solved)
     return solved
 
 
-def _as_text(fields: dict[str, Any]) -> dict[str, Any]:
+def _as_text(parts: dict[str, Any]) -> dict[str, Any]:
     """Arrays are in base 64, which keeps every bit and reads millions of numbers in a moment."""
 
     def encoded(name: str, array: NDArray[Any]) -> str:
         return base64.b64encode(np.ascontiguousarray(array, _TYPES.get(name, "<f8")).data).decode()
 
-    return {k: encoded(k, v) if isinstance(v, np.ndarray) else v for k, v in fields.items()}
+    return {k: encoded(k, v) if isinstance(v, np.ndarray) else v for k, v in parts.items()}
 
 
 def _array(stored: dict[str, Any], name: str) -> Any:
@@ -150,10 +149,12 @@ def _require_whole(solved: SolvedMap) -> None:
     counts = np.diff(starts).reshape(strata, classes)
     if not (
         len(solved.forms) == len(solved.slopes) == len(solved.offsets) == strata
-        and solved.forms.max() <= max(Form)
+        and solved.forms.max() < Form.BY_ROW
         and starts.min() == starts[0] == 0
         and starts[-1] == len(keys) == len(values)
         and len(solved.cuts) == len(keys) * solved.rules.banded
-        and (counts >= (solved.forms >= Form.AFFINE)[:, None]).all()
+        and (counts >= np.isin(solved.forms, [Form.AFFINE, Form.KNOTS])[:, None]).all()
+        and not (solved.rules.banded and (counts % 2).any())
+        and (classes == 2 or solved.forms.max() < Form.SHIFTED)
     ):
         raise ValueError("its arrays do not fit together")

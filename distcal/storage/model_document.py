@@ -10,6 +10,8 @@ from distcal.storage.single_file import SingleFile
 from distcal.version import __version__
 
 FORMAT = "distcal model"
+FORMAT_VERSION = 4
+"""Formats 1 and 2 hold calibrators, 3 holds saved maps, and 4 holds either."""
 WRITERS = "`distcal fit` or `distcal run --save-model`"
 _REMEDY = f"Restore it, or write it again with {WRITERS}."
 
@@ -25,8 +27,8 @@ def write(content: dict[str, Any], path: PathName | Location, flag: str, overwri
     SingleFile(locate(path), flag, overwrite).write(f"{_laid_out(document)}\n".encode())
 
 
-def read(path: PathName, latest: int) -> dict[str, Any]:
-    """The content of an undamaged file, whose format is `latest` or earlier."""
+def read(path: PathName) -> dict[str, Any]:
+    """The content of an undamaged file, of this format or an earlier one."""
     name, location = shown(path), locate(path)
     with storage_errors():
         if not location.is_file():
@@ -42,7 +44,7 @@ def read(path: PathName, latest: int) -> dict[str, Any]:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise InputError(f"{name} is not a model. Give the file that {WRITERS} wrote.")
     version = content.get("format_version")
-    if isinstance(version, int) and version > latest:
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{name} has format {version}, from a later release. Upgrade distcal.")
     content.pop("version", None)
     if content.pop("checksum", None) != checksum(content):

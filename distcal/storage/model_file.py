@@ -6,20 +6,18 @@ The calibrators are imported where they are used, because scikit-learn is slow t
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from distcal.errors import InputError
-from distcal.storage import map_file, model_document
+from distcal.storage import model_document
 from distcal.storage.map_file import TotalsModel
 from distcal.storage.paths import PathName, shown
 
 if TYPE_CHECKING:
-    from distcal.calibrators import Calibrator
-
-FORMAT_VERSION = 2
-"""Only a fit on log-odds needs this format. Others are written as 1, which every release opens."""
+    from distcal.calibrators.base import Calibrator
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Model:
     """
 
     def __post_init__(self) -> None:
-        from distcal.calibrators import METHODS
+        from distcal.calibrators.methods import METHODS
 
         is_fitted = hasattr(self.calibrator, "classes_")
         if type(self.calibrator) not in METHODS.values() or not is_fitted:
@@ -52,7 +50,7 @@ class Model:
 
     @property
     def method(self) -> str:
-        from distcal.calibrators import METHODS
+        from distcal.calibrators.methods import METHODS
 
         return next(name for name, kind in METHODS.items() if kind is type(self.calibrator))
 
@@ -72,7 +70,7 @@ class Model:
         """These are the warnings that the fit gave."""
         return self.calibrator.notes_
 
-    @property
+    @cached_property
     def checksum(self) -> str:
         return model_document.checksum(self._content())
 
@@ -82,15 +80,18 @@ class Model:
     @staticmethod
     def read(path: PathName) -> "Model | TotalsModel":
         """Open a model that this or any earlier release wrote, with `fit` or `--save-model`."""
-        content = model_document.read(path, map_file.FORMAT_VERSION)
+        content = model_document.read(path)
         try:
             is_map = content["method"] == TotalsModel.method
-            return TotalsModel.restored(content) if is_map else _restored(content)
+            model = TotalsModel.restored(content) if is_map else _restored(content)
         except (ValueError, TypeError, LookupError) as error:
             raise InputError(
                 f"{shown(path)} is not a model that this release can use ({error!r}). Upgrade "
                 f"distcal, or write it again with {model_document.WRITERS}."
             ) from error
+        # An older format, laid out anew, would have another checksum than its file.
+        object.__setattr__(model, "checksum", model_document.checksum(content))
+        return model
 
     def _content(self) -> dict[str, Any]:
         from distcal.calibrators.base import label_order, method_state
@@ -99,24 +100,25 @@ class Model:
         columns = getattr(self.calibrator, "feature_names_in_", None)
         order = self.calibrator.order_.tolist()
         return {
-            "format_version": FORMAT_VERSION if self.calibrator.on_log_odds_ else 1,
+            "format_version": model_document.FORMAT_VERSION,
             "method": self.method,
             "classes": self.classes,
             **({} if columns is None else {"columns": columns.tolist()}),
             **({} if order == label_order(self.classes) else {"order": order}),
             "features": list(self.features),
             "parameters": {name: np.asarray(value).item() for name, value in parameters.items()},
+            "on_log_odds": bool(self.calibrator.on_log_odds_),
             "notes": self.notes,
             "fitted": method_state(self.calibrator),
         }
 
 
 def _restored(content: dict[str, Any]) -> Model:
-    from distcal.calibrators import METHODS
     from distcal.calibrators.base import label_order, reordered, restore
+    from distcal.calibrators.methods import METHODS
 
     calibrator = METHODS[content["method"]](**content["parameters"])
-    calibrator.on_log_odds_ = content["format_version"] > 1
+    calibrator.on_log_odds_ = content.get("on_log_odds", content["format_version"] == 2)
     restore(calibrator, content["classes"], content["fitted"], content["notes"])
     if "columns" in content:
         calibrator.feature_names_in_ = np.array(content["columns"], object)

@@ -31,7 +31,7 @@ Spellings = list[dict[str, int]]
 
 
 @dataclass(frozen=True)
-class NamedLevels:
+class Levels:
     name: str
     """What messages call their source."""
     by: tuple[str, ...]
@@ -56,7 +56,7 @@ class StratumIndex:
     """
 
     def __init__(
-        self, levels: NamedLevels | None, table: str, schema: pa.Schema, by: Sequence[str]
+        self, levels: Levels | None, table: str, schema: pa.Schema, by: Sequence[str]
     ) -> None:
         self.by = list(by)
         self.unknown = len(levels.keys) if levels else 1
@@ -79,7 +79,7 @@ class StratumIndex:
         self._shape = [max(column) + 2 for column in codes]  # one more, for an unknown value
         if math.prod(self._shape) >= 2**63:
             raise InputError("The --by columns have too many values. Join some into one column.")
-        self._cells = np.ravel_multi_index(tuple(np.array(codes)), self._shape)  # rising
+        self._crossed = np.ravel_multi_index(tuple(np.array(codes)), self._shape)  # rising
 
     def numbers(self, table: pa.Table) -> Positions:
         if not self.by:
@@ -89,9 +89,9 @@ class StratumIndex:
             labels, indices = as_labels(table[name])
             labels = self.without_missing_codes(name, labels)
             codes.append(np.array([known.get(label, size - 1) for label in labels])[indices])
-        cells = np.ravel_multi_index(tuple(codes), self._shape)
-        found = np.searchsorted(self._cells, cells).clip(max=self.unknown - 1)
-        return np.where(self._cells[found] == cells, found, self.unknown).astype(np.uint32)
+        crossed = np.ravel_multi_index(tuple(codes), self._shape)
+        found = np.searchsorted(self._crossed, crossed).clip(max=self.unknown - 1)
+        return np.where(self._crossed[found] == crossed, found, self.unknown).astype(np.uint32)
 
     def without_missing_codes(self, name: str, labels: list[str]) -> list[str]:
         """SPSS's codes for "missing" become blanks, except any that the targets name."""
@@ -105,8 +105,8 @@ class StratumIndex:
         """The first few strata that have rows here and no targets."""
         rows = table.select(self.by).filter(numbers == self.unknown)
         columns = [as_labels(column) for column in rows.columns]
-        cells = np.unique([indices for _, indices in columns], axis=1)[:, : MOST_NAMED + 1]
-        return [tuple(columns[k][0][i] for k, i in enumerate(cell)) for cell in cells.T]
+        crossed = np.unique([indices for _, indices in columns], axis=1)[:, : MOST_NAMED + 1]
+        return [tuple(columns[k][0][i] for k, i in enumerate(level)) for level in crossed.T]
 
     def spellings(self, table: pa.Table, first_row: int) -> Spellings:
         found: Spellings = []

@@ -14,13 +14,13 @@ from distcal.options import Options
 from distcal.tables.formats import caps
 from distcal.tables.formats.names import as_seen, find_column, listed
 from distcal.tables.formats.source import Piece, Table, read_piece
-from distcal.tables.levels import Key, NamedLevels, StratumIndex, as_labels, describe
+from distcal.tables.levels import Key, Levels, StratumIndex, as_labels, describe
 from distcal.totals.arguments import ClassTotals
 from distcal.totals.margin import Margin
 
 
 @dataclass(frozen=True)
-class Cells(NamedLevels):
+class Cells(Levels):
     """A table's strata: the combinations of all its margins' levels."""
 
     levels: list[Integers]

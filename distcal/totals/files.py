@@ -29,7 +29,7 @@ from distcal.totals.layouts import Expected, require_few_strata, totals_header
 from distcal.totals.margin import Margin
 from distcal.totals.plain_files import read_plain
 
-_MANY_LINES, _MOST_PARQUET_CELLS = 5_000, 20_000_000
+_MANY_LINES, _MOST_PARQUET_VALUES = 5_000, 20_000_000
 
 
 def read_file(given: PathName, expected: Expected) -> Margin:
@@ -69,10 +69,10 @@ def _cell(value: Any) -> str:
 def _from_parquet(given: PathName, name: str, options: Options) -> Iterator[Record]:
     source = open_table(given, options)
     pieces = source.split(caps.STRATA, lambda: locate(given))
-    if sum(piece.rows for piece in pieces) * len(source.schema) > _MOST_PARQUET_CELLS:
+    if sum(piece.rows for piece in pieces) * len(source.schema) > _MOST_PARQUET_VALUES:
         raise InputError(
-            f"{name} is over the limit of {_MOST_PARQUET_CELLS:,} cells for targets. Check that it "
-            "is not the table, or give a column to each class."
+            f"{name} is over the limit of {_MOST_PARQUET_VALUES:,} values for targets. Check that "
+            "it is not the table, or give a column to each class."
         )
     columns = ([with_levels_as_text(c).to_pylist() for c in p.read().columns] for p in pieces)
     return as_records(source.schema.names, (r for own in columns for r in zip(*own, strict=True)))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Matrix
-from distcal.tables.levels import NamedLevels, describe
+from distcal.tables.levels import Levels, describe
 
 
 class Unit(IntEnum):
@@ -39,7 +39,7 @@ class Doubt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Margin(NamedLevels):
+class Margin(Levels):
     """One source's totals, as it gave them. The limits of a total are equal.
 
     The margins of survey weights, and those of one score, have a single class.
@@ -59,7 +59,7 @@ class Margin(NamedLevels):
     """For survey weights, the column whose total this is. The levels are then the strata."""
 
     @classmethod
-    def blank(cls, levels: NamedLevels, classes: list[str]) -> "Margin":
+    def blank(cls, levels: Levels, classes: list[str]) -> "Margin":
         free = np.full((len(levels.keys), len(classes)), np.inf)
         none = np.zeros(len(free), np.int64)
         return cls(levels.name, levels.by, levels.keys, classes, -free, free, none, none)

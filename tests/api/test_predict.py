@@ -9,7 +9,7 @@ from scipy.optimize import linprog
 import distcal
 from distcal import InputError
 from distcal.kernels.knots import COARSE_STEP
-from distcal.pipeline import mapping
+from distcal.probabilities import saving
 from distcal.solvers import recovery
 from tests import samples
 from tests.samples import CLASSES, SHARES, frame, softmax, votes, weights
@@ -181,7 +181,7 @@ def test_an_error_in_the_last_digit_moves_no_row_to_another_band():
 
 @pytest.mark.parametrize("options", [STRICT | QUICK, APART | {"partition_rows": 1_000}], ids=str)
 def test_a_large_table_keeps_fewer_knots_and_says_what_that_costs(monkeypatch, options):
-    monkeypatch.setattr(mapping, "_MOST_KNOTS", 0)
+    monkeypatch.setattr(saving, "_MOST_KNOTS", 0)
     p = softmax(3_000, 3)
     result = solved(p, [0.25, 0.35, 0.4], **options)
     assert result.saved_map["order_tolerance"] == COARSE_STEP
@@ -209,7 +209,7 @@ def test_tied_rows_are_solved_again_if_no_map_gives_their_results(monkeypatch):
 def test_a_map_that_misses_its_own_rows_is_refused_with_a_remedy_that_works(monkeypatch):
     monkeypatch.setattr(recovery, "_MOST_PASSES", 1)
     table, options = stored("twelve_classes"), {"distance": "kl", "solver": "admm"}
-    with pytest.raises(mapping.MapError, match=r"misses its own rows.*--ties equal"):
+    with pytest.raises(saving.MapError, match=r"misses its own rows.*--ties equal"):
         distcal.calibrate(*table, keep_model=True, **options)
     result = distcal.calibrate(*table, keep_model=True, ties="equal", **options)
     assert_allclose(distcal.predict(table[0], result.model).q, result.q, atol=1e-9)

@@ -51,9 +51,7 @@ def test_the_default_gives_up_an_order_that_would_do_harm(order):
     far = [0.2, 0.4, 0.4]
     fitted = TotalsCalibrator(LogisticRegression(), far, order=order).fit(X, Y)
     assert (fitted.summary_.order_promise == "strict") == (order == "strict")
-    expected = distcal.calibrate(
-        fitted.estimator_.predict_proba(X), far, order=order
-    ).q
+    expected = distcal.calibrate(fitted.estimator_.predict_proba(X), far, order=order).q
     assert_allclose(fitted.predict_proba(X), expected, rtol=0, atol=1e-6)
 
 

@@ -9,8 +9,8 @@ import pytest
 import distcal
 from distcal.api.tradeoff import tradeoff
 from distcal.metrics import measure
-from distcal.pipeline.request import JobRequest
-from distcal.pipeline.subsample import Subsample
+from distcal.probabilities.request import TotalsRequest
+from distcal.probabilities.subsample import Subsample
 from distcal.progress import ignore
 from distcal.totals.arguments import TotalsArguments
 from tests import samples
@@ -103,10 +103,10 @@ def test_a_sample_says_so_and_comes_near_the_whole_table(tmp_path):
 
 
 def miniature(path, totals, **options):
-    request = JobRequest.with_targets(
+    request = TotalsRequest.with_targets(
         path, TotalsArguments(totals), {"by": "s", "weight": "w"} | options
     )
-    with request.job(ignore) as job:
+    with request.matched(ignore) as job:
         return Subsample.of(job, None, 1_000, 0)
 
 

@@ -19,9 +19,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import distcal
 from distcal.execution.cluster import Cluster
 from distcal.execution.runner import InlineRunner
-from distcal.pipeline.weighting.solving import Calibration
-from distcal.pipeline.weighting.summary import FORMAT_VERSION
+from distcal.job.record import FORMAT_VERSION
 from distcal.tables.formats.parquet_source import ParquetPiece
+from distcal.weighting.solving import Calibration
 from tests import surveys
 from tests.tools import TESTS
 

@@ -11,9 +11,9 @@ import distcal
 from distcal.execution.dask_runner import DaskRunner
 from distcal.execution.partitioned import PartitionedEngine
 from distcal.execution.whole import WholeEngine
+from distcal.orders.sorted import Strict
 from distcal.problem.euclidean import Euclidean
 from distcal.problem.problem import Problem
-from distcal.projections.orders import Strict
 from distcal.solvers import admm, dykstra
 from distcal.solvers.certificate import lower_bound, zero_per_row
 from tests import oracles, samples
@@ -22,9 +22,12 @@ from tests.samples import SHARES, joined, scores
 
 
 def admm_iterate(problem):
-    state, u = problem.affine_table().map(admm.start_at), problem.rows.map(zero_per_row)
+    state, u = (
+        problem.mapped(problem.affine).map(admm.start_at, 0 * problem.shares),
+        problem.rows.map(zero_per_row),
+    )
     for _ in range(2):
-        m = admm.penalties(problem, u, 3.0)
+        m = admm.penalties(problem, u, np.array([3.0]))
         state, x = admm.run_sweeps(problem, problem.rows.view(attrgetter("p")), state, m, 4)
         u = state.view(attrgetter("u"))
     return x, u

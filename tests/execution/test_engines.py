@@ -10,8 +10,8 @@ from distcal.execution.disk_cache import DiskCache
 from distcal.execution.merge import DistinctRows
 from distcal.execution.partitioned import PartitionedEngine
 from distcal.execution.whole import WholeEngine
-from distcal.projections import orders
-from distcal.projections.orders import Strict
+from distcal.orders import sorted as sorted_orders
+from distcal.orders.sorted import Strict
 from tests import oracles, samples
 from tests.samples import TIES, chunked, joined, scores
 
@@ -32,7 +32,7 @@ def random_edges(rng, rows):
 @pytest.mark.parametrize("kind", KEYS)
 @pytest.mark.parametrize("seed", range(5))
 def test_partitioned_projection_equals_the_whole_one(monkeypatch, seed, kind, ties):
-    monkeypatch.setattr(orders, "find_grid", lambda scores: None)  # so few scores are sorted too
+    monkeypatch.setattr(sorted_orders, "find_grid", lambda scores: None)  # so they are all sorted
     rng = np.random.default_rng(seed)
     rows = (1, 7, 100, 1500, 6000)[seed]
     p, mass, edges = KEYS[kind](rows, seed), samples.weights(rows, seed), random_edges(rng, rows)

@@ -41,17 +41,6 @@ def test_relays_deliver_on_real_workers(monkeypatch, client):
     exchanged(11, 13, DaskRunner(client))
 
 
-def test_results_that_came_from_the_bins_return_with_no_shuffle():
-    runner, rows, edges = Counting(), np.arange(600.0)[:, None], [200, 400]
-    strata = (np.arange(600) % 7).astype(np.uint32)
-    limits = Limits(200, 200, 0)
-    grouping = ShuffledGrouping(chunked(strata, edges, runner), np.bincount(strata), limits)
-    results = grouping.scatter(grouping.gather(chunked(rows, edges, runner)))
-    tasks, again = runner.tasks, grouping.gather(results)
-    assert runner.tasks == tasks
-    assert_array_equal(joined(again), joined(grouping.gather(results.view(np.copy))))
-
-
 def test_tasks_do_not_grow_with_the_square_of_the_partitions():
     exchanged(1_000, 1_000, runner := Counting())
     assert runner.tasks < 70_000

@@ -17,7 +17,7 @@ from distributed import Client
 import distcal
 from distcal.build import BUILD
 from distcal.execution.dask_runner import DaskRunner
-from distcal.pipeline.request import Request
+from distcal.job.request import Request
 from distcal.progress import ignore
 from distcal.storage.paths import locate, write_bytes
 from distcal.tables.output.destination import Destination

@@ -12,7 +12,7 @@ from distcal import InputError
 from distcal.metrics import measure
 from distcal.metrics.groups import Partition
 from distcal.metrics.rows import Observations
-from distcal.metrics.tally import Tally, Wanted
+from distcal.metrics.tally import MeasureSettings, Tally
 from tests import samples
 
 
@@ -93,7 +93,7 @@ def test_groups_that_are_the_bins_give_the_ece_and_finer_groups_never_give_less(
 def test_pairs_distance_and_spread_match_their_definitions(count):
     p, q, y, w = labelled(150, samples.votes)
     strata = (np.arange(150) % count).astype(np.uint32)
-    wanted = Wanted(strata=count)
+    wanted = MeasureSettings(strata=count)
     rows = as_rows(p, q, y, w, strata if count > 1 else None)
     found = Tally.of(rows, 0, wanted).measures(wanted)[1]
 
@@ -158,7 +158,7 @@ def test_any_partitioning_gives_the_whole_tables_measures(seed, rate):
     p, q, y, w = labelled(300, samples.votes, seed)
     y[::9], w[:40], group = -1, 0, rng.integers(0, 12, 300)
     strata = np.sort(rng.integers(0, 3, 300)).astype(np.uint32) if seed % 2 else None
-    wanted = Wanted(strata=3 if seed % 2 else 1, rate=rate, changes=True)
+    wanted = MeasureSettings(strata=3 if seed % 2 else 1, rate=rate, changes=True)
     rows = as_rows(p, q, y, w, strata)
 
     def tally(edges):
@@ -178,10 +178,10 @@ def test_any_partitioning_gives_the_whole_tables_measures(seed, rate):
 
 def test_a_samples_intervals_cover_the_truth_about_95_times_in_100():
     rows = as_rows(*labelled(12_000))
-    truth = Tally.of(rows, 0, Wanted()).measures(Wanted())[1]
+    truth = Tally.of(rows, 0, MeasureSettings()).measures(MeasureSettings())[1]
     misses = dict.fromkeys(["pairs_kept", "pairs_tied", "top_overlap", "auc"], ())
     for seed in range(120):
-        wanted = Wanted(rate=1_500 / rows.weight.sum(), seed=seed)
+        wanted = MeasureSettings(rate=1_500 / rows.weight.sum(), seed=seed)
         found = Tally.of(rows, 0, wanted).measures(wanted)[1]
         for name in misses:
             error = abs(getattr(found, name) - getattr(truth, name))

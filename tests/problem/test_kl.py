@@ -91,7 +91,7 @@ def test_real_workers_give_the_in_process_answer(client):
 
 
 def test_a_huge_table_takes_the_cuts_of_a_sample(monkeypatch):
-    monkeypatch.setattr(placement, "ONE_TASK_CELLS", 0)
+    monkeypatch.setattr(placement, "ONE_TASK_VALUES", 0)
     monkeypatch.setattr(partitioned, "SortedColumns", None)
     monkeypatch.setattr(cuts, "_FIRST_ROWS", 3000)
     monkeypatch.setattr(methods, "_NEWTON_CUTS", 0)

@@ -13,9 +13,9 @@ import distcal
 from distcal import InputError, Progress
 from distcal.api.evaluate import evaluate
 from distcal.api.tradeoff import tradeoff
-from distcal.metrics.tally import Tally, Wanted
-from distcal.pipeline.reporting import Reporter
-from distcal.pipeline.request import JobRequest
+from distcal.metrics.tally import MeasureSettings, Tally
+from distcal.probabilities.reporting import Reporter
+from distcal.probabilities.request import TotalsRequest
 from distcal.progress import ignore
 from distcal.report import charts, verdicts, wording
 from distcal.report.comparison import Comparison
@@ -98,7 +98,9 @@ def test_raked_strata_are_named_and_the_others_keep_their_promise(cli):
     assert "66.7% keep strict order and 33.3% keep no order." in words(page, "verdict")
     assert "1 of 3 strata keep a weaker order" in words(page, "relaxed")
     assert "Why y 200 None: raked" in words(page, "relaxed")
-    assert "0 values out of order. ✓ Holds Order, 33.3% of rows Nothing." in words(page, "guarantees")
+    assert "0 values out of order. ✓ Holds Order, 33.3% of rows Nothing." in words(
+        page, "guarantees"
+    )
     assert "solver, rake" not in words(page, "convergence")
     verified = cli(f"verify out {job}")
     assert (verified.status, "not promised for 33.3% of the rows" in verified.out) == (0, True)
@@ -144,10 +146,10 @@ def test_a_page_made_on_workers_shows_what_one_made_here_does(tmp_path, client):
 
 def test_a_bad_label_is_refused_before_the_solve(tmp_path):
     write(tmp_path, 50)
-    request = JobRequest.with_targets(
+    request = TotalsRequest.with_targets(
         tmp_path / "t.parquet", TotalsArguments(tmp_path / "targets.csv"), {}
     )
-    with request.job(ignore) as job, pytest.raises(InputError, match="row 1: s is 0"):
+    with request.matched(ignore) as job, pytest.raises(InputError, match="row 1: s is 0"):
         Reporter(ignore, "s").check(job)
 
 
@@ -189,7 +191,7 @@ def test_a_sampled_or_empty_evaluation_has_a_page(cli, tmp_path):
 
 
 def two_classes(first, labels):
-    p, wanted = np.column_stack([first, np.subtract(1, first)]), Wanted()
+    p, wanted = np.column_stack([first, np.subtract(1, first)]), MeasureSettings()
     tally = Tally.of(as_rows(p, p, np.array(labels), np.ones(len(p))), 0, wanted)
     return Comparison.of(["a", "b"], ["p_", "q_"], tally, wanted, None)
 

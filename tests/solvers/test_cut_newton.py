@@ -84,7 +84,7 @@ def test_a_partitioned_table_needs_no_sweep_and_no_sort(monkeypatch, distance, d
     p, w = samples.softmax(9_000).astype(dtype), samples.weights(9_000)
     options = {"bands": 10, "distance": distance, "gap": 1e-4}
     whole = distcal.calibrate(p, HARD, w, **options)
-    monkeypatch.setattr(placement, "ONE_TASK_CELLS", 0)
+    monkeypatch.setattr(placement, "ONE_TASK_VALUES", 0)
     monkeypatch.setattr(partitioned, "SortedColumns", None)
     apart = distcal.calibrate(p, HARD, w, partition_rows=3_000, **options)
     assert (apart.status, apart.path, apart.partitions) == ("converged", ["affine", "newton"], 3)
@@ -93,7 +93,7 @@ def test_a_partitioned_table_needs_no_sweep_and_no_sort(monkeypatch, distance, d
 
 
 def test_workers_give_the_bytes_of_one_process(monkeypatch, client):
-    monkeypatch.setattr(placement, "ONE_TASK_CELLS", 0)
+    monkeypatch.setattr(placement, "ONE_TASK_VALUES", 0)
     p, options = samples.softmax(4_000), {"bands": 10, "partition_rows": 2_000}
     here, there = (
         distcal.calibrate(p, SHARES, client=c, distance="euclidean", **options)

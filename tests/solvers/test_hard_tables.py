@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import distcal
 from distcal.kernels import boxes
-from distcal.pipeline.mapping import MapError
+from distcal.probabilities.saving import MapError
 from distcal.solvers import admm, cut_newton, fixed_cuts, methods, recovery
 from tests import convex, relaxed_oracles, samples
 

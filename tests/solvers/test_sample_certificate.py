@@ -10,15 +10,15 @@ from distcal.execution import partitioned, placement
 from distcal.execution.partitioned import PartitionedEngine
 from distcal.execution.whole import WholeEngine, open_engine
 from distcal.kernels.bins import Marks
-from distcal.kernels.disorder import Levels
+from distcal.kernels.disorder import KeyRanges
 from distcal.kernels.hashing import DistinctCounter, hash_rows
+from distcal.orders.sorted import Strict
 from distcal.problem.euclidean import Euclidean
 from distcal.problem.problem import Problem
 from distcal.progress import ignore
-from distcal.projections.orders import Strict
 from distcal.solvers import sample, sampling
 from distcal.solvers.certificate import lower_bound
-from distcal.solvers.incumbent import Goal, Incumbent
+from distcal.solvers.incumbent import Incumbent, StoppingRule
 from distcal.solvers.sample import has_stalled
 from tests import oracles, samples
 from tests.samples import SHARES, TIES, chunked, scores
@@ -59,7 +59,7 @@ def test_the_sample_bound_is_below_the_optimum_and_above_the_plain_one(monkeypat
     monkeypatch.setattr(sampling, "_EXTREMES", 5)
     p, w = make(300), samples.weights(300)
     problem = Problem(PartitionedEngine(scores(p, w, [70, 200]), Strict(ties)), Euclidean(), SHARES)
-    best = Incumbent(problem, Goal(1e-3, 1e-9, 300))
+    best = Incumbent(problem, StoppingRule(1e-3, 1e-9, 300))
     plain = best.bound.value
     sample.certify(best, 150, 0, ignore)
     assert plain < best.bound.value <= oracles.optimum(p, SHARES, w, ties)[1]
@@ -95,7 +95,7 @@ def test_binning_loses_little_of_the_exact_column_steps_bound(make, ties):
 @pytest.fixture
 def as_if_huge(monkeypatch):
     """Small tables take the path of huge ones, and a distributed sort is an error."""
-    monkeypatch.setattr(placement, "ONE_TASK_CELLS", 0)
+    monkeypatch.setattr(placement, "ONE_TASK_VALUES", 0)
     monkeypatch.setattr(sample, "_FIRST_ROWS", 2000)
     monkeypatch.setattr(partitioned, "SortedColumns", None)
 
@@ -135,7 +135,7 @@ def test_levels_prove_only_what_is_true(seed, ties):
     rng = np.random.default_rng(seed)
     keys = rng.integers(0, 6, (200, 2)).astype(float)
     values = keys + rng.choice([0, 0.7, 1.2]) * (rng.random(keys.shape) < 0.02)
-    proved = chunked(keys, [90]).sum(Levels.of, chunked(values, [90])).get().prove_order(ties)
+    proved = chunked(keys, [90]).sum(KeyRanges.of, chunked(values, [90])).get().prove_order(ties)
     in_order = oracles.violations(keys, values, ties) == 0
     assert proved == in_order or (ties == "stable" and not proved)
 

@@ -1,4 +1,4 @@
-"""The compiled loop, against the oracles and against the chunked solver."""
+"""Strata solved in one batch, against the oracles and against each solved alone."""
 
 import numpy as np
 import pandas as pd
@@ -8,7 +8,7 @@ from pandas.testing import assert_frame_equal
 
 import distcal
 from distcal.execution import placement, strata
-from distcal.solvers import small_strata
+from distcal.solvers import admm
 from tests import oracles, relaxed_oracles, samples
 from tests.problem.test_kl import optimum as kl_optimum
 from tests.problem.test_kl import tied
@@ -23,14 +23,9 @@ STRICT = LOOSE | {"order": "strict"}
 pytestmark = pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
 
 
-@pytest.fixture(autouse=True)
-def always_compiled(monkeypatch):
-    monkeypatch.setattr(strata, "_WORTH_COMPILING", 1)
-
-
 @pytest.fixture
 def alone(monkeypatch):
-    """The rows of each stratum that the chunked solver is given."""
+    """The rows of each stratum that is solved alone."""
     solve, rows = placement.solve, []
     monkeypatch.setattr(placement, "solve", lambda *a: rows.append(a[1].rows) or solve(*a))
     return rows
@@ -87,7 +82,7 @@ def test_repeated_rows_and_zeros():
 def test_what_has_one_answer_gets_the_chunked_solver_s(monkeypatch, classes, options):
     table, totals = job(samples.softmax(len(STATE), classes))
     together = distcal.calibrate(table, totals, WEIGHTS, by="state", min_spread=0, **options)
-    monkeypatch.setattr(strata, "_WORTH_COMPILING", 1_000)
+    monkeypatch.setattr(strata, "most_batched_rows", lambda *_: 0)
     apart = distcal.calibrate(table, totals, WEIGHTS, by="state", min_spread=0, **options)
     assert together.path == ["compiled", *apart.path]
     assert_allclose(together.q, apart.q, atol=1e-8)
@@ -99,14 +94,6 @@ def test_only_the_stratum_that_it_flattens_is_raked():
     result = distcal.calibrate(table, totals, by="state", gap=0.01, on_flatten="rake")
     promises = {entry["rows"]: entry["order_promise"] for entry in result.strata}
     assert (result.status, promises[40], promises[30]) == ("converged", "none", "strict")
-
-
-def test_a_stratum_that_it_cannot_finish_is_solved_by_itself(alone):
-    table, totals = job(samples.softmax(len(STATE)))
-    met = table.groupby("state").mean().set_axis(CLASSES, axis=1).to_dict("index")
-    distcal.calibrate(table, met | {5: totals[5]}, max_iter=3, **STRICT)
-    assert 40 in alone
-    assert 30 not in alone
 
 
 def test_the_limit_on_sweeps_ends_on_feasible_tables():
@@ -125,17 +112,9 @@ def test_a_checkpoint_is_certified_afresh_with_no_more_sweeps(cli, monkeypatch):
     table.to_parquet("in.parquet")
     saving = STRICT | {"checkpoint": "saved", "checkpoint_every": 0}
     first = distcal.run("in.parquet", totals, "first", **saving)
-    solve, sweeps = small_strata.solve_strata, []
-
-    def counted(*args):
-        done = solve(*args)
-        sweeps.extend(args[-1]["sweeps"])
-        return done
-
-    monkeypatch.setattr(small_strata, "solve_strata", counted)
+    monkeypatch.setattr(admm, "admm_iteration", lambda *_: pytest.fail("It swept again."))
     second = distcal.run("in.parquet", totals, "second", **saving)
     assert first.iterations == second.iterations > 0
-    assert sweeps == [0] * len(SIZES)
     assert_frame_equal(pd.read_parquet("second"), pd.read_parquet("first"), check_exact=True)
 
 

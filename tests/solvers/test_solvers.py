@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 
 import distcal
 from distcal.execution.whole import WholeEngine
+from distcal.orders.sorted import Strict
 from distcal.problem.euclidean import Euclidean
 from distcal.problem.problem import Problem
-from distcal.projections.orders import Strict
 from distcal.solvers import incumbent, methods, schedule
 from distcal.solvers.certificate import lower_bound, relative_gap
 from tests import oracles, samples

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import distcal
 from distcal import InputError, Model
-from distcal.storage import map_file, model_document
+from distcal.storage import model_document
 from tests.tools import TESTS
 
 SAMPLES = sorted((TESTS / "formats").glob("*/maps"))
@@ -18,7 +18,7 @@ STORED = (SAMPLES[-1] / "margins.json").read_text()
 
 
 def test_the_current_format_has_a_sample():
-    assert json.loads(STORED)["format_version"] == map_file.FORMAT_VERSION
+    assert json.loads(STORED)["format_version"] == model_document.FORMAT_VERSION
 
 
 @pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: folder.parent.name)

@@ -12,7 +12,7 @@ from scipy.special import softmax
 from distcal import InputError
 from distcal.api import apply as applying
 from distcal.calibrators import METHODS, TemperatureScaling
-from distcal.storage import model_document, model_file
+from distcal.storage import model_document
 from distcal.storage.model_file import Model
 from tests.labelled import GROUPED, fitted, overconfident, predicted
 from tests.tools import TESTS
@@ -24,7 +24,7 @@ TRAIN = overconfident(300)
 def test_every_method_has_a_sample_of_the_current_format():
     for method in METHODS:
         stored = json.loads((SAMPLES[-1] / f"{method}.json").read_text())
-        assert stored["format_version"] == model_file.FORMAT_VERSION
+        assert stored["format_version"] == model_document.FORMAT_VERSION
 
 
 @pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: folder.parent.name)
@@ -42,15 +42,14 @@ def test_stored_models_give_their_stored_outputs(folder, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_file_keeps_every_bit(method, version, tmp_path):
-    train = TRAIN if version == 1 else TRAIN._replace(p=softmax(10 * TRAIN.z, axis=1))
+@pytest.mark.parametrize("saturated", [False, True])
+def test_a_file_keeps_every_bit(method, saturated, tmp_path):
+    train = TRAIN._replace(p=softmax(10 * TRAIN.z, axis=1)) if saturated else TRAIN
     model = Model(fitted(method, train), ["x", "y"] * (method in GROUPED))
     model.write(tmp_path / "new" / "m.json")
     read = Model.read(tmp_path / "new" / "m.json")
     assert (read.method, read.classes, read.checksum) == (method, ["0", "1", "2"], model.checksum)
     assert np.array_equal(predicted(read.calibrator, train), predicted(model.calibrator, train))
-    assert json.loads((tmp_path / "new" / "m.json").read_text())["format_version"] == version
 
 
 def resigned(text, **changes):

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import distcal
-from distcal.pipeline import summary
+from distcal.job import record
 from distcal.storage import checkpoint
 from distcal.tables.output import write
 from tests.tools import TESTS
@@ -22,7 +22,7 @@ CHECKPOINTS = sorted(saved.parent for saved in FORMATS.glob("*/checkpoint"))
 
 def test_the_current_formats_have_a_sample():
     stored = SAMPLES[-1] / "output"
-    assert distcal.Summary.read(stored / "_summary.json").format_version == summary.FORMAT_VERSION
+    assert distcal.Summary.read(stored / "_summary.json").format_version == record.FORMAT_VERSION
     metadata = pq.read_schema(stored / "part-00000.parquet").metadata
     assert int(metadata[write.FORMAT_KEY]) == write.FORMAT_VERSION
 

@@ -15,7 +15,7 @@ from distcal.tables.formats.stacked_source import StackedSource
 from distcal.tables.formats.stat_source import StatSource
 
 
-def open_table(given: PathName, options: Options) -> Source:
+def open_table(given: PathName | Location, options: Options) -> Source:
     path, name = locate(given), shown(given)
     try:
         if pattern := Pattern.of(path):

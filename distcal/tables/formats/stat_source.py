@@ -22,7 +22,7 @@ from distcal.tables.formats.text import are_missing_codes
 
 Program = Literal["Stata", "SPSS"]
 
-_CELLS_AT_ONCE = 4_000_000
+_VALUES_AT_ONCE = 4_000_000
 _GROUP_ROWS = 1 << 16
 _TYPES = {"double": pa.float64(), "float": pa.float32(), "string": pa.string()}  # or an integer
 _DAY = 86_400_000  # in milliseconds, as are the units and epochs below
@@ -89,7 +89,7 @@ class StatSource:
         return (self._described.original_variable_types[name] or "").replace("%-", "%")
 
     def _convert(self, copy: IO[bytes]) -> None:
-        step = max(1, _CELLS_AT_ONCE // len(self.schema))
+        step = max(1, _VALUES_AT_ONCE // len(self.schema))
         done, stated = 0, self._described.number_rows
         self._coded.clear()
         with pq.ParquetWriter(copy, self.schema) as writer:

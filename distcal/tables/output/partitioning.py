@@ -22,17 +22,17 @@ MOST_FOLDERS, MOST_FILES = 10_000, 100_000
 _LONGEST_NAME = 255  # bytes, on most disks
 _FIT_TO_NAME = re.compile(r"\w[\w .-]*")  # Readers disagree on escapes in a key's own name.
 
-_Cell = tuple[str | None, ...]
+_Level = tuple[str | None, ...]
 """A value for each key, as text."""
 
 
-def _capped_union(mine: frozenset[_Cell], theirs: frozenset[_Cell]) -> frozenset[_Cell]:
+def _capped_union(mine: frozenset[_Level], theirs: frozenset[_Level]) -> frozenset[_Level]:
     return mine if len(mine) > MOST_FOLDERS else mine | theirs
 
 
 @dataclass(frozen=True)
 class _Survey(Mergeable):
-    cells: Annotated[frozenset[_Cell], _capped_union]
+    levels: Annotated[frozenset[_Level], _capped_union]
     files: int
 
 
@@ -80,7 +80,7 @@ class Keys:
         """Read the keys of every row, and refuse what cannot be written."""
         found = table.pieces.sum(self._survey).get()
         flag = f"--partition-by {','.join(self.names)}"
-        if len(found.cells) > MOST_FOLDERS:
+        if len(found.levels) > MOST_FOLDERS:
             raise InputError(
                 f"{flag} would make over {MOST_FOLDERS:,} folders, which is the limit. Choose "
                 "fewer keys, or ones with fewer values."
@@ -91,48 +91,48 @@ class Keys:
                 "partition writes one to each of its rows' folders, so sort the input by those "
                 "keys, or raise --partition-rows."
             )
-        folders = sorted({self._folder(cell) for cell in found.cells})
+        folders = sorted({self._folder(level) for level in found.levels})
         for name in (name for folder in folders for name in folder.split("/")):
             if len(name.encode()) > _LONGEST_NAME:
                 raise InputError(
                     f"{flag} would make the folder {name[:60]}…, whose name is over "
                     f"{_LONGEST_NAME} bytes. Choose a key with shorter values."
                 )
-        values = zip(self.fields, zip(*found.cells, strict=True), strict=True)
+        values = zip(self.fields, zip(*found.levels, strict=True), strict=True)
         notes = [note for field, own in values for note in self._notes(field, set(own))]
         return Folders(folders, notes)
 
-    def split(self, table: pa.Table, cells: pa.Table) -> Iterator[tuple[str, pa.Table]]:
-        """Yield each folder with its rows, in their order. `cells` are the keys as they came."""
+    def split(self, table: pa.Table, given: pa.Table) -> Iterator[tuple[str, pa.Table]]:
+        """Yield each folder with its rows, in their order. `given` are the keys as they came."""
         stored = for_output(pa.schema(map(_plain, self.fields)))
         moved = [field.name for field in self.fields if tag(field, "kept_in") != "both"]
         table = table.drop_columns(moved)
         schema = hive.with_keys(for_output(table.schema), stored)
         table = pa.table(table.columns, schema=schema)
         rows: dict[str, list[pa.Array]] = {}
-        for cell, own in self._grouped(cells):
-            rows.setdefault(self._folder(cell), []).append(own)
+        for level, own in self._grouped(given):
+            rows.setdefault(self._folder(level), []).append(own)
         for folder, runs in rows.items():
             yield folder, table.take(np.sort(np.concatenate(runs)))
 
     def _survey(self, piece: Piece) -> _Survey:
-        cells = frozenset(cell for cell, _ in self._grouped(piece.read(self.names)))
-        return _Survey(cells, len(cells))
+        levels = frozenset(level for level, _ in self._grouped(piece.read(self.names)))
+        return _Survey(levels, len(levels))
 
-    def _grouped(self, table: pa.Table) -> Iterator[tuple[_Cell, pa.Array]]:
-        """Yield each cell with its rows' numbers, but stop once there are too many."""
+    def _grouped(self, table: pa.Table) -> Iterator[tuple[_Level, pa.Array]]:
+        """Yield each level with its rows' numbers, but stop once there are too many."""
         keys = {str(k): hive.as_text(table[name]) for k, name in enumerate(self.names)}
         numbered = pa.table(keys | {"row": np.arange(len(table))})
         groups = numbered.group_by(list(keys), use_threads=False).aggregate([("row", "list")])
         groups = groups.slice(0, MOST_FOLDERS + 1)
-        cells = zip(*(groups[key].to_pylist() for key in keys), strict=True)
-        return zip(cells, (rows.values for rows in groups["row_list"]), strict=True)
+        levels = zip(*(groups[key].to_pylist() for key in keys), strict=True)
+        return zip(levels, (rows.values for rows in groups["row_list"]), strict=True)
 
-    def _folder(self, cell: _Cell) -> str:
+    def _folder(self, level: _Level) -> str:
         # Spark cannot read `key=`, so that is written only if the input had it.
         return "/".join(
             hive.folder_name(field.name, text if text or tag(field, "kept_in") else None)
-            for field, text in zip(self.fields, cell, strict=True)
+            for field, text in zip(self.fields, level, strict=True)
         )
 
     def _notes(self, field: pa.Field, values: set[str | None]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any
 
@@ -136,11 +136,6 @@ class Writer:
         return joined
 
 
-def whole_table(checked: Checked) -> Table:
-    """The rows that are written, among them any that were skipped."""
-    return checked.table if checked.skipped is None else checked.skipped.whole
-
-
 def require_writable_as(kind: Kind, source: Source, columns: Columns) -> None:
     require_results_absent(source.name, source.schema.names, columns)
     if kind == "csv":
@@ -161,10 +156,12 @@ def claimed_map(name: str, schema: pa.Schema, classes: int) -> RisingMap | None:
         raise InputError(f"{name} was written by a later release. Upgrade distcal.")
     try:
         if shift := json.loads(metadata.get(_SHIFT_KEY, "null")):
-            return LogitShift(*map(float, shift))
+            return LogitShift(*np.array(shift, np.float64).reshape(2, 1))
         slope, means, shares = json.loads(metadata[_MAP_KEY])
-        means, shares = np.array([means, shares], dtype=np.float64)[:, :classes].reshape(2, classes)
-        return AffineMap(float(slope), means, shares)
+        means, shares = (
+            np.array([means, shares], dtype=np.float64)[:, :classes].reshape(2, 1, classes).copy()
+        )
+        return AffineMap(np.array([float(slope)]), means, shares)
     except (LookupError, TypeError, ValueError):  # It only spares a sort.
         return None
 
@@ -178,9 +175,9 @@ def _metadata(made_by: RisingMap | None) -> dict[bytes, str]:
     """Both keys are always set, so that an input's own never passes for the output's."""
     affine = shift = None
     if isinstance(made_by, AffineMap):
-        affine = [made_by.slope, made_by.means.tolist(), made_by.shares.tolist()]
+        affine = [own[0].tolist() for own in astuple(made_by)]
     elif made_by is not None:
-        shift = [made_by.factor, made_by.floor]
+        shift = [own.item() for own in astuple(made_by)]
     return {
         FORMAT_KEY: str(FORMAT_VERSION),
         _MAP_KEY: json.dumps(affine),

@@ -15,7 +15,7 @@ from distcal.options import Options
 from distcal.problem.chunks import Scores
 from distcal.tables.formats.source import Table, read_piece
 from distcal.tables.formats.tags import tag
-from distcal.tables.levels import NamedLevels, StratumIndex
+from distcal.tables.levels import Levels, StratumIndex
 from distcal.tables.validation.columns import TO_WEIGHT_ROWS, Columns, require_numeric
 from distcal.tables.validation.row_sums import OrderSource, to_probabilities
 from distcal.tables.validation.scan import Raw, Scan, as_raw, scan
@@ -59,7 +59,7 @@ def check(
     table: Table,
     columns: Columns,
     options: Options,
-    strata: NamedLevels | None = None,
+    strata: Levels | None = None,
     admit: Callable[[Scan, Integers], None] = lambda found, rows: None,
 ) -> Checked:
     """A job with totals has `strata`. `admit` may refuse their rows, with any that were skipped."""
@@ -113,7 +113,7 @@ def check(
 
 
 @contextmanager
-def _pointing_to_weights(found: Scan, strata: NamedLevels | None) -> Iterator[None]:
+def _pointing_to_weights(found: Scan, strata: Levels | None) -> Iterator[None]:
     """Columns that mark the levels of several variables, or of only some, are refused as scores."""
     try:
         yield

@@ -81,18 +81,18 @@ class Compared:
     def columns(self) -> list[str]:
         return [name for names in (*self.sets.values(), *self.twins) for name in names]
 
-    def values(self, cells: pa.Table) -> tuple[Matrix, ...]:
+    def values(self, read: pa.Table) -> tuple[Matrix, ...]:
         """With --score a set is one column, and the second class is the rest."""
-        sets = (as_matrix(cells, names) for names in self.sets.values())
+        sets = (as_matrix(read, names) for names in self.sets.values())
         return tuple(np.vstack([q, 1 - q]) if len(q) == 1 else q for q in sets)
 
     def faults(
-        self, cells: pa.Table, sets: tuple[Matrix, ...], raw: Raw, rows: RowNumbers
+        self, read: pa.Table, sets: tuple[Matrix, ...], raw: Raw, rows: RowNumbers
     ) -> Faults:
         def where(good: NDArray[np.bool_], names: list[str], cause: Cause) -> Faults:
             def describe(row: int) -> str:
                 name = names[int(good[:, row].argmin())]
-                cell = cells[name][row].as_py()
+                cell = read[name][row].as_py()
                 return f"{name} is {'empty' if cell in (None, '') else repr(cell)[:60]}"
 
             return Faults.where(~np.logical_and.reduce(good), cause, rows, describe)
@@ -100,7 +100,7 @@ class Compared:
         found = Faults()
         for names in self.twins:
             scores = raw.values[: len(names)]
-            same = np.isclose(as_matrix(cells, names), scores, _SAME_SCORE, _SAME_SCORE)
+            same = np.isclose(as_matrix(read, names), scores, _SAME_SCORE, _SAME_SCORE)
             found += where(same, names, _OTHER_ROW)
         for names, values in zip(self.sets.values(), sets, strict=True):
             if not _LOWEST <= values.min(initial=0) <= values.max(initial=0) <= _HIGHEST:

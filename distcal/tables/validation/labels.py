@@ -178,11 +178,11 @@ def read_labels(checked: Checked, column: str, classes: Sequence[str]) -> Partit
     """Class numbers row for row with the scores, after a pass that refuses unknown labels."""
     table = checked.table
     index = LabelIndex(table.name, table.schema, column, classes)
-    cells = checked.read([index.column])
+    read = checked.read([index.column])
     if not table.cheap_to_reread:
-        cells = cells.kept()
-    numbers = cells.view(index.numbers)
-    cells.sum(index.faults, numbers, table.row_numbers).get().refuse(table.name)
+        read = read.kept()
+    numbers = read.view(index.numbers)
+    read.sum(index.faults, numbers, table.row_numbers).get().refuse(table.name)
     return numbers
 
 

@@ -12,8 +12,8 @@ from distcal.kernels import normalise
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.factors import rising_exp
 from distcal.options import InputKind, Options
+from distcal.orders.sorted import Strict
 from distcal.problem.chunks import Scores
-from distcal.projections.orders import Strict
 from distcal.tables.validation.faults import Cause, Faults, RowNumbers
 from distcal.tables.validation.scan import Raw, Scan
 

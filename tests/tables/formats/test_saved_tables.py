@@ -18,7 +18,7 @@ from pandas.testing import assert_frame_equal
 
 import distcal
 from distcal import InputError, Options
-from distcal.pipeline.request import JobRequest
+from distcal.probabilities.request import TotalsRequest
 from distcal.progress import ignore
 from distcal.storage.paths import locate, written_whole
 from distcal.tables.formats import caps, csv_source, stat_source, text_file
@@ -151,9 +151,9 @@ def test_the_demo_table_is_one_input_however_it_is_saved():
     pyreadstat.write_sav(table, "t.sav")
     found = []
     for path in Path().iterdir():
-        with JobRequest.with_targets(path, TotalsArguments(demo / "anes96.targets.csv"), {}).job(
-            ignore
-        ) as job:
+        with TotalsRequest.with_targets(
+            path, TotalsArguments(demo / "anes96.targets.csv"), {}
+        ).matched(ignore) as job:
             found.append(job.scan.fingerprint)
     assert found == [found[0]] * 6
 
@@ -311,7 +311,7 @@ def survey():
 
 @pytest.mark.parametrize("kind", ["dta", "sav", "zsav"])
 def test_stata_and_spss(survey, monkeypatch, tmp_path, kind):
-    monkeypatch.setattr(stat_source, "_CELLS_AT_ONCE", 45)
+    monkeypatch.setattr(stat_source, "_VALUES_AT_ONCE", 45)
     write = pyreadstat.write_dta if kind == "dta" else pyreadstat.write_sav
     settings = (
         {} if kind == "dta" else {"compress": kind == "zsav", "missing_ranges": {"answer": [99]}}

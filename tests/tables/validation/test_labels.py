@@ -6,7 +6,7 @@ from pyarrow import csv
 
 import distcal
 from distcal import InputError, Options
-from distcal.pipeline.request import Request
+from distcal.job.request import Request
 from distcal.progress import ignore
 from distcal.tables.formats.tags import tagged
 from distcal.tables.validation.check import check

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import distcal
 from distcal import InputError
-from distcal.pipeline.request import JobRequest
+from distcal.probabilities.request import TotalsRequest
 from distcal.progress import ignore
 from distcal.totals.arguments import TotalsArguments
 from tests import oracles, samples
@@ -81,10 +81,10 @@ def test_in_memory(spoilt, client):
 
 
 def test_other_columns_stay_row_for_row(spoilt, client):
-    request = JobRequest.with_targets(
+    request = TotalsRequest.with_targets(
         "in.csv", TotalsArguments(TOTALS), SKIP | {"partition_rows": 10, "client": client}
     )
-    with request.job(ignore) as job:
+    with request.matched(ignore) as job:
         checked, good = job, spoilt.drop(BAD)
         assert (checked.skipped_rows, checked.scan.rows, checked.table.sizes) == (
             32,

@@ -1,0 +1,1 @@
+"""What every job shares: its lifecycle, its files, its table and its record."""

@@ -1,1 +1,0 @@
-"""The stages of `distcal weights`, which `stages.py` puts in order."""

@@ -1,0 +1,1 @@
+"""The job of `run`: class probabilities, moved to known totals."""
