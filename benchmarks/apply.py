@@ -7,7 +7,7 @@ import click
 import numpy as np
 
 import distcal
-from benchmarks.cluster import peak_memory, time_copy, two_workers, workspace
+from benchmarks.cluster import peak_memory, time_copy, workers, workspace
 from benchmarks.common import softmax_table
 from distcal.api.apply import apply
 from distcal.calibrators import TemperatureScaling
@@ -25,7 +25,7 @@ def main(rows: int, classes: int) -> None:
         p = softmax_table(5_000, classes)
         labels = (np.log(p) / 2 + np.random.default_rng(1).gumbel(size=p.shape)).argmax(axis=1)
         model = Model(TemperatureScaling().fit(p, names[labels], classes=names))
-        with two_workers() as client:
+        with workers() as client:
             apply(small, model, folder / "warm", client=client, partition_rows=2_000)
             os.sync()
             seconds = apply(table, model, folder / "output", client=client).seconds

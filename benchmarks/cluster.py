@@ -1,8 +1,8 @@
-"""Two worker processes, a scratch folder, and the copy that large runs are measured in."""
+"""Worker processes, a scratch folder, and the copy that large runs are measured in."""
 
 import os
-import resource
 import shutil
+import signal
 import tempfile
 import time
 from collections.abc import Iterator
@@ -27,25 +27,65 @@ def workspace() -> Iterator[Path]:
 
 
 @contextmanager
-def two_workers(memory_limit: str = "3GB") -> Iterator[Client]:
-    """Warmed up, so that neither imports nor compilation are timed. Fails if a worker died."""
-    cluster = Cluster(workers=2, memory_limit=memory_limit)  # as `--workers 2` starts it
+def workers(
+    count: int = 2, memory_limit: str = "3GB", may_restart: bool = False
+) -> Iterator[Client]:
+    """Warmed up, so that imports are not timed. Fails if a worker died, unless one may."""
+    cluster = Cluster(workers=count, memory_limit=memory_limit)  # as `--workers` starts it
     with workspace() as folder, cluster.runner(True, folder) as runner:
         client = cast(DaskRunner, runner).client
-        table, targets = distcal.synth(folder / "warm", 16_000)
-        loosely: dict[str, Any] = {"order": "strict", "partition_rows": 4_000, "gap": 0.3}
+        table, targets = distcal.synth(folder / "warm", 16_000, strata=40)
+        loosely: dict[str, Any] = {"by": "stratum", "partition_rows": 4_000, "gap": 0.01}
         distcal.run(table, targets, folder / "out", client=client, **loosely)
         time_copy(table, folder, client)
         processes = set(client.run(os.getpid).values())
         yield client
-        if set(client.run(os.getpid).values()) != processes:
+        if set(client.run(os.getpid).values()) != processes and not may_restart:
             raise RuntimeError("a worker was restarted, so these figures do not stand")
 
 
-def peak_memory(client: Client) -> str:
-    """The largest resident size that any worker has had."""
-    kibibytes = client.run(lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    return f"peak {max(kibibytes.values()) * 1024 / 1e6:,.0f} MB a worker"
+class Usage:
+    """What the cluster has used since this was made. The scheduler runs in this process."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, self._peak = client, 0
+        client.run(_forget_peak)
+        _forget_peak()
+        os.sync()  # No job should wait for an earlier one's writes.
+        self._tasks, self._sent = self._counts()
+        self._seconds = time.process_time()
+
+    def kill_a_worker(self) -> None:
+        self._peak = max(self._client.run(_peak_bytes).values())
+        os.kill(min(self._client.run(os.getpid).values()), signal.SIGKILL)
+
+    def __str__(self) -> str:
+        tasks, sent = self._counts()
+        return (
+            f"{peak_memory(self._client, self._peak)}; {tasks - self._tasks:,} tasks, "
+            f"{(sent - self._sent) / 1e6:,.0f} MB between workers; client and scheduler "
+            f"{time.process_time() - self._seconds:.1f} s and {_peak_bytes() / 1e6:,.0f} MB"
+        )
+
+    def _counts(self) -> tuple[int, int]:
+        def own(dask_worker: Any) -> tuple[int, int]:
+            return dask_worker.state.executed_count, dask_worker.transfer_outgoing_bytes_total
+
+        tasks, sent = zip(*self._client.run(own).values(), strict=True)
+        return sum(tasks), sum(sent)
+
+
+def peak_memory(client: Client, least: int = 0) -> str:
+    return f"peak {max(least, *client.run(_peak_bytes).values()) / 1e6:,.0f} MB a worker"
+
+
+def _peak_bytes() -> int:
+    status = Path("/proc/self/status").read_text().partition("VmHWM:")[2]
+    return 1024 * int(status.split()[0])
+
+
+def _forget_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def time_copy(table: Path, folder: Path, client: Client) -> float:

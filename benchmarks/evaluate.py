@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import distcal
-from benchmarks.cluster import peak_memory, time_copy, two_workers, workspace
+from benchmarks.cluster import peak_memory, time_copy, workers, workspace
 from benchmarks.common import timed
 from distcal.api.evaluate import evaluate
 
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--classes", type=int, default=10)
     asked = parser.parse_args()
-    with workspace() as folder, two_workers() as client:
+    with workspace() as folder, workers() as client:
         table, targets = distcal.synth(folder / "input", asked.rows, classes=asked.classes)
         both = with_results_and_labels(table, folder / "both")
         measure = partial(evaluate, label="label", targets=targets, client=client)

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import distcal
-from benchmarks.cluster import time_copy, two_workers, workspace
+from benchmarks.cluster import time_copy, workers, workspace
 from benchmarks.common import timed
 
 JOBS: dict[str, dict[str, Any]] = {
@@ -24,7 +24,7 @@ JOBS: dict[str, dict[str, Any]] = {
 @click.option("--rows", default=5_000_000, show_default=True)
 @click.option("--strata", default=0, help="With none, the table has one set of totals.")
 def main(rows: int, strata: int) -> None:
-    with workspace() as folder, two_workers() as client:
+    with workspace() as folder, workers() as client:
         table, targets = distcal.synth(folder / "in", rows, strata=strata or None)
         output, model = folder / "output", folder / "model.json"
         shared: dict[str, Any] = {"client": client, "overwrite": True}

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from distributed import Client
 
 import distcal
-from benchmarks.cluster import peak_memory, two_workers, workspace
+from benchmarks.cluster import peak_memory, workers, workspace
 from benchmarks.common import timed
 
 LEVELS = {"age": 6, "sex": 2, "education": 5, "state": 51}
@@ -105,7 +105,7 @@ def _time_weights(table: Path, output: Path, client: Client, as_text: bool) -> f
 def copies(sizes: tuple[int, ...], codes: bool) -> None:
     """On two workers at each number of rows, in copies and peak memory."""
     for rows in sizes:
-        with workspace() as folder, two_workers() as client:
+        with workspace() as folder, workers() as client:
             warm = _saved(folder / "warm", 2 * ROWS_A_FILE, not codes)
             _time_weights(warm, folder / "out", client, not codes)
             table = _saved(folder / "in", rows, not codes)

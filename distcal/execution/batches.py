@@ -13,6 +13,7 @@ from distcal.execution.placement import Extent, Setting, Solved, merges
 from distcal.execution.runner import InlineRunner
 from distcal.execution.whole import BatchEngine, banded_strata
 from distcal.kernels.arrays import Flags, Integers, Matrix, PerStratum
+from distcal.kernels.chains import counting_argsort
 from distcal.kernels.hashing import group_identical
 from distcal.kernels.strata import numbers_of, rows_of, sizes_of
 from distcal.kernels.sums import sums_by
@@ -124,11 +125,13 @@ def _solve_together(
 def _distinct_rows(scores: Scores, ends: Integers) -> tuple[Integers, Integers, Integers]:
     """The first of each stratum's identical rows, each row's place among those, and their ends."""
     strata = np.zeros(ends[-1], np.uint32) if len(ends) == 1 else numbers_of(ends)
-    firsts, group = group_identical(np.vstack([scores.keys, strata]))
-    order = np.argsort(strata[firsts], kind="stable")
+    firsts, group = group_identical(np.vstack([scores.keys, strata]), ordered_by=scores.keys)
+    order = counting_argsort(strata[firsts])
+    places = np.empty(len(order), np.int64)
+    places[order] = np.arange(len(order))
     return (
         firsts[order].astype(np.int64),
-        np.argsort(order)[group],
+        places[group],
         np.bincount(strata[firsts]).cumsum(),
     )
 

@@ -1,13 +1,14 @@
 """Column steps across sorted partitions, in which the whole fit is each local fit clipped."""
 
-from operator import attrgetter
-from typing import NamedTuple
+from operator import attrgetter, getitem
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distcal.execution.disk_cache import DiskCache
 from distcal.execution.partitions import Partitions
+from distcal.execution.runner import InlineRunner, Ref
 from distcal.execution.sort import SEGMENTS, SortedColumns, SortedPartition
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.isotonic import Blocks, fit_chain, fit_ties
@@ -34,24 +35,21 @@ class ClipJoin:
         self._joined = np.zeros_like(columns.levels)
         """Within a class, the segments that share a number here are fitted together."""
         # Cuts move little between sweeps, so sketches sharp at the last ones usually suffice.
-        self._last_cuts: Vector = np.empty((*columns.levels.shape, 0))
+        self._last_cuts: Any = np.empty((*columns.levels.shape, 0))
 
     def __call__(self, values: Chunked[Matrix]) -> Chunked[Matrix]:
-        columns, focus = self._columns, self._last_cuts
-        fits = self._fit(columns.to_columns(values))
-        while True:
-            sketches = fits.map(_sketches, fits.like(focus)).parts
-            shape = columns.levels, columns.pooled, self._joined
-            cuts, exact = fits.runner.call(_find_cuts, sketches, *shape).get()
-            if exact:
-                self._last_cuts = cuts
-                return self._finish(fits.view(attrgetter("values")), cuts)
-            focus = np.concatenate([focus, cuts], axis=-1)  # Sharp in more places each time: ends.
+        columns, fits = self._columns, self._fit(self._columns.to_columns(values))
+        task = self._last_cuts, columns.levels, columns.pooled, self._joined
+        if columns.is_light:  # One task then finds the cuts, and this process need not wait.
+            self._last_cuts = fits.runner.call(_exact_cuts_here, fits.parts, *task)
+        else:
+            self._last_cuts = _exact_cuts(fits, *task)
+        return self._finish(fits.view(attrgetter("values")), self._last_cuts)
 
     def _fit(self, values: Partitions[Vector]) -> Partitions[SegmentFits]:
         return self._columns.layouts.map(_fit_segments, values, self._masses)
 
-    def _finish(self, fits: Partitions[Vector], cuts: Vector) -> Chunked[Matrix]:
+    def _finish(self, fits: Partitions[Vector], cuts: Vector | Ref[Vector]) -> Chunked[Matrix]:
         return self._columns.to_rows(fits, cuts)
 
 
@@ -73,9 +71,9 @@ class RaisedJoin(ClipJoin):
         layouts = self._columns.layouts
         return layouts.map(_fit_raised, values, self._masses, self._rises, self._floored)
 
-    def _finish(self, fits: Partitions[Vector], cuts: Vector) -> Chunked[Matrix]:
-        columns = self._columns
-        return columns.to_rows(columns.layouts.view(_lowered, fits, self._rises, fits.like(cuts)))
+    def _finish(self, fits: Partitions[Vector], cuts: Vector | Ref[Vector]) -> Chunked[Matrix]:
+        columns, own = self._columns, fits.like([cuts] * len(fits)).view(getitem, fits.numbers())
+        return columns.to_rows(columns.layouts.view(_lowered, fits, self._rises, own))
 
 
 class TieJoin(ClipJoin):
@@ -123,6 +121,19 @@ def _lowered(layout: SortedPartition, fit: Vector, rises: list[Vector], cuts: Ve
     for segment in zip(layout.chains, rises, cuts.reshape(-1, 2), strict=True):
         lower(fit, *segment, out)
     return out
+
+
+def _exact_cuts(fits: Partitions[SegmentFits], focus: Vector, *shape: Any) -> Vector:
+    while True:
+        sketches = fits.map(_sketches, fits.like(focus)).parts
+        cuts, exact = fits.runner.call(_find_cuts, sketches, *shape).get()
+        if exact:
+            return cuts
+        focus = np.concatenate([focus, cuts], axis=-1)  # Sharp in more places each time: it ends.
+
+
+def _exact_cuts_here(fits: list[SegmentFits], *task: Any) -> Vector:
+    return _exact_cuts(Partitions(InlineRunner(), fits), *task)
 
 
 def _sketches(fits: SegmentFits, focus: Vector) -> list[Sketch]:

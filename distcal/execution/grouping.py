@@ -4,17 +4,17 @@ Rows go to bins in the order of (stratum, row). A bin is a batch of whole small 
 slice of a stratum too large for a task.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from distcal.execution.disk_cache import DiskCache
 from distcal.execution.partitions import Partitions
 from distcal.execution.sizing import Limits, even_spans
-from distcal.kernels.arrays import Integers, Matrix, Positions
+from distcal.kernels.arrays import Flags, Integers, Matrix, Positions
 from distcal.kernels.chains import counting_argsort
 from distcal.problem.chunks import Scores
 
@@ -30,11 +30,16 @@ class Bin(NamedTuple):
     is_slice: bool = False
 
 
-class _Shuffle(NamedTuple):
+class _Route(NamedTuple):
     """At either end: a permutation into stratum order, and where the packets end."""
 
     order: Positions
     ends: Integers
+
+
+class _Packet(NamedTuple):
+    strata: Positions
+    values: Any
 
 
 def plan_bins(sizes: Integers, limits: Limits) -> list[Bin]:
@@ -61,6 +66,8 @@ def plan_bins(sizes: Integers, limits: Limits) -> list[Bin]:
 
 class Grouping:
     """A table of one stratum, whose chunks are its slices as they stand."""
+
+    cache = DiskCache()
 
     def __init__(self, sizes: Sequence[int]) -> None:
         starts = accumulate(sizes[:-1], initial=0)
@@ -97,20 +104,29 @@ class Grouping:
 
 
 class ShuffledGrouping(Grouping):
-    """Strata whose rows may lie anywhere. Nothing is routed until rows are first gathered."""
+    """Strata whose rows may lie anywhere. They travel through the `cache` if that is on a disk."""
 
-    def __init__(self, strata: Partitions[Positions], sizes: Integers, limits: Limits) -> None:
+    def __init__(
+        self,
+        strata: Partitions[Positions],
+        sizes: Integers,
+        limits: Limits,
+        cache: DiskCache | None = None,
+    ) -> None:
         self.bins, self._strata = plan_bins(sizes, limits), strata
+        self.cache = cache or DiskCache()
 
     def gather(self, values: Partitions[Values]) -> Partitions[Values]:
-        sources, destinations, used = self._routes
-        packets = sources.map(_departing, values).exchange(len(self.bins), used)
-        return destinations.map(_arranged, packets)
+        departing = self._departures.view(_departing, self._strata, values)
+        packets = self._exchange(departing, len(self.bins), lambda: self._used)
+        self._arrivals = self._held(packets.view(_arrival))
+        return self._held(self._arrivals.view(_arranged, packets))
 
     def scatter(self, values: Partitions[Matrix]) -> Partitions[Matrix]:
-        sources, destinations, used = self._routes
-        packets = destinations.map(_returning, values).exchange(len(sources), used.T)
-        return sources.view(_restored, packets)
+        """Some values must have been gathered first."""
+        returning = self._arrivals.view(_returning, values)
+        packets = self._exchange(returning, len(self._strata), lambda: self._used.T)
+        return self._departures.view(_restored, packets)
 
     def numbered(self) -> Partitions[Positions] | None:
         return self._strata
@@ -118,16 +134,29 @@ class ShuffledGrouping(Grouping):
     def scope(self, stratum: int) -> str:
         return f"stratum-{stratum}"
 
+    def _exchange(
+        self, packets: Partitions[list[Any]], destinations: int, used: Callable[[], Flags]
+    ) -> Partitions[list[Any]]:
+        if self.cache.is_on_disk:
+            return self.cache.exchange(packets, destinations)
+        return packets.kept().exchange(destinations, used())
+
+    def _held(self, values: Partitions[Any]) -> Partitions[Any]:
+        return values if self.cache.is_on_disk else values.kept()
+
     @cached_property
-    def _routes(self) -> tuple[Partitions[_Shuffle], Partitions[_Shuffle], NDArray[np.bool_]]:
-        """Both ends, and the pairs that exchange rows. Input that is already grouped has few."""
-        strata = self._strata.kept()
-        starts = np.array([(b.strata[0], b.first_row) for b in self.bins])
-        counts = np.array(strata.collect(_counts, starts[:, 0]))
-        sources = strata.map(_route, starts, strata.like(counts.cumsum(axis=0) - counts))
-        used = np.array(sources.collect(_packet_rows)) > 0
-        packets = sources.map(_departing, strata).exchange(len(self.bins), used)
-        return sources, packets.map(_arrival), used
+    def _departures(self) -> Partitions[_Route]:
+        strata, starts = self._strata, np.array([(b.strata[0], b.first_row) for b in self.bins])
+        rows_before: Any = 0
+        if starts[:, 1].any():  # A slice begins within its stratum.
+            counts = np.array(strata.collect(_counts, starts[:, 0]))
+            rows_before = strata.like(counts.cumsum(axis=0) - counts)
+        return self._held(strata.view(_departure, starts, rows_before))
+
+    @cached_property
+    def _used(self) -> Flags:
+        """The pairs that exchange rows. Input that is already grouped has few."""
+        return np.array(self._departures.collect(_packet_rows)) > 0
 
 
 def _select(values: Any, rows: Positions | Integers) -> Any:
@@ -138,17 +167,21 @@ def _counts(strata: Positions, wanted: Integers) -> Integers:
     return np.bincount(strata, minlength=wanted.max() + 1)[wanted]
 
 
-def _route(strata: Positions, starts: Integers, rows_before: Integers) -> _Shuffle:
-    order = counting_argsort(strata)
-    low, high = (np.searchsorted(strata[order], starts[:, 0], side) for side in ("left", "right"))
-    return _Shuffle(order, np.clip(low + starts[:, 1] - rows_before, low, high)[1:])
+def _departure(strata: Positions, starts: Integers, rows_before: Integers | int) -> _Route:
+    edges = np.append(0, np.bincount(strata, minlength=starts[-1, 0] + 1).cumsum())
+    low, high = edges[starts[:, 0]], edges[starts[:, 0] + 1]
+    ends = np.clip(low + starts[:, 1] - rows_before, low, high)[1:]
+    return _Route(counting_argsort(strata), ends)
 
 
-def _departing(route: _Shuffle, values: Any) -> list[Any]:
-    return [_select(values, rows) for rows in np.split(route.order, route.ends)]
+def _departing(route: _Route, strata: Positions, values: Any) -> list[_Packet | None]:
+    return [
+        _Packet(strata.take(rows), _select(values, rows)) if len(rows) else None
+        for rows in np.split(route.order, route.ends)
+    ]
 
 
-def _packet_rows(route: _Shuffle) -> Integers:
+def _packet_rows(route: _Route) -> Integers:
     return np.diff(route.ends, prepend=0, append=len(route.order))
 
 
@@ -156,14 +189,15 @@ def _sent(packets: list[Any]) -> list[Any]:
     return [packet for packet in packets if packet is not None]
 
 
-def _arrival(packets: list[Positions | None]) -> _Shuffle:
-    ends = np.cumsum([0 if packet is None else len(packet) for packet in packets])
-    return _Shuffle(counting_argsort(np.concatenate(_sent(packets))), ends[:-1])
+def _arrival(packets: list[_Packet | None]) -> _Route:
+    ends = np.cumsum([0 if packet is None else len(packet.strata) for packet in packets])
+    strata = np.concatenate([packet.strata for packet in _sent(packets)])
+    return _Route(counting_argsort(strata - strata.min()), ends[:-1])
 
 
-def _arranged(arrival: _Shuffle, packets: list[Any]) -> Any:
-    packets = _sent(packets)
-    joined = Scores.concatenate(packets) if isinstance(packets[0], Scores) else np.hstack(packets)
+def _arranged(arrival: _Route, packets: list[_Packet | None]) -> Any:
+    values = [packet.values for packet in _sent(packets)]
+    joined = Scores.concatenate(values) if isinstance(values[0], Scores) else np.hstack(values)
     return _select(joined, arrival.order)
 
 
@@ -173,9 +207,9 @@ def _unsorted(values: Matrix, order: Positions) -> Matrix:
     return values.take(places, axis=1)  # Gathering is several times quicker than scattering.
 
 
-def _returning(arrival: _Shuffle, values: Matrix) -> list[Matrix]:
+def _returning(arrival: _Route, values: Matrix) -> list[Matrix]:
     return [part.copy() for part in np.hsplit(_unsorted(values, arrival.order), arrival.ends)]
 
 
-def _restored(route: _Shuffle, packets: list[Matrix]) -> Matrix:
+def _restored(route: _Route, packets: list[Matrix]) -> Matrix:
     return _unsorted(np.hstack(_sent(packets)), route.order)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from distcal.execution.disk_cache import DiskCache
 from distcal.execution.partitions import Partitions
+from distcal.execution.runner import Ref
 from distcal.kernels.arrays import Integers, Matrix, Positions, Vector
 from distcal.kernels.chains import Chain, chain_of, stable_argsort
 from distcal.kernels.sketches import scatter_clipped
@@ -20,6 +21,7 @@ from distcal.options import Ties
 from distcal.problem.chunks import Chunked, Scores
 
 SEGMENTS = 3
+_MOST_LIGHT_VALUES = 200_000  # Sending these costs a worker about as much as one task.
 _SAMPLES_PER_SPLITTER = 32  # from each chunk
 
 
@@ -48,6 +50,8 @@ class SortedColumns:
     def __init__(self, scores: Partitions[Scores], ties: Ties, seed: int, cache: DiskCache) -> None:
         self.count = count = len(scores)
         sizes = scores.collect(_row_count)
+        self.is_light = sum(sizes) * scores.subset([0]).sum(_classes).get() <= _MOST_LIGHT_VALUES
+        """Whether to spare tasks, by sending each one whole chunks to pick from."""
         first_rows = scores.like(np.cumsum([0, *sizes[:-1]]).tolist())
         ranks = scores.map(_ranks)
         samples = scores.map(_sample, ranks, first_rows, count, seed)
@@ -66,7 +70,7 @@ class SortedColumns:
 
     def to_columns(self, values: Chunked[Matrix]) -> Partitions[Vector]:
         """Send values to the sorted partitions, in the order in which their layouts index them."""
-        return self._routes.map(_pack, values).exchange(self.count).view(np.concatenate)
+        return self._exchange(self._routes.view(_pack, values)).view(np.concatenate)
 
     def masses(self, mass: Chunked[Vector]) -> Partitions[list[Vector]]:
         """Return the rows' masses along each segment's chain."""
@@ -85,12 +89,27 @@ class SortedColumns:
             ranks[:, j] = (in_level.cumsum() - in_level)[levels[:, j]]
         return ranks
 
-    def to_rows(self, values: Partitions[Vector], cuts: Vector | None = None) -> Partitions[Matrix]:
+    def to_rows(
+        self, values: Partitions[Vector], cuts: Vector | Ref[Vector] | None = None
+    ) -> Partitions[Matrix]:
         """Send values back to their rows, clipping each segment to its (low, high) in `cuts`."""
         if cuts is None:
             cuts = np.tile([-np.inf, np.inf], (*self.levels.shape, 1))
-        packets = self.layouts.map(_split_by_source, values).exchange(len(self._routes))
+        packets = self._exchange(self.layouts.view(_split_by_source, values))
         return self._routes.map(_unpack, packets, cuts)
+
+    def _exchange(self, packets: Partitions[list[Vector]]) -> Partitions[list[Vector]]:
+        if self.is_light:
+            return packets.numbers().view(_picked, packets.parts)
+        return packets.kept().exchange(self.count)
+
+
+def _picked(destination: int, sources: list[list[Vector]]) -> list[Vector]:
+    return [packets[destination] for packets in sources]
+
+
+def _classes(scores: Scores) -> int:
+    return len(scores.p)
 
 
 def _row_count(scores: Scores) -> int:

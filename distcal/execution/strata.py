@@ -8,17 +8,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from distcal.execution import placement
 from distcal.execution.batches import solve_batch
+from distcal.execution.disk_cache import DiskCache, fetched
 from distcal.execution.grouping import Bin, Grouping
 from distcal.execution.ladder import Ladder
 from distcal.execution.partitions import Partitions
 from distcal.execution.placement import Extent, Setting, Solved
-from distcal.execution.runner import Ref, Runner
+from distcal.execution.runner import Recipe, Ref, Runner
 from distcal.execution.sizing import Limits
 from distcal.kernels.arrays import Flags, Integers, Matrix, PerStratum, Positions, Vector
 from distcal.kernels.hashing import DistinctCounter, Hashes, hash_rows
@@ -123,9 +124,10 @@ def solve(strata: Strata, ladder: Ladder, store: Store, observe: Observer) -> Fi
         # Batches fill whatever cores the large strata leave idle, the largest first.
         for i in grouping.batches():
             own = shares[bins[i].strata], ladder, store.within(f"batch-{i}"), tracker.inside(runner)
-            result = runner.call(solve_batch, binned.parts[i], bins[i], *own)
+            result = runner.call(_solve_batch, grouping.cache, binned.parts[i], bins[i], *own)
             runner.defer(result, max(bins[i].sizes))
-            q[i], reports[i] = (runner.call(itemgetter(k), result) for k in (0, 1))
+            q[i] = Recipe(_batch_results, binned.parts[i], bins[i], result)
+            reports[i] = runner.call(itemgetter(1), result)
             maps.append(runner.call(_renumbered, result, np.array(bins[i].strata)))
             tracker.add(bins[i].sizes, reports[i])
         for s in sorted(large, key=lambda s: -extents[s].rows):
@@ -154,6 +156,19 @@ def solve(strata: Strata, ladder: Ladder, store: Store, observe: Observer) -> Fi
     return Fitted(
         evidence, fitted, results, strata.scores.view(_applied, numbers, fitted), rising, True
     )
+
+
+def _solve_batch(cache: DiskCache, *task: Any) -> tuple[Any, PerStratum, StrataMaps]:
+    """The results are kept only if the maps cannot give them again."""
+    q, evidence, maps = solve_batch(*task)
+    return cache.stashed(q) if (maps.forms == Form.BY_ROW).any() else None, evidence, maps
+
+
+def _batch_results(scores: Scores, batch: Bin, solved: tuple[Any, Any, StrataMaps]) -> Matrix:
+    if solved[0] is not None:
+        return cast(Matrix, fetched(solved[0]))
+    strata = np.arange(len(batch.sizes), dtype=np.uint32).repeat(batch.sizes)
+    return _applied(scores, strata, solved[2])
 
 
 def _renumbered(batch: tuple[Any, Any, StrataMaps], strata: Integers) -> list[MapPart]:

@@ -11,6 +11,7 @@ import dask
 
 from distcal.errors import InputError
 from distcal.execution.cluster import Cluster
+from distcal.execution.disk_cache import DiskCache
 from distcal.execution.partitions import Partitions
 from distcal.execution.runner import InlineRunner, Runner
 from distcal.execution.sizing import Batching, limits_for, require_tasks_fit
@@ -101,7 +102,8 @@ class Request:
             require_tasks_fit(limits, max(sizes, default=0), runner.resources)
             reread = source.cheap_to_reread(limits.partition_rows)
             parts: Partitions[Piece] = Partitions(runner, pieces)
-            table = Table(source.name, source.schema, parts, sizes, limits, reread)
+            cache = DiskCache(scratch / "rows" if scratch and len(pieces) > 1 else None)
+            table = Table(source.name, source.schema, parts, sizes, limits, reread, cache=cache)
             yield table, scratch or spill
 
     def pieces_beside(

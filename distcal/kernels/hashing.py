@@ -52,15 +52,18 @@ def fingerprint(hashes: Hashes, others: list[Vector], first_row: int) -> int:
     return int(hashes.sum(dtype=np.uint64))
 
 
-def group_identical(values: Matrix) -> tuple[Positions, Positions]:
+def group_identical(
+    values: Matrix, ordered_by: Matrix | None = None
+) -> tuple[Positions, Positions]:
     """The first row of each group of identical ones, and each row's group.
 
-    Groups come in the order of their hashes, which the order of the rows does not affect.
+    Groups come in the order of their hashes, which the order of the rows does not affect. Those
+    are the hashes of `ordered_by`, if it is given.
     """
     hashes = hash_rows(values)
     group, firsts = np.empty(len(hashes), np.uint32), np.empty(len(hashes), np.uint32)
     count = _number_groups(values, hashes, group, firsts)
-    order = np.argsort(hashes[firsts[:count]])
+    order = np.argsort((hashes if ordered_by is None else hash_rows(ordered_by))[firsts[:count]])
     rank = np.empty(count, np.uint32)
     rank[order] = np.arange(count, dtype=np.uint32)
     _renumber(group, rank)

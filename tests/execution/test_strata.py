@@ -204,7 +204,9 @@ def test_counts_for_no_weight_and_strata_that_are_not_text_are_refused(state, me
 def test_progress_counts_strata_and_rows_with_the_time_left(monkeypatch):
     monkeypatch.setattr(strata, "_SECONDS_BETWEEN_REPORTS", 0)
     table, seen = samples.frame(samples.softmax(200)).assign(state=np.arange(200) % 10), []
-    distcal.calibrate(table, targets_for(range(10)), by="state", progress=seen.append)
+    distcal.calibrate(
+        table, targets_for(range(10)), by="state", partition_rows=20, progress=seen.append
+    )
     steps = [step for step in seen if step.stage == "solving strata"]
     assert sorted({step.done for step in steps}) == [(k, 10) for k in range(11)]
     assert all(step.rows_done == (20 * step.done[0], 200) for step in steps)

@@ -42,6 +42,7 @@ def mixed(cli):
     return table
 
 
+@pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
 def test_each_stratum_gets_what_its_order_gives_when_asked_by_name():
     table, totals = mixed_table()
     found = distcal.calibrate(table, totals, by="g", gap=1e-3)
@@ -54,8 +55,8 @@ def test_each_stratum_gets_what_its_order_gives_when_asked_by_name():
     }
     for name, promise in PROMISES.items():
         own, gap = table.g == name, {} if promise == "none" else {"gap": 1e-3}
-        alone = distcal.calibrate(table[own], dict(totals.loc[name]), **LITERALLY[promise], **gap)
-        assert_allclose(found.q[own], alone.q, atol=1e-8)
+        named = distcal.calibrate(table, totals, by="g", **LITERALLY[promise], **gap)
+        assert_allclose(found.q[own], named.q[own], atol=1e-8)
 
 
 def test_the_closing_lines_and_the_report_give_each_promise_and_its_reason(cli, mixed):

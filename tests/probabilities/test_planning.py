@@ -144,7 +144,7 @@ def test_a_dry_run_names_the_solvers_that_run_tries(tmp_path, monkeypatch, p, op
     assert ("cuts" in steps) == ("cuts" in tried)
 
 
-def test_the_time_follows_the_work_and_the_plan_names_the_compiled_loop(cli):
+def test_the_time_follows_the_work_and_the_plan_names_the_batches(cli):
     files = distcal.synth("in", 30_000, strata=600)
     raked, banded, strict = (
         distcal.plan(*files, "out", by="stratum", **options).seconds
@@ -157,7 +157,7 @@ def test_the_time_follows_the_work_and_the_plan_names_the_compiled_loop(cli):
     assert 0 < raked < banded < strict
     outcome = cli(f"run {files[0]} --targets {files[1]} --by stratum --output out --dry-run")
     assert re.search(r"^time +roughly \d+ s$", outcome.out, re.MULTILINE)
-    assert "in a compiled loop" in outcome.out
+    assert "rows together" in outcome.out
 
 
 def test_the_plan_and_the_run_count_rows_of_different_strata_as_distinct(tmp_path):
@@ -166,5 +166,5 @@ def test_the_plan_and_the_run_count_rows_of_different_strata_as_distinct(tmp_pat
     table.assign(g=np.arange(6_000) // 10).to_parquet(tmp_path / "in.parquet")
     totals = {g: dict(zip(samples.CLASSES, samples.SHARES, strict=True)) for g in range(600)}
     steps = distcal.plan(tmp_path / "in.parquet", totals, tmp_path / "out", by="g").steps
-    assert any("compiled loop" in step for step in steps)
+    assert any("rows together" in step for step in steps)
     assert not any("qp" in step for step in steps)

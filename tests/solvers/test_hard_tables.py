@@ -191,6 +191,7 @@ def test_a_map_that_misses_is_not_stored_and_the_output_is_kept(monkeypatch, tmp
 def test_rows_between_cuts_keep_their_sums_however_far_the_multipliers_are_apart(far):
     p, bands = np.full((3, 1), 1 / 3), np.array([[0], [1], [1]], np.uint16)
     cuts, c = np.array([[0, 0.2, np.inf]] * 3), np.array([0, far, far])
-    x, t = boxes.solve_rows(p, bands, cuts, c, np.ones(1), True)
+    intervals = boxes.Intervals.between(cuts[None], bands, np.array([1]))
+    x, t = boxes.solve_rows(p, intervals, c[None], np.ones(1), True)
     assert_allclose(x[:, 0], [0.2, 0.4, 0.4])
     assert np.isfinite(t).all()

@@ -160,7 +160,7 @@ def test_a_bound_above_the_cost_raises(monkeypatch):
 def test_a_solver_that_breaks_the_order_is_not_believed(monkeypatch):
     def cheat(best, observe):
         table = best.problem.rows.map(lambda rows: (rows.p * SHARES[:, None]) / (SHARES @ rows.p))
-        best.impose_table(table, "qp")
+        best.impose_table(table)
 
     monkeypatch.setattr("distcal.solvers.qp.solve", cheat)
     with pytest.warns(distcal.CalibrationWarning, match="out of order"):

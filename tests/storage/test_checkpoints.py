@@ -90,7 +90,7 @@ def flip_a_bit(name):
 
 def raise_the_bound(checksum=False):
     record = json.loads((file := Path("saved/state/state.json")).read_text())
-    record["facts"]["bound"][0] = record["facts"]["cost"]
+    record["facts"] |= {"bound": [1e9, 0.0, 0.0], "cost": 1e9}
     if checksum:
         del record["checksum"]
         record["checksum"] = zlib.crc32(json.dumps(record, sort_keys=True).encode())

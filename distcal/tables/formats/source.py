@@ -2,13 +2,14 @@
 
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import IO, Protocol
 
 import numpy as np
 import pyarrow as pa
 
+from distcal.execution.disk_cache import DiskCache
 from distcal.execution.partitions import Partitions
 from distcal.execution.sizing import Limits
 from distcal.kernels.arrays import Integers
@@ -58,6 +59,8 @@ class Table:
     cheap_to_reread: bool = True
     origins: Partitions[Integers] | None = None
     """If rows were skipped, this gives each remaining row's place in the user's table."""
+
+    cache: DiskCache = field(default=DiskCache(), kw_only=True)
 
     @property
     def first_rows(self) -> Partitions[int]:

@@ -72,7 +72,7 @@ def check(
 
     def as_numbers(index: StratumIndex) -> Partitions[Raw]:
         raw = inputs.view(as_raw, columns, index, kind)
-        return raw.kept() if len(raw) == 1 or not table.cheap_to_reread else raw
+        return table.cache.keep(raw) if len(raw) == 1 or not table.cheap_to_reread else raw
 
     def scanned(table: Table, raw: Partitions[Raw]) -> Scan:
         return raw.sum(scan, table.pieces, table.first_rows, columns, index, kind).get()

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 import distcal
 from distcal.execution import strata
 from distcal.storage.single_file import SingleFile
+from distcal.tables.output.write import Writer
 from tests import samples, stores
 
 JOB = "run in.parquet --targets targets.csv --output out.csv"
@@ -117,12 +118,12 @@ def test_the_model_is_written_only_with_the_output(cli, table):
         "--on-flatten rake --min-spread 1",
     ],
 )
-def test_a_missing_model_is_made_from_the_reused_output(cli, table, monkeypatch, flags):
+def test_a_missing_model_is_made_for_the_reused_output(cli, table, monkeypatch, flags):
     table.assign(g=["x", "y", "z"] * 20).to_parquet("in.parquet")
     Path("g.csv").write_text("g,a,b,c,d\nx,15%,,,\ny,20%,25%,,\nz,,,,\n")
     job = f"{JOB} --margin g=g.csv {flags} --reuse"
     assert cli(job).status == 0
-    monkeypatch.setattr(strata, "solve", None)
+    monkeypatch.setattr(Writer, "parts", None)
     assert "Reused" in cli(job, "--save-model", "m.json").out
     assert_same_results(cli)
     monkeypatch.setattr(SingleFile, "write", None)
