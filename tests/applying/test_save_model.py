@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 
 import distcal
 from distcal.execution import strata
+from distcal.probabilities.job import ProbabilitiesJob
 from distcal.storage.single_file import SingleFile
-from distcal.tables.output.write import Writer
 from tests import samples, stores
 
 JOB = "run in.parquet --targets targets.csv --output out.csv"
@@ -123,7 +123,7 @@ def test_a_missing_model_is_made_for_the_reused_output(cli, table, monkeypatch, 
     Path("g.csv").write_text("g,a,b,c,d\nx,15%,,,\ny,20%,25%,,\nz,,,,\n")
     job = f"{JOB} --margin g=g.csv {flags} --reuse"
     assert cli(job).status == 0
-    monkeypatch.setattr(Writer, "parts", None)
+    monkeypatch.setattr(ProbabilitiesJob, "apply", None)
     assert "Reused" in cli(job, "--save-model", "m.json").out
     assert_same_results(cli)
     monkeypatch.setattr(SingleFile, "write", None)

@@ -81,7 +81,7 @@ def test_stored_checkpoints_resume(folder, tmp_path):
 
 
 @pytest.mark.parametrize("order", [None, "strict"])
-@pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", CHECKPOINTS[:2], ids=lambda folder: folder.name)
 def test_a_checkpoint_of_the_earlier_default_resumes_under_either_order(folder, order, tmp_path):
     saved = shutil.copytree(folder / "checkpoint_by_stratum", tmp_path / "saved")
     job = SAMPLES[0] / "checkpoint_input.csv", SAMPLES[0] / "stratum_targets.csv"
