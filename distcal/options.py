@@ -19,6 +19,7 @@ OrderName = Literal["auto", "strict"]
 Promise = Literal["strict", "bands", "slack", "none"]
 SolverName = Literal["auto", "admm", "dykstra", "qp"]
 Ties = Literal["free", "equal", "stable"]
+UnmatchedTargets = Literal["refuse", "drop"]
 
 _CHOICES = {
     "distance": DistanceName,
@@ -30,6 +31,7 @@ _CHOICES = {
     "order": OrderName,
     "solver": SolverName,
     "ties": Ties,
+    "unmatched_targets": UnmatchedTargets,
 }
 _RELAXATIONS = {"bands": (int, 1, 10_000), "slack": (float, 0, 1), "penalty": (float, 0, 1e15)}
 LITERAL = (*_RELAXATIONS, "solver", "distance", "on_flatten")
@@ -52,9 +54,13 @@ class Options:
     """The column of row weights. By default every row weighs 1."""
     by: Sequence[str] | None = None
     """The columns whose combinations are the strata, each with its own totals and order."""
+    each: Sequence[str] | None = None
+    """The job is repeated for each combination of these columns, with the same totals."""
     input_kind: InputKind = "probabilities"
     input_prefix: str = "p_"
     output_prefix: str = "q_"
+    assign: str | None = None
+    """A column to add, with one class for each row, drawn so that the totals are still met."""
     on_bad_row: OnBadRow = "refuse"
     """With `skip`, a bad row stays in the output with empty results."""
     separator: str | None = None
@@ -69,6 +75,8 @@ class Options:
     """Use the totals as proportions, whatever they sum to, and fit later margins to the first."""
     missing_strata: MissingStrata = "refuse"
     """With `free`, a stratum or a margin's level that has no totals is left to the others."""
+    unmatched_targets: UnmatchedTargets = "refuse"
+    """With `drop`, totals that have no rows to meet them are left out, with a note."""
     order: OrderName | None = None
     """With `auto`, each stratum keeps the strongest order that does no harm.
 
@@ -101,7 +109,7 @@ class Options:
     partition_rows: int | None = None
     """The rows that one task holds. By default, up to four million values' worth."""
     seed: int = 0
-    """Seeds the sample certificate, and the sample that balances a distributed sort."""
+    """Seeds every sample, and the classes that `assign` draws."""
 
     def __post_init__(self) -> None:
         for name, kind in _CHOICES.items():
@@ -138,7 +146,7 @@ class Options:
                 "--score is one column of probabilities with one total, so --columns and "
                 "--input-kind scores do not apply. Leave them out."
             )
-        for name in "columns", "by":
+        for name in "columns", "by", "each":
             if (names := getattr(self, name)) is not None:
                 names = [names] if isinstance(names, str) else [str(item) for item in names]
                 if len(set(names)) < len(names):
@@ -146,6 +154,8 @@ class Options:
                 object.__setattr__(self, name, names)
         if {"class", "total"} & {name.lower() for name in self.by or ()}:
             raise self._illegal("by", "columns with other names than the targets' class and total")
+        if self.assign is not None and not (isinstance(self.assign, str) and self.assign.strip()):
+            raise self._illegal("assign", "the name of a new column")
         if not self.momentum and self.solver != "dykstra":
             raise InputError("--no-momentum applies only to dykstra; add --solver dykstra.")
 

@@ -10,7 +10,7 @@ from distcal.storage.journals import damaged
 from distcal.storage.paths import Location
 
 FORMAT_VERSION = 3
-_FREE_TO_CHANGE = ("--max-iter", "--min-spread")  # Neither alters the steps of a solver.
+_FREE_TO_CHANGE = ("--max-iter", "--min-spread", "--assign")  # None alters the steps of a solver.
 _IDENTITY = "checkpoint.json"
 
 
