@@ -14,7 +14,7 @@ from numba.core.dispatcher import Dispatcher
 
 from distcal import build
 from distcal.machine_code import SourceCache
-from tests.tools import CHECKOUT, activated, succeeds
+from tests.tools import CHECKOUT, activated, program, succeeds
 
 REAL = ["__init__.py", "__init__.pyi", "build.py", "machine_code.py", "kernels/arrays.py"]
 COMPILED = "from distcal.kernels.arrays import compiled\n"
@@ -29,6 +29,17 @@ TINY = {
 }
 
 
+def unprivileged(command):
+    """Root gives up its leave to write anywhere."""
+    is_root = os.geteuid() == 0
+    return [program("setpriv"), "--bounding-set=-dac_override", *command] if is_root else command
+
+
+def make_read_only(folder):
+    for path in folder, *folder.rglob("*"):
+        path.chmod(path.stat().st_mode & ~0o222)
+
+
 @dataclass
 class Install:
     """A package of two kernels, with distcal's own means of compiling them."""
@@ -36,12 +47,13 @@ class Install:
     folder: Path
     cache: str
 
-    def call(self, first="pass"):
+    def call(self, first="pass", **variables):
         """In a new process: caller(10), and whether its code came from the cache."""
         script = f"import distcal; {first}; from distcal.cli import caller; "
         script += "print(caller(10), len(caller.stats.cache_hits))"
-        settings = {"cwd": self.folder, "env": activated(NUMBA_CACHE_DIR=self.cache)}
-        value, hits = succeeds([sys.executable, "-B", "-c", script], **settings).split()
+        variables |= {"NUMBA_CACHE_DIR": self.cache, "XDG_CACHE_HOME": self.folder.parent / "home"}
+        command = unprivileged([sys.executable, "-B", "-c", script])
+        value, hits = succeeds(command, cwd=self.folder, env=activated(**variables)).split()
         return int(value), "cached" if int(hits) else "compiled"
 
     def edit(self, name, old, new):
@@ -77,6 +89,25 @@ def test_only_a_change_within_reach_compiles_again(install, has_cache_dir, tmp_p
     install.edit("constants.py", "2", "3")
     assert install.call() == (32, "compiled")
     assert len(install.cached()) == 4  # An index and the code, for each kernel.
+
+
+@pytest.mark.parametrize("has_cache_dir", [False, True])
+def test_a_read_only_cache_is_used(install, has_cache_dir, tmp_path):
+    install.cache = str(tmp_path / "cache") if has_cache_dir else ""
+    assert install.call() == (21, "compiled")
+    make_read_only(tmp_path)
+    assert install.call() == (21, "cached")
+
+
+def test_what_a_read_only_cache_lacks_is_kept_in_the_user_s_if_that_can_be(install, tmp_path):
+    install.cache, other_processor = str(tmp_path / "cache"), {"NUMBA_CPU_NAME": "generic"}
+    install.call()
+    make_read_only(tmp_path)
+    assert install.call(**other_processor) == (21, "compiled")
+    tmp_path.chmod(0o700)
+    assert install.call(**other_processor) == (21, "compiled")
+    assert install.call(**other_processor) == install.call() == (21, "cached")
+    assert len(install.cached()) == len(list((tmp_path / "home").rglob("*.nb[ic]"))) == 4
 
 
 def test_a_process_that_outlives_an_upgrade_stores_nothing(install):
