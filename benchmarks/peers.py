@@ -26,7 +26,7 @@ def _copy_file(path: Path, output: Path) -> None:
 def rake_with_polars(folder: Path, output: Path, client: Client) -> None:
     """Scale each stratum's classes and then each row, in memory, until shares are within 1e-9."""
     table = pl.read_parquet(folder / "table")
-    totals = pd.read_csv(folder / "totals.csv", index_col="stratum")
+    totals = pd.read_csv(folder / "totals.csv").pivot(index="stratum", columns="class")["total"]
     wanted = totals.reindex(range(totals.index.max() + 1), fill_value=1.0).to_numpy()
     factors, strata = np.ones(wanted.shape), totals.index.to_numpy()
     while True:

@@ -51,7 +51,8 @@ class Table:
         if len(lines) > 1:
             pd.concat(lines).rename_axis(["variable", "level"]).to_csv(folder / "totals.csv")
         else:
-            lines.popitem()[1].to_csv(folder / "totals.csv", index=bool(self.columns))
+            long = lines.popitem()[1].rename_axis(columns="class").stack().rename("total")
+            (long if self.columns else long.droplevel(0)).to_csv(folder / "totals.csv")
 
     def _levels(self) -> dict[str, tuple[Matrix, Matrix]]:
         rng, found = np.random.default_rng(0), {}

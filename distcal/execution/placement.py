@@ -31,6 +31,8 @@ from distcal.solvers.methods import Profile, default_gap, shifts_logits
 from distcal.solvers.solving import Solution
 from distcal.storage.journals import Store
 
+_ALWAYS_MERGED_VALUES = 25_000  # Up to here, the count of distinct rows chooses the solver.
+
 
 @dataclass(frozen=True)
 class Extent:
@@ -63,6 +65,8 @@ class Setting:
     """Whether a stronger order was given up for this one. Raking then lifts zeros if it must."""
     judges_spread: bool = True
     is_brief: bool = False
+    rows_differ: bool = False
+    """Whether nearly all of the table's rows are distinct, so that merging would gain little."""
 
     @property
     def forced_apart(self) -> bool:
@@ -82,6 +86,8 @@ def merges(options: Options, classes: int) -> bool:
 def merging_pays(extent: Extent, classes: int, setting: Setting) -> bool:
     """A shuffle costs more than the few passes that certify a huge table, but less than sweeps."""
     if not merges(setting.options, classes):
+        return False
+    if setting.rows_differ and extent.rows * classes > _ALWAYS_MERGED_VALUES:
         return False
     if extent.rows * classes <= ONE_TASK_VALUES:
         return True

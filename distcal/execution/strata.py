@@ -245,8 +245,9 @@ class _Tracker:
 def ladder_for(options: Options, limits: Limits, strata: Strata) -> Ladder:
     rungs = options.rungs(strata.shares.shape[1])
     judges_spread = options.order != "auto" or len(rungs) == 2  # Or the ladder rakes for itself.
+    differ = bool(strata.distinct_rows > 0.95 * strata.sizes.sum())
     settings = (
-        Setting(rung, limits, is_fallback=k > 0, judges_spread=judges_spread)
+        Setting(rung, limits, is_fallback=k > 0, judges_spread=judges_spread, rows_differ=differ)
         for k, rung in enumerate(rungs)
     )
     return Ladder([_for_strata(own, strata) for own in settings], options.order == "auto")

@@ -79,6 +79,7 @@ class BatchEngine(WholeEngine):
     def __init__(self, scores: Partitions[Scores], order: Order, ends: Integers) -> None:
         super().__init__(scores, order)
         self._ends, self.ends = ends, scores.like([ends])
+        self._spans = np.column_stack([ends - sizes_of(ends), ends])
         self.banding = order.find_banding(scores) if order.bands else None
 
     @classmethod
@@ -103,7 +104,7 @@ class BatchEngine(WholeEngine):
     def _fit(self, values: Matrix, chains: list[Chain], mass: Vector) -> Matrix:
         out = np.empty(values.shape)
         for column, chain, fitted in zip(values, chains, out, strict=True):
-            fit_strata(column, chain, mass, self._ends, fitted)
+            fit_strata(column, chain, mass, self._spans, fitted)
         return out
 
     @cached_property

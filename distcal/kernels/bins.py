@@ -105,10 +105,15 @@ class Histogram(Mergeable):
 
     def brackets(self, count: int) -> tuple[Vector, Vector]:
         """Limits on each of the lowest keys at which the weight so far reaches k / count of all."""
-        running = self.weight.cumsum()
-        goals = [-(-k * int(running[-1]) // count) for k in range(1, count)]
-        found = np.unique(np.searchsorted(running, np.array(goals, np.int64)))
+        found = quantile_places(self.weight, count)
         return self.lowest[found], self.highest[found]
+
+
+def quantile_places(units: Integers, count: int) -> Integers:
+    """The first places at which the weight so far reaches k / count of all, without repeats."""
+    running = units.cumsum()
+    goals = [-(-k * int(running[-1]) // count) for k in range(1, count)]
+    return np.unique(np.searchsorted(running, np.array(goals, np.int64)))
 
 
 def as_units(weight: Vector, heaviest: Vector | float, rows: Integers | int) -> Integers:

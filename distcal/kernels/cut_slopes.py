@@ -66,18 +66,20 @@ def _expand(
     cost = 0.0
     for i in range(len(w)):
         for _ in range(2):
-            free, nearest = 0.0, np.inf
+            free = 0.0
             for j in range(classes):
                 band, wanted = np.uint64(bands[j, i]), linked[j, i] + c[j] + theta[i]
                 pull[j] = min(max(wanted, limits[j, band]), limits[j, band + np.uint64(1)]) - wanted
                 inside = abs(pull[j]) < 1e-13
                 cut = np.uint64(j * width) + band + np.uint64(pull[j] < 0)
                 unknown[j] = np.uint64(limits.size + j) if inside else cut
-                rate[j] = x[j, i] if inside and by_factors else 1.0
+                rate[j] = inside * x[j, i] + (1 - inside) if by_factors else 1.0
                 free += inside * rate[j]
-                nearest = pull[j] if abs(pull[j]) < abs(nearest) else nearest
             if free > 0:
                 break
+            nearest = np.inf
+            for own in pull:
+                nearest = own if abs(own) < abs(nearest) else nearest
             theta[i] += nearest
         share, own_cost = w[i] / max(free, FLOOR), 0.0
         for j in range(classes):

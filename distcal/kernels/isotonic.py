@@ -10,7 +10,6 @@ import numpy as np
 
 from distcal.kernels.arrays import Integers, Positions, Vector, compiled
 from distcal.kernels.chains import Chain
-from distcal.kernels.strata import sizes_of
 
 _WORTH_ANOTHER_PASS = 0.85
 
@@ -54,10 +53,11 @@ def fit_chain(values: Vector, chain: Chain, ranked_mass: Vector, out: Vector) ->
     return Blocks(means[:count].copy(), masses[:count].copy())
 
 
-def fit_strata(values: Vector, chain: Chain, mass: Vector, ends: Integers, out: Vector) -> None:
+def fit_strata(values: Vector, chain: Chain, mass: Vector, spans: Integers, out: Vector) -> None:
     """`fit_chain` for each stratum of a chain that goes through them in turn.
 
-    `mass` is in the rows' own order. Free ties are left sorted in the chain, to speed the next fit.
+    `mass` is in the rows' own order, and `spans` has each stratum's start and stop. Free ties are
+    left sorted in the chain, to speed the next fit.
     """
     ranked, means, masses, starts = _workspace.of(len(chain.order))
     take_into(values, chain.order, ranked)
@@ -66,7 +66,6 @@ def fit_strata(values: Vector, chain: Chain, mass: Vector, ends: Integers, out: 
         average_groups(ranked, ranked_mass, chain.tie_groups)
     elif len(chain.tie_groups) and chain.ties == "free":
         sort_groups(ranked, ranked_mass, chain.order, chain.tie_groups)
-    spans = np.column_stack([ends - sizes_of(ends), ends])
     _fit_groups(ranked, chain.order, ranked_mass, spans, out, means, masses, starts)
 
 

@@ -16,6 +16,7 @@ from distcal.kernels.strata import stratum_of
 
 COARSE_STEP = 1e-3
 """A thinned curve leaves out scores only between knots whose results are this close."""
+_SCANNED = np.uint64(12)
 _ONE = np.uint64(1)
 _STEPS_PER_LOG = 4  # Small results also get a knot each time that they grow by a quarter.
 
@@ -63,11 +64,14 @@ def locate_bands(knots: Knots, keys: Matrix, strata: Positions) -> NDArray[np.ui
             curve = stratum_of(strata, i) * len(keys) + j
             at, key = np.uint64(starts[curve]), keys[j, i]
             span = np.uint64(starts[curve + 1] - starts[curve]) >> _ONE
-            while span > _ONE:  # with no branch to predict
+            while span > _SCANNED:  # with no branch to predict
                 half = span >> _ONE
                 at += (half << _ONE) * np.uint64(marks[at + (half << _ONE) - _ONE] < key)
                 span -= half
-            places[j, i] = at - np.uint64(starts[curve])
+            passed, edge, end = np.uint64(0), at + _ONE, at + (span << _ONE) - _ONE
+            while span and edge < end:  # Unlike a search's steps, these do not wait for each other.
+                passed, edge = passed + np.uint64(marks[edge] < key), edge + _ONE + _ONE
+            places[j, i] = at + (passed << _ONE) - np.uint64(starts[curve])
     return places
 
 

@@ -1,4 +1,4 @@
-"""Finding a table's bands, in passes that sort nothing."""
+"""Finding a table's bands, with no sort across chunks."""
 
 from dataclasses import dataclass
 from operator import attrgetter
@@ -8,7 +8,7 @@ import numpy as np
 
 from distcal.kernels.arrays import Mergeable, Vector
 from distcal.kernels.bands import Banding
-from distcal.kernels.bins import Histogram, Marks, as_units, marks_within
+from distcal.kernels.bins import Histogram, Marks, as_units, marks_within, quantile_places
 from distcal.kernels.disorder import KeyRanges
 from distcal.problem.chunks import Chunked, Scores
 
@@ -19,6 +19,8 @@ _MOST_BINS = 1 << 14
 
 def find_bands(scores: Chunked[Scores], count: int) -> Banding:
     """Edge k is the lowest score that has k / count of the weight at or below it."""
+    if len(scores) == 1:
+        return scores.sum(_bands_by_sorting, count).get()
     span = scores.sum(_KeyRange.of).get()
     if count == 1:
         return Banding([None] * len(span.lowest))
@@ -31,6 +33,17 @@ def find_bands(scores: Chunked[Scores], count: int) -> Banding:
     return Banding.at(
         [low[low < top] for (low, _), top in zip(brackets, span.highest, strict=True)]
     )
+
+
+def _bands_by_sorting(scores: Scores, count: int) -> Banding:
+    weight, edges = scores.weight, []
+    units, is_even = as_units(weight, weight.max(), len(weight)), weight.min() == weight.max()
+    for keys in scores.keys:
+        order = None if is_even else np.argsort(keys)
+        ranked = np.sort(keys) if order is None else keys[order]
+        own = ranked[quantile_places(units if order is None else units[order], count)]
+        edges.append(own[own < ranked[-1]])
+    return Banding.at(edges)
 
 
 def find_grid(scores: Chunked[Scores]) -> Banding | None:

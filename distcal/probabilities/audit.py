@@ -1,6 +1,6 @@
 """The guarantees, measured on the rows as they are written. Nothing here trusts a solver."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -85,6 +85,7 @@ class _Measured(Mergeable):
     batches: list[PerStratum]
     """The audits of small strata, which are finished."""
     slices: Annotated[dict[int, _SliceSums], _added_by_key]
+    checksum: int = 0
 
 
 class Measurement:
@@ -132,9 +133,8 @@ class Measurement:
         if copy is None:
             total = self._by_chunk.total(beside)
         else:
-            total = self._by_chunk.total(None)
-            ours, theirs = self._binned.view(_checksum, self._q), self._scores.view(_checksum, copy)
-            if (ours.total() - theirs.total(beside)) % 2**64:
+            total = self._by_chunk.view(_with_checksum, self._binned, self._q).total()
+            if (total.checksum - self._scores.view(_checksum, copy).total(beside)) % 2**64:
                 raise CertificateError(
                     "The results that were written are not those that were measured. This is a bug "
                     "in distcal; please report it."
@@ -259,6 +259,10 @@ class _Auditor:
 
     def _values(self, q: Matrix) -> Matrix:
         return _finite(q[: self.written])
+
+
+def _with_checksum(found: _Measured, scores: Scores, q: Matrix) -> _Measured:
+    return replace(found, checksum=_checksum(scores, q))
 
 
 def _checksum(scores: Scores, q: Matrix) -> int:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -84,12 +85,17 @@ class StratumIndex:
     def numbers(self, table: pa.Table) -> Positions:
         if not self.by:
             return np.zeros(len(table), np.uint32)
-        codes = []
+        crossed: Any = 0
         for name, known, size in zip(self.by, self._codes, self._shape, strict=True):
             labels, indices = as_labels(table[name])
             labels = self.without_missing_codes(name, labels)
-            codes.append(np.array([known.get(label, size - 1) for label in labels])[indices])
-        crossed = np.ravel_multi_index(tuple(codes), self._shape)
+            codes = np.array([known.get(label, size - 1) for label in labels])
+            crossed = crossed * size + codes.take(indices)
+        if (count := math.prod(self._shape)) < len(table):  # Looking up is quicker than searching.
+            return self._search(np.arange(count)).take(crossed)
+        return self._search(crossed)
+
+    def _search(self, crossed: Integers) -> Positions:
         found = np.searchsorted(self._crossed, crossed).clip(max=self.unknown - 1)
         return np.where(self._crossed[found] == crossed, found, self.unknown).astype(np.uint32)
 
