@@ -24,7 +24,8 @@ from distcal.progress import Observer, Progress, ignore
 from distcal.report.comparison import Comparison
 from distcal.report.pages import evaluation_page
 from distcal.storage.paths import PathName, locate, shown, storage_errors
-from distcal.storage.single_file import read_record, side_file
+from distcal.storage.records import read_record
+from distcal.storage.single_file import side_file
 from distcal.tables.formats.beside import beside
 from distcal.tables.formats.names import find_column
 from distcal.tables.formats.opening import open_table

@@ -1,4 +1,4 @@
-"""A rough time for a job, from what `benchmarks/strata.py` and `benchmarks/scale.py` measured."""
+"""A rough time for a job, from what `benchmarks/copies.py` measured."""
 
 from distcal.solvers.methods import Profile, solvers_for
 

@@ -121,7 +121,7 @@ class Files:
         """The staged output with its record, or the record alone."""
         destination = self.destination
 
-        def of_attempt(place: Location) -> str:
+        def of_attempt(place: Location) -> dict[str, Any]:
             words = (
                 f"{destination.output} is still an earlier run's. The summary of this attempt is "
                 f"{place}."
@@ -129,14 +129,14 @@ class Files:
             record.warnings.extend(
                 [Note("earlier_output_kept", words)] * destination.output.exists()
             )
-            return record.to_json()
+            return record.to_dict()
 
         if staged is None:
             destination.record_attempt(of_attempt)
             return replace(record)
         parts, key = destination.part_names(staged), _job_key(self._digest(facts), staged)
         record = replace(record, output=self.name, output_parts=parts, job_key=key)
-        destination.publish(staged, record.to_json())
+        destination.publish(staged, record.to_dict())
         return record
 
     def page(self, reused: Record | None, label: str | None = None) -> "Page | None":

@@ -90,7 +90,7 @@ def run_job(job: Job[R], files: Files) -> R:
     reused = files.reusable(job.facts, job.record_type)
     job.reserve(files, reused)
     if reused is not None:
-        files.destination.renew_outer_summary(reused.to_json(), files.inputs)
+        files.destination.renew_outer_summary(reused.to_dict(), files.inputs)
         return files.as_reused(job.renew(files, reused))
 
     files.require_free(job.columns)

@@ -1,18 +1,16 @@
 """What every job records. Each command extends this with its own measurements."""
 
-import json
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Self
 
 from distcal.notes import Code, Note, code_of
 from distcal.storage.paths import PathName
-from distcal.storage.single_file import read_record
+from distcal.storage.records import as_json, read_record
 from distcal.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _EXIT_STATUS = {"converged": 0, "iteration_limit": 3, "flattened": 4, "negative_weights": 4}
-_LONG_LISTS = ("strata", "levels")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,14 +61,7 @@ class Record:
         }
 
     def to_json(self) -> str:
-        """A stratum or a level takes one line, since indenting many is far slower."""
-        record = self.to_dict()
-        lists = {name: record[name] for name in _LONG_LISTS if record.get(name)}
-        text = json.dumps(record | dict.fromkeys(lists, ()), indent=2, allow_nan=False)
-        for name, items in lists.items():
-            lines = ",\n    ".join(map(json.JSONEncoder(allow_nan=False).encode, items))
-            text = text.replace(f'\n  "{name}": []', f'\n  "{name}": [\n    {lines}\n  ]')
-        return text + "\n"
+        return as_json(self.to_dict())
 
     @classmethod
     def read(cls, path: PathName) -> Self:

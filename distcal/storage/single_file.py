@@ -1,10 +1,9 @@
 """Results that are one small file. They appear whole, and replace nothing unasked."""
 
-import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from distcal.errors import InputError
 from distcal.storage.folders import locked, publish_bytes, require_writable
@@ -54,18 +53,3 @@ def side_file(
         raise InputError(f"{flag} must name a file that ends in {suffix}, not {shown(path)}.")
     file.require_free([other for other in others if isinstance(other, str | os.PathLike | Url)])
     return file
-
-
-T = TypeVar("T")
-
-
-def read_record(path: PathName, kind: str, latest: int, build: Callable[..., T]) -> T:
-    """Read a JSON record of format `latest` or earlier, and give `build` its fields as keywords."""
-    try:
-        stored: dict[str, Any] = json.loads(locate(path).read_text(encoding="utf-8"))
-        version = stored["format_version"]
-        if version <= latest:
-            return build(**stored)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{shown(path)} is not a distcal {kind} ({error}).") from error
-    raise InputError(f"{shown(path)} has format {version}, from a later release. Upgrade distcal.")

@@ -22,7 +22,7 @@ CHECKPOINTS = sorted(saved.parent for saved in FORMATS.glob("*/checkpoint"))
 
 def test_the_current_formats_have_a_sample():
     stored = SAMPLES[-1] / "output"
-    assert distcal.Summary.read(stored / "_summary.json").format_version == record.FORMAT_VERSION
+    assert distcal.Summary.read(MIXED / "many.json").format_version == record.FORMAT_VERSION
     metadata = pq.read_schema(stored / "part-00000.parquet").metadata
     assert int(metadata[write.FORMAT_KEY]) == write.FORMAT_VERSION
 
@@ -48,6 +48,12 @@ def test_a_stored_record_of_the_order_is_read_from_the_table_or_its_summary(kept
     assert (found.holds, found.order_shares) == (True, stored.order_shares)
     assert min(found.order_shares[promise] for promise in ("strict", "bands", "none")) > 0
     assert not distcal.verify(*job, by="g", order="strict").holds
+
+
+def test_a_stored_summary_opens_with_its_tables():
+    stored = distcal.Summary.read(MIXED / "many.json")
+    assert sorted(int(own["stratum"]["g"]) for own in stored.strata) == list(range(1_001))
+    assert sum(own["rows"] for own in stored.strata) == stored.rows
 
 
 def test_a_later_format_is_refused(tmp_path):

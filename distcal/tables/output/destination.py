@@ -4,19 +4,17 @@ A disk gives that with a lock and a rename. At a URL, the summary marks an outpu
 old one goes before anything else is touched, and the new one is written last.
 """
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Literal
 
 from distcal.defaults import STDOUT
 from distcal.errors import InputError, ResourceError
 from distcal.storage.folders import (
     locked,
-    publish_bytes,
     require_writable,
     temporary_folder,
     within,
@@ -35,14 +33,23 @@ from distcal.storage.paths import (
     write_bytes,
 )
 from distcal.storage.patterns import overlap
+from distcal.storage.records import (
+    TABLE_SUFFIX,
+    Fields,
+    as_files,
+    remove_summary,
+    summary_at,
+    write_summary,
+    written_on_success,
+)
 from distcal.tables.formats.listing import list_files
 from distcal.tables.formats.parquet_file import SUMMARY_NAME, is_output_part
 from distcal.tables.output.reach import SharedFolder
 
-_LITTER = ("_SUCCESS", ".*.crc", ".DS_Store")  # that other programs leave in a folder
+# What other programs leave in a folder, and the tables of its summary.
+_BESIDE_PARTS = ("_SUCCESS", ".*.crc", ".DS_Store", f"_summary.*{TABLE_SUFFIX}")
 # Any of these would be a folder of Parquet, under a name that promises something else.
 _UNWRITTEN = (".xlsx", ".xls", ".dta", ".sav", ".zsav", ".tsv", ".txt", ".json", ".gz", ".zip")
-_IN_EVERY_SUMMARY = {"format_version", "input_fingerprint", "totals_after"}
 
 Kind = Literal["parquet", "csv", "folder"]
 
@@ -101,7 +108,7 @@ class Destination:
         """List the parts for the summary, which tells a later --overwrite what it may delete."""
         return [part.name for part in list_files(staged)] if self.kind == "folder" else None
 
-    def publish(self, staged: Location, summary: str) -> None:
+    def publish(self, staged: Location, summary: Fields) -> None:
         """Put a finished output in place, with its summary."""
         outer = self._outer_summary
         with locked(self.output):
@@ -109,50 +116,52 @@ class Destination:
             if self._has_outer_summary:
                 self._require_summary_replaceable(outer)
             if isinstance(self.output, Path) and isinstance(outer, Path):
-                # All writing comes first, so only renames can fail.
-                with _on_success(outer, summary) if self._has_outer_summary else nullcontext():
+                own = written_on_success(outer, summary) if self._has_outer_summary else None
+                with own or nullcontext():
                     self._place(staged, summary)
             else:
                 if self.kind != "folder":
                     write_bytes(self._unfinished_mark, b"")
                 if self._has_outer_summary:
-                    outer.unlink(missing_ok=True)
+                    remove_summary(outer)
                 self._place(staged, summary)
                 if self._has_outer_summary:
-                    _write(outer, summary)
+                    write_summary(outer, summary)
                 if self.kind != "folder":
                     self._unfinished_mark.unlink()
             self._forget_attempts()
             default = self._default_summary
-            if self.overwrite and outer != default and _read(default):
-                default.unlink()  # It describes the output that was just replaced.
+            if self.overwrite and outer != default and summary_at(default):
+                remove_summary(default)  # It describes the output that was just replaced.
 
-    def record_attempt(self, summary_at: Callable[[Location], str]) -> None:
+    def record_attempt(self, summary_for: Callable[[Location], Fields]) -> None:
         """Store the summary of a run that wrote nothing, where it displaces no output's own.
 
-        `summary_at` is told that place, and gives the text.
+        `summary_for` is told that place.
         """
         with locked(self.output):
             path = self._failed_summary if self._is_paired() else self._outer_summary
             self._require_summary_replaceable(path)
-            _write(path, summary_at(path))
+            write_summary(path, summary_for(path))
 
-    def renew_outer_summary(self, summary: str, inputs: Sequence[Location]) -> None:
+    def renew_outer_summary(self, summary: Fields, inputs: Sequence[Location]) -> None:
         """An output is being reused, so no other run's record may stand for it."""
-        if self.summary is not None and _read(self.summary) != json.loads(summary):
+        if self.summary is not None and summary_at(self.summary, whole=True) != summary:
             self._require_summary_free(inputs)
-            _write(self.summary, summary)
+            write_summary(self.summary, summary)
         self._forget_attempts()
 
-    def stored_summary(self) -> dict[str, Any] | None:
+    def stored_summary(self) -> Fields | None:
         """Read the summary that an earlier run left with the output."""
-        return _read(self.output / SUMMARY_NAME if self.kind == "folder" else self._outer_summary)
+        path = self.output / SUMMARY_NAME if self.kind == "folder" else self._outer_summary
+        return summary_at(path, whole=True)
 
-    def _place(self, staged: Location, summary: str) -> None:
+    def _place(self, staged: Location, summary: Fields) -> None:
         if self.kind != "folder":
             move(staged, self.output)
         elif isinstance(staged, Path) and isinstance(self.output, Path):
-            (staged / SUMMARY_NAME).write_text(summary, encoding="utf-8")
+            for name, data in as_files(summary, SUMMARY_NAME).items():
+                (staged / name).write_bytes(data)
             _swap_folder(staged, self.output)
         else:
             _refill_folder(staged, self.output, summary)
@@ -180,12 +189,12 @@ class Destination:
         return self.output.with_name(f".{self.output.name[:200]}.unfinished")
 
     def _is_paired(self) -> bool:
-        return self.output.exists() and bool((_read(self._outer_summary) or {}).get("output"))
+        return self.output.exists() and bool((summary_at(self._outer_summary) or {}).get("output"))
 
     def _forget_attempts(self) -> None:
         for path in self._default_summary, self._failed_summary:
             if _records_no_output(path):
-                path.unlink(missing_ok=True)
+                remove_summary(path)
 
     def _is_unfinished(self) -> bool:
         output = self.output
@@ -194,7 +203,9 @@ class Destination:
             return marked and output.is_file() and not self._outer_summary.exists()
         if isinstance(output, Path) or not output.is_dir() or (output / SUMMARY_NAME).exists():
             return False
-        parts = [entry for entry in _contents(output).values() if not _is_named(entry, _LITTER)]
+        parts = [
+            entry for entry in _contents(output).values() if not _is_named(entry, _BESIDE_PARTS)
+        ]
         return all(for_each(is_output_part, parts, at=output))
 
     def _require_summary_free(self, inputs: Sequence[Location]) -> None:
@@ -214,7 +225,7 @@ class Destination:
     def _require_summary_replaceable(self, path: Location) -> None:
         if not path.exists() or _records_no_output(path):
             return
-        if _read(path) is None and (path.is_dir() or path.stat().st_size):
+        if summary_at(path) is None and (path.is_dir() or path.stat().st_size):
             raise InputError(
                 f"{path} exists and is not a distcal summary, so even --overwrite will not "
                 "replace it. Move it away, or choose another --summary."
@@ -254,15 +265,6 @@ def _require_apart(written: Location, inputs: Sequence[Location]) -> None:
             )
 
 
-@contextmanager
-def _on_success(path: Path, summary: str) -> Iterator[None]:
-    with temporary_folder(path.parent, ".summary") as folder:
-        (folder / SUMMARY_NAME).write_text(summary, encoding="utf-8")
-        inherit_access(folder / SUMMARY_NAME, path)
-        yield
-        (folder / SUMMARY_NAME).replace(path)
-
-
 def _swap_folder(staged: Path, output: Path) -> None:
     first_part = min(output.rglob("part-*.parquet"), default=None)
     for new in list(staged.rglob("*")):
@@ -272,7 +274,7 @@ def _swap_folder(staged: Path, output: Path) -> None:
     swap_folder(staged, output)
 
 
-def _refill_folder(staged: Location, output: Location, summary: str) -> None:
+def _refill_folder(staged: Location, output: Location, summary: Fields) -> None:
     parts = list_files(staged)
     for mark in "_SUCCESS", SUMMARY_NAME:
         (output / mark).unlink(missing_ok=True)
@@ -284,7 +286,8 @@ def _refill_folder(staged: Location, output: Location, summary: str) -> None:
     for_each(lambda part: move(part.path, output / part.name), parts, at=output)
     if [(f.name, f.size) for f in list_files(output)] != [(f.name, f.size) for f in parts]:
         raise ResourceError(f"Another job is writing {output} too. Run one at a time.")
-    write_bytes(output / SUMMARY_NAME, summary.encode(), drafts=staged)
+    for name, data in as_files(summary, SUMMARY_NAME).items():
+        write_bytes(output / name, data, drafts=staged)
 
 
 def _is_named(path: Location, patterns: Sequence[str]) -> bool:
@@ -301,7 +304,7 @@ def _contents(folder: Location) -> dict[str, Location]:
 
 def _foreign_names(folder: Location) -> list[str]:
     """Name the entries that the summary does not list. If it has no list, a part's tag decides."""
-    summary, top = _read(folder / SUMMARY_NAME), entries(folder)
+    summary, top = summary_at(folder / SUMMARY_NAME), entries(folder)
     if summary is None:
         return sorted(entry.name for entry in top)
     listed = set(summary.get("output_parts") or ())
@@ -315,7 +318,7 @@ def _foreign_names(folder: Location) -> list[str]:
 
     def is_ours(name: str) -> bool:
         entry = found[name]
-        if name in listed or name == SUMMARY_NAME or _is_named(entry, _LITTER):
+        if name in listed or name == SUMMARY_NAME or _is_named(entry, _BESIDE_PARTS):
             return ("/" in name and not isinstance(entry, Path)) or entry.is_file()
         return not listed and is_output_part(entry)
 
@@ -325,16 +328,4 @@ def _foreign_names(folder: Location) -> list[str]:
 
 def _records_no_output(path: Location) -> bool:
     """Say whether this summary is of a run that wrote nothing. A new attempt may replace it."""
-    return (_read(path) or {}).get("output", "") is None
-
-
-def _write(path: Location, summary: str) -> None:
-    publish_bytes(path, summary.encode())
-
-
-def _read(summary: Location) -> dict[str, Any] | None:
-    try:
-        stored = json.loads(summary.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return None
-    return stored if isinstance(stored, dict) and stored.keys() >= _IN_EVERY_SUMMARY else None
+    return (summary_at(path) or {}).get("output", "") is None

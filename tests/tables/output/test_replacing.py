@@ -151,7 +151,7 @@ def test_two_jobs_publish_one_at_a_time(tmp_path, monkeypatch, overwrite, at):
 
     def job(name):
         (tmp_path / name).write_text(name)
-        destination.publish(tmp_path / name, json.dumps(stored | {"job_key": name}))
+        destination.publish(tmp_path / name, stored | {"job_key": name})
 
     error = overtaken(monkeypatch, tmp_path / at, partial(job, "first"), partial(job, "second"))
     assert error is None if overwrite else isinstance(error, distcal.InputError)
