@@ -17,6 +17,7 @@ from distcal.job.containers import NAME, WEIGHTS, ArrayContainer, is_polars
 from distcal.job.lifecycle import run_in_memory
 from distcal.options import Options
 from distcal.probabilities.job import ProbabilitiesJob
+from distcal.probabilities.request import class_totals
 from distcal.probabilities.summary import Summary
 from distcal.progress import Observer, ignore
 from distcal.storage.map_file import TotalsModel
@@ -34,7 +35,7 @@ class Result(Summary):
     q: Any = field(repr=False)
     """The probabilities alone: an array shaped like `P`, or a table of the `q_` columns."""
     table: Any = field(repr=False)
-    """Every input column and the `q_` columns. None for an array."""
+    """Every input column and the `q_` columns. For an array, None unless there is `assign`."""
     model: TotalsModel | None = field(default=None, repr=False)
     """The map for `predict`, if `keep_model` asked for it."""
 
@@ -101,15 +102,16 @@ def calibrate(
         settings, weights = replace(settings, weight=weights), None
     container = container_for(P, [settings.score] if settings.score else settings.columns)
     is_array = isinstance(container, ArrayContainer)
-    if is_array and (settings.by or margins is not None):
-        naming = "`by` names" if settings.by else "`margins` name"
+    if is_array and (settings.by or settings.each or margins is not None):
+        naming = (
+            "`by` names" if settings.by else "`each` names" if settings.each else "`margins` name"
+        )
         raise InputError(f"{naming} columns, so give `P` as a table that has them.")
     if is_array and settings.score is None:
         settings = replace(settings, columns=container.names)
     labels = settings.columns and [c.removeprefix(settings.input_prefix) for c in settings.columns]
-    targets = TotalsArguments(totals, None, margins).for_classes(
-        NAME, container.names, settings, labels
-    )
+    given = TotalsArguments(totals, None, margins)
+    targets = class_totals(given, NAME, container.names, settings, labels)
     columns = match_columns(NAME, container.names, targets, settings)
     require_results_absent(NAME, [] if is_array else container.names, columns)
     if weights is not None:

@@ -20,6 +20,7 @@ from distcal.options import require_number
 from distcal.probabilities.fitted_margins import FittedMargins
 from distcal.probabilities.matched import match_table
 from distcal.probabilities.reporting import observations_of, partition_by, ranking_rate
+from distcal.probabilities.request import class_totals
 from distcal.progress import Observer, Progress, ignore
 from distcal.report.comparison import Comparison
 from distcal.report.pages import evaluation_page
@@ -42,7 +43,7 @@ from distcal.version import __version__
 _RANKED_ROWS = 250_000
 _RANKED_VALUES = 4_000_000
 _USED = {"columns", "weight", "by", "input_kind", "on_bad_row", "rescale_targets", "tol", "seed"}
-_USED |= {"score", "missing_strata"}
+_USED |= {"score", "missing_strata", "each", "unmatched_targets"}
 FORMAT_VERSION = 1
 
 
@@ -126,7 +127,7 @@ def evaluate(
     request = Request.of(input, options)
     settings = request.options
     totals = (
-        given.for_classes(request.source.name, request.source.schema.names, settings)
+        class_totals(given, request.source.name, request.source.schema.names, settings)
         if given
         else None
     )
@@ -226,10 +227,10 @@ def _columns(
     name, schema, options = request.source.name, request.source.schema, request.options
     if group and label is None:
         raise InputError("--group is for the partitioned calibration error, so add --label.")
-    if options.by and targets is None:
+    if (options.by or options.each) and targets is None:
         raise InputError(
-            "--by names the strata of --targets, so add those. For the calibration error within "
-            "groups, use --group."
+            f"{'--by' if options.by else '--each'} names the strata of --targets, so add those. "
+            "For the calibration error within groups, use --group."
         )
     groups = [[require_categories(name, schema, c, "--group") for c in _as_list(g)] for g in group]
     others = [] if label is None else [require_categories(name, schema, label, "--label")]

@@ -1,26 +1,31 @@
 """`verify`: a written table's guarantees, measured afresh."""
 
 import json
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from distcal.errors import InputError
+from distcal.execution.partitions import Partitions
 from distcal.job.request import Request
+from distcal.kernels.arrays import Matrix
 from distcal.notes import Note
 from distcal.options import Promise
+from distcal.probabilities.assigned import Assigned
 from distcal.probabilities.audit import Measurement, broken
 from distcal.probabilities.matched import MatchedTable
 from distcal.probabilities.promises import Promises, record_in
-from distcal.probabilities.request import written_table
+from distcal.probabilities.request import class_totals, written_table
 from distcal.probabilities.summarising import guarantees
 from distcal.probabilities.verdict import missed_levels, order_notes
 from distcal.progress import Observer, Progress, ignore
 from distcal.storage.paths import PathName, storage_errors
+from distcal.tables.formats.names import Names, find_column, folded
 from distcal.tables.output.destination import Destination
-from distcal.tables.output.write import claimed_map, claimed_order
+from distcal.tables.output.write import claimed_assignment, claimed_map, claimed_order
 from distcal.totals.arguments import TotalsArguments
 
 
@@ -44,6 +49,7 @@ class Verification:
     spread_kept: float
     warnings: list[str]
     margins: list[dict[str, Any]] = field(default_factory=list)
+    assigned: dict[str, Any] | None = None
 
     @property
     def holds(self) -> bool:
@@ -67,13 +73,14 @@ def verify(
     A CSV output's record is its summary. `summary` is its path, if the run was given one.
     """
     request, given = Request.of(output, options), TotalsArguments(targets, margin, margins)
-    totals = given.for_classes(request.source.name, request.source.schema.names, request.options)
+    totals = class_totals(given, request.source.name, request.source.schema.names, request.options)
     with written_table(request, totals, progress) as (matched, q):
         progress(Progress("measuring"))
         claimed = claimed_map(
             matched.table.name, matched.table.schema, len(matched.columns.results)
         )
-        promises, notes = _promises(matched, Destination.of(output, summary))
+        promises, notes = _promises(matched, written := Destination.of(output, summary))
+        assigned = _assigned(matched, q, written)
         measurement = Measurement(
             matched, matched.strata.grouping.gather(q), {0: claimed} if claimed else {}, promises
         )
@@ -84,14 +91,45 @@ def verify(
     failures = [(k, words) for words, at in broken(audits).items() for k in np.flatnonzero(at)]
     return Verification(
         broken=missed_levels(matched, audits)
+        + (assigned.broken if assigned else [])
         + [
             matched.cells.about(audits["stratum"][k], words.format(audits[k]))
             for k, words in sorted(failures, key=itemgetter(0))
         ],
         out_of_range=int(audits["out_of_range"].sum()),
         warnings=matched.notes + notes + order_notes(audits, promises),
+        assigned=assigned.record if assigned else None,
         **measured,
     )
+
+
+def _assigned(
+    matched: MatchedTable, q: Partitions[Matrix], written: Destination
+) -> Assigned | None:
+    """Of the column that `assign` names, or else of the one that this job's output records."""
+    table, columns = matched.table, matched.columns
+    if (name := columns.assigned or _recorded_assignment(matched, written)) is None:
+        return None
+    name = find_column(table.name, table.schema.names, name, "--assign")
+    columns = replace(columns, assigned=name)
+    return Assigned.read(matched, q, matched.levellings, columns, matched.options.tol)
+
+
+def _recorded_assignment(matched: MatchedTable, written: Destination) -> str | None:
+    """Other results, or other strata, are not what the classes were drawn for."""
+    columns, schema = matched.columns, matched.table.schema
+    with suppress(ValueError, LookupError, TypeError):
+        if written.kind == "csv":
+            stored = written.stored_summary() or {}
+            record, prefix = stored["assigned"], stored["options"]["output_prefix"]
+            by = [name for margin in record["margins"] for name in margin["by"]]
+            is_same = prefix == matched.options.output_prefix
+        else:
+            record = json.loads(claimed_assignment(schema))
+            by, is_same = record["by"], record["results"] == columns.results
+        if is_same and set(map(folded, by)) == set(map(folded, columns.by)):
+            return Names(matched.table.name, schema.names).find(record["column"])
+    return None
 
 
 def _promises(matched: MatchedTable, written: Destination) -> tuple[Promises, list[str]]:

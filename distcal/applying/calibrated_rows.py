@@ -12,6 +12,7 @@ from distcal.execution.partitions import Partitions
 from distcal.job.request import Request
 from distcal.kernels.arrays import Matrix
 from distcal.kernels.sums import weighted_sums
+from distcal.probabilities.assigned import Levelling
 from distcal.problem.chunks import Scores
 from distcal.progress import Observer, Progress
 from distcal.storage.map_file import TotalsModel
@@ -19,6 +20,7 @@ from distcal.storage.model_file import Model
 from distcal.storage.paths import PathName
 from distcal.tables.formats.names import listed
 from distcal.tables.formats.source import Table
+from distcal.tables.levels import Levels
 from distcal.tables.validation.check import Checked, check
 from distcal.tables.validation.columns import Columns
 from distcal.tables.validation.labels import scored_columns
@@ -33,6 +35,10 @@ class CalibratedRows(NamedTuple):
     q: Partitions[Matrix]
     classes: list[str]
     notes: list[str]
+
+    @property
+    def margins(self) -> list[Levelling]:
+        return [Levelling(Levels("the model", (), [()]), np.zeros(1, np.int64))]
 
     def measured(self, beside: Partitions[None] | None) -> dict[str, Any]:
         totals = self.checked.scores.view(_totals, self.q).total(beside).tolist()
@@ -107,7 +113,7 @@ def _matched(request: Request, model: Model) -> Columns:
             f"{name} scores the class {extra[0]!r}, but the model has only {listed(wanted)}. Fit "
             "it again, or leave the column out with --columns."
         )
-    return in_order_of(wanted, found)
+    return replace(in_order_of(wanted, found), assigned=request.options.assign)
 
 
 def in_order_of(wanted: list[str], found: Columns) -> Columns:

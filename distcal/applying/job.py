@@ -9,6 +9,8 @@ from distcal.job.lifecycle import Job
 from distcal.job.record import Record
 from distcal.kernels.arrays import Matrix
 from distcal.options import Options
+from distcal.probabilities.assigned import Levelling
+from distcal.probabilities.assigning import assign
 from distcal.progress import Observer, Progress
 from distcal.storage.map_file import TotalsModel
 from distcal.storage.model_file import Model
@@ -20,12 +22,13 @@ from distcal.tables.validation.columns import Columns
 
 @dataclass(frozen=True, kw_only=True)
 class Applied(Record):
-    """The record of `apply`. Only a saved map has the fields after `model_checksum`."""
+    """The record of `apply`. Only a saved map has the fields after `assigned`."""
 
     status: str = "converged"
     """There is nothing to converge: this says only that the job ended well."""
     method: str
     model_checksum: str
+    assigned: dict[str, Any] | None = None
     max_share_error: float | None = None
     margins: list[dict[str, Any]] | None = None
     """How far the table's shares are from each margin's targets, or from the strata's."""
@@ -43,6 +46,9 @@ class ModelRows(Protocol):
 
     @property
     def q(self) -> Partitions[Matrix]: ...
+
+    @property
+    def margins(self) -> list[Levelling]: ...
 
     def measured(self, beside: Partitions[None] | None) -> dict[str, Any]:
         """The record's own fields, from one pass that also does the work `beside`."""
@@ -62,11 +68,18 @@ class ApplyJob(Job[Applied]):
         self._rows = self.rows_of(table)
 
     def apply(self, writer: Writer | None) -> Applied:
+        checked, q, assigned = self._rows.checked, self._rows.q, None
+        if self.columns.assigned:
+            self.observe(Progress("assigning classes"))
+            q, assigned = assign(checked, q, self._rows.margins, self.columns, self.options)
         self.observe(Progress("mapping and writing" if writer else "mapping"))
-        checked, q = self._rows.checked, self._rows.q
         self.q = checked.in_place(q, len(self.columns.classes))
+        measured = self._rows.measured(beside=writer.parts(checked, q) if writer else None)
+        if assigned:
+            measured |= {"assigned": assigned.record}
+            measured["warnings"] = [*measured["warnings"], *assigned.notes]
         return Applied(
-            **self._rows.measured(beside=writer.parts(checked, q) if writer else None),
+            **measured,
             method=self.model.method,
             model_checksum=self.model.checksum,
             engine=q.runner.name,

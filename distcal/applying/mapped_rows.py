@@ -13,11 +13,13 @@ from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Vector
 from distcal.notes import some
 from distcal.options import Options
+from distcal.probabilities.assigned import Levelling
 from distcal.probabilities.saving import key_unit
 from distcal.problem.chunks import Scores
 from distcal.problem.formula import Form
 from distcal.problem.strata_maps import StrataMaps
 from distcal.progress import Observer, Progress
+from distcal.report.wording import percent
 from distcal.solvers.margins import MarginLimits, sums_by_level
 from distcal.storage.map_file import StoredTotals, TotalsModel
 from distcal.tables.formats.names import Names, find_column, folded
@@ -28,6 +30,7 @@ from distcal.tables.validation.columns import Columns, match_columns
 from distcal.tables.validation.scan import Raw
 from distcal.totals.cells import distinct_cells
 from distcal.totals.margin import Margin
+from distcal.totals.pairs import likely_pairs
 
 _NAME = "the model"
 
@@ -40,7 +43,7 @@ def keywords_for(model: TotalsModel, given: dict[str, Any]) -> dict[str, Any]:
     if by != set(map(folded, model.cells.by)) or (given.get("score") and not is_single):
         raise InputError("The model has its own strata and classes. Leave `by` and `score` out.")
     keywords = model.settings | ({"columns": None} if "input_prefix" in given else {}) | given
-    fixed = {"score": given.get("score") or model.settings["score"], "by": None}
+    fixed = {"score": given.get("score") or model.settings["score"], "by": None, "each": None}
     return keywords | fixed | {"weight": keywords["weight"] or None}
 
 
@@ -115,6 +118,16 @@ class MappedRows:
         self.q: Partitions[Matrix] = mapped.view(_results)
         self._totals = checked.scores.view(_totals, checked.raw, mapped, len(self._cells))
 
+    @property
+    def margins(self) -> list[Levelling]:
+        """Levels that the run did not have count as one in a margin, and apart as strata."""
+        if not self._model.margins[1:]:
+            return [Levelling(Levels(_NAME, self._by, self._cells), np.arange(len(self._rows)))]
+        return [
+            Levelling(Levels(own.name, own.by, own.levels), levels)
+            for own, levels in zip(self._model.margins, self._levels, strict=True)
+        ]
+
     def measured(self, beside: Partitions[None] | None) -> dict[str, Any]:
         model, totals = self._model, self._totals.total(beside)
         stated = zip(model.margins or [model.cells], self._levels, strict=True)
@@ -161,10 +174,15 @@ class MappedRows:
             places = [list(map(folded, self._by)).index(folded(name)) for name in margin.by]
             keys = {tuple(self._cells[k][i] for i in places) for k in np.flatnonzero(strange)}
             fate = "to the other margins" if model.margins[1:] else "as they are"
+            absent = [margin.levels[s] for s in np.setdiff1d(range(len(margin.levels)), levels)]
+            share = self.checked.scan.stratum_weights[strange].sum() / self.checked.scan.weight
             raise InputError(
                 f"{table} has {self._rows[strange].sum():,} rows that the model has no totals for: "
-                f"{some([describe(margin.by, key) for key in sorted(keys)])}. Run again with such "
-                f"rows and their totals, or add --missing-strata free to leave them {fate}."
+                f"{some([describe(margin.by, key) for key in sorted(keys)])}. Those are "
+                f"{len(keys):,} of its levels, with {percent(share)} of its weight, and it lacks "
+                f"{len(absent):,} of the model's {len(margin.levels):,}. Run again with such rows "
+                f"and their totals, or add --missing-strata free to leave them {fate}. "
+                f"{likely_pairs(sorted(keys), absent)}".strip()
             )
 
     def _misses(self, margin: StoredTotals, levels: Integers, after: Matrix) -> dict[str, Any]:

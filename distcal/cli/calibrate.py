@@ -35,6 +35,7 @@ from distcal.storage.paths import shown
 @click.option("--report", metavar="FILE.html", help="Write a page that shows the result.")
 @click.option("--label", metavar="COL", help="The true class, for the report.")
 @flags.targets
+@flags.assign
 @flags.table
 @flags.order
 @flags.relaxation
@@ -62,6 +63,7 @@ def run_command(dry_run: bool, **arguments: Any) -> None:
 @click.argument("output", metavar="OUT")
 @click.option("--summary", metavar="FILE", help="The run's, if it is not with a CSV output.")
 @flags.targets
+@flags.assign
 @flags.table
 @flags.order
 @flags.relaxation

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from typing import Any
 
 from distcal.api.evaluate import Evaluation
 from distcal.api.tradeoff import Tradeoff
@@ -31,10 +32,21 @@ def describe_run(summary: Summary) -> str:
             *_distance(summary),
             f"gap          {_gap(summary)}",
             f"spread kept  {summary.spread_kept:.1%}",
+            *assignment(summary.assigned),
             *notes(summary.warnings),
             f"output       {summary.output or 'not written (--keep-unconverged would write it)'}",
         ]
     )
+
+
+def assignment(assigned: dict[str, Any] | None) -> list[str]:
+    """A line for the strata, or for each margin."""
+    if assigned is None:
+        return []
+    return [
+        f"{'' if k else 'assigned':13}{wording.name(assigned['column'])}, {wording.assigned(own)}"
+        for k, own in enumerate(assigned["margins"])
+    ]
 
 
 def _distance(summary: Summary) -> list[str]:
@@ -51,6 +63,7 @@ def describe_verification(found: Verification) -> str:
             *_guarantees(found),
             f"range        {found.out_of_range:,} values outside 0 to 1",
             f"spread kept  {found.spread_kept:.1%}",
+            *assignment(found.assigned),
             *notes(found.warnings),
         ]
     )

@@ -17,6 +17,7 @@ from distcal.options import (
     OrderName,
     SolverName,
     Ties,
+    UnmatchedTargets,
 )
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -52,6 +53,17 @@ targets = group(
     option("--by", "The columns whose levels are strata.", metavar="COL,COL", callback=names),
     option("--score", "One column of probabilities, with one total or share.", metavar="COL"),
     margins,
+    option(
+        "--each",
+        "Repeat the job for each value of these columns, with the same totals.",
+        metavar="COL,COL",
+        callback=names,
+    ),
+    option(
+        "--unmatched-targets",
+        "Totals that have no rows to meet them: stop, or leave them out.",
+        type=click.Choice(get_args(UnmatchedTargets)),
+    ),
     option(
         "--missing-strata",
         "A stratum or level with no totals: stop, or leave it to the other margins.",
@@ -150,7 +162,7 @@ sizing = group(
     option("--partition-rows", "The rows that one task holds.", type=int, metavar="R"),
 )
 
-partitions = group(sizing, option("--seed", "Seeds sampling.", metavar="N"))
+partitions = group(sizing, option("--seed", "Seeds all that is drawn.", metavar="N"))
 
 
 cluster = group(
@@ -168,6 +180,10 @@ cluster = group(
         metavar="SECONDS",
         help="How long to wait for an absent scheduler or workers.",
     ),
+)
+
+assign = option(
+    "--assign", "A column of one class for each row, drawn to meet the totals.", metavar="COL"
 )
 
 reuse = click.option(

@@ -85,6 +85,7 @@ def fit_command(**arguments: Any) -> None:
     "--model", required=True, metavar="FILE", help="What `fit` or `run --save-model` wrote."
 )
 @writing.options
+@flags.assign
 @flags.option(
     "--missing-strata",
     "A stratum or level that a saved map has not seen: stop, or give it no factor.",
@@ -116,6 +117,7 @@ def apply_command(context: click.Context, /, **arguments: Any) -> None:
         f"applied: {done.rows:,} rows, {method} {where}, {done.seconds:.1f} s",
         *_totals(done.totals_before, done.totals_after, "after"),
         *_placement(done),
+        *closing.assignment(done.assigned),
         *closing.notes(done.warnings),
         f"output       {done.output}",
     ]

@@ -15,7 +15,7 @@ from distcal.execution.runner import Runner
 from distcal.execution.sizing import Limits, even_spans
 from distcal.kernels.arrays import Matrix
 from distcal.tables.formats.source import Piece, Table, slice_of
-from distcal.tables.output.write import with_results
+from distcal.tables.output.write import assigned_classes, with_results
 from distcal.tables.validation.columns import Columns
 
 NAME = "the table"
@@ -55,13 +55,13 @@ class _Resident(Container):
     def results(self, q: Partitions[Matrix], columns: Columns) -> tuple[Any, Any]:
         values = np.hstack([part.get() for part in q.kept().parts])
         assert values.shape[1] == self._rows, "results must be in place among the skipped rows"
-        return self._wrap(values, columns.results)
+        return self._wrap(values, columns)
 
     @abstractmethod
     def _arrow(self, names: Sequence[str]) -> pa.Table: ...
 
     @abstractmethod
-    def _wrap(self, q: Matrix, names: list[str]) -> tuple[Any, Any]: ...
+    def _wrap(self, q: Matrix, columns: Columns) -> tuple[Any, Any]: ...
 
     def _weights(self, weights: Any, rows: int) -> pa.Array:
         values = _as_floats("`weights`", weights)
@@ -94,8 +94,10 @@ class ArrayContainer(_Resident):
     def _arrow(self, names: Sequence[str]) -> pa.Table:
         return pa.table({name: self._array[:, self.names.index(name)] for name in names})
 
-    def _wrap(self, q: Matrix, names: list[str]) -> tuple[Any, Any]:
-        return np.ascontiguousarray(q[: len(names)].T).reshape(self._shape), None
+    def _wrap(self, q: Matrix, columns: Columns) -> tuple[Any, Any]:
+        alone = np.ascontiguousarray(q[: len(columns.results)].T).reshape(self._shape)
+        rows = pd.DataFrame(index=range(len(alone)))
+        return alone, frame_with_results(rows, q, columns) if columns.assigned else None
 
 
 class PandasContainer(_Resident):
@@ -106,9 +108,9 @@ class PandasContainer(_Resident):
     def _arrow(self, names: Sequence[str]) -> pa.Table:
         return frame_to_arrow(self._frame, names)
 
-    def _wrap(self, q: Matrix, names: list[str]) -> tuple[Any, Any]:
-        table = frame_with_results(self._frame, q, names)
-        return table[names], table
+    def _wrap(self, q: Matrix, columns: Columns) -> tuple[Any, Any]:
+        table = frame_with_results(self._frame, q, columns)
+        return table[columns.results], table
 
     def _weights(self, weights: Any, rows: int) -> pa.Array:
         if isinstance(weights, pd.Series) and not weights.index.equals(self._frame.index):
@@ -129,9 +131,9 @@ class ArrowContainer(_Resident):
         # Arrow cannot take rows from a column of string views.
         return table.cast(pa.schema(f.with_type(_without_views(f.type)) for f in table.schema))
 
-    def _wrap(self, q: Matrix, names: list[str]) -> tuple[Any, Any]:
-        table = with_results(self._table, q, names)
-        return table.select(names), table
+    def _wrap(self, q: Matrix, columns: Columns) -> tuple[Any, Any]:
+        table = with_results(self._table, q, columns)
+        return table.select(columns.results), table
 
 
 class PolarsContainer(_Resident):
@@ -146,10 +148,11 @@ class PolarsContainer(_Resident):
         # `select` would take some names for patterns.
         return pa.table({name: self._frame.get_column(name).to_arrow() for name in names})
 
-    def _wrap(self, q: Matrix, names: list[str]) -> tuple[Any, Any]:
-        values = dict(zip(names, q[: len(names)], strict=True))
-        alone = sys.modules["polars"].DataFrame(values, nan_to_null=True)
-        table = self._frame.hstack(alone)
+    def _wrap(self, q: Matrix, columns: Columns) -> tuple[Any, Any]:
+        polars, values = sys.modules["polars"], dict(zip(columns.results, q, strict=False))
+        table = self._frame.hstack(alone := polars.DataFrame(values, nan_to_null=True))
+        if columns.assigned:
+            table = table.hstack([polars.Series(columns.assigned, assigned_classes(q, columns))])
         return (alone.lazy(), table.lazy()) if self._is_lazy else (alone, table)
 
 
@@ -171,10 +174,13 @@ def frame_to_arrow(frame: pd.DataFrame, names: Sequence[str]) -> pa.Table:
     return pa.table(arrays)
 
 
-def frame_with_results(frame: pd.DataFrame, q: Matrix, names: Sequence[str]) -> pd.DataFrame:
-    return pd.concat(
-        [frame, pd.DataFrame(q[: len(names)].T, index=frame.index, columns=list(names))], axis=1
-    )
+def frame_with_results(frame: pd.DataFrame, q: Matrix, columns: Columns) -> pd.DataFrame:
+    added = pd.DataFrame(q[: len(columns.results)].T, index=frame.index, columns=columns.results)
+    if columns.assigned:  # These types hold a skipped row's blank.
+        types = {pa.string(): pd.StringDtype("pyarrow"), pa.int64(): pd.Int64Dtype()}
+        classes = assigned_classes(q, columns).to_pandas(types_mapper=types.get)
+        added[columns.assigned] = classes.array
+    return pd.concat([frame, added], axis=1)
 
 
 def _as_floats(name: str, values: Any) -> Matrix:

@@ -51,8 +51,8 @@ class DaskContainer(Container):
     def results(self, q: Partitions[Matrix], columns: Columns) -> tuple[Any, Any]:
         chunks = iter(q.parts)
         grouped = q.like([next(chunks) for _ in spans] for spans in self._spans)
-        joined = self._parts.map(_joined, grouped, columns.results).parts
-        meta = _joined(self._frame._meta, [], columns.results)
+        joined = self._parts.map(_joined, grouped, columns).parts
+        meta = _joined(self._frame._meta, [], columns)
         divisions = self._frame.divisions if self._frame.known_divisions else None
         if isinstance(q.runner, DaskRunner):
             table = dd.from_delayed(
@@ -68,6 +68,7 @@ def _piece(frame: pd.DataFrame, names: Sequence[str], start: int, length: int) -
     return ArrowPiece(frame_to_arrow(frame.iloc[start : start + length], names))
 
 
-def _joined(frame: pd.DataFrame, chunks: list[Matrix], names: Sequence[str]) -> pd.DataFrame:
-    q = np.hstack([np.empty((len(names), 0)), *(chunk[: len(names)] for chunk in chunks)])
-    return frame_with_results(frame.drop(columns=WEIGHTS, errors="ignore"), q, names)
+def _joined(frame: pd.DataFrame, chunks: list[Matrix], columns: Columns) -> pd.DataFrame:
+    kept = [*range(len(columns.results)), -1][: len(columns.added)]
+    q = np.hstack([np.empty((len(kept), 0)), *(chunk[kept] for chunk in chunks)])
+    return frame_with_results(frame.drop(columns=WEIGHTS, errors="ignore"), q, columns)

@@ -10,6 +10,7 @@ from distcal.job.files import Files, Page
 from distcal.job.lifecycle import Job
 from distcal.notes import Note
 from distcal.options import Options
+from distcal.probabilities.assigning import assign
 from distcal.probabilities.audit import Measurement
 from distcal.probabilities.matched import match_table
 from distcal.probabilities.planning import Plan, make_plan
@@ -79,7 +80,8 @@ class ProbabilitiesJob(Job[Summary]):
 
     def plan(self, files: Files) -> Plan:
         plan, saves = make_plan(self._matched, files), isinstance(self._model_file, SingleFile)
-        return replace(plan, steps=plan.steps + ["find the map to save"] * saves)
+        assigning = ["assign a class to each row"] * bool(self.columns.assigned)
+        return replace(plan, steps=plan.steps + ["find the map to save"] * saves + assigning)
 
     def fit(self, store: Store) -> None:
         matched = self._matched
@@ -89,18 +91,25 @@ class ProbabilitiesJob(Job[Summary]):
             self._fitted = self.mapper(matched, self._fitted, self._promises)
 
     def apply(self, writer: Writer | None) -> Summary:
-        self.observe(Progress("measuring and writing" if writer else "measuring"))
         matched, fitted, promises = self._matched, self._fitted, self._promises
-        self.q = matched.in_place(fitted.q, len(self.columns.classes))
+        q, assigned = fitted.q, None
+        if self.columns.assigned:
+            self.observe(Progress("assigning classes"))
+            q, assigned = assign(matched, q, matched.levellings, self.columns, self.options)
+        self.observe(Progress("measuring and writing" if writer else "measuring"))
+        self.q = matched.in_place(q, len(self.columns.classes))
         whole_map = fitted.claims.get(0) if len(fitted.evidence) == 1 else None
         record = promises.record(matched)
-        writes = writer.parts(matched, fitted.q, whole_map, record) if writer else None
+        writes = writer.parts(matched, q, whole_map, record) if writer else None
         measurement = Measurement(matched, fitted.binned, fitted.claims, promises)
         audits = measurement.audits(beside=writes, copy=fitted.q if fitted.is_in_place else None)
 
         crossed = matched.margins and self.columns.by
         pairs_kept = pairs_kept_overall(matched, fitted.q, self.options.seed) if crossed else None
         summary = summarise(matched, fitted.evidence, audits, pairs_kept)
+        if assigned:
+            notes = [*assigned.notes, *summary.warnings]
+            summary = replace(summary, assigned=assigned.record, warnings=notes)
         if self.mapper and not (summary.converged or self._keeps_all):
             return replace(summary, warnings=[_NO_MODEL, *summary.warnings])
         return self.mapper.recorded_in(summary) if self.mapper else summary

@@ -55,7 +55,7 @@ class MarginFit:
             limits, moved, notes = agreed.add(own.margin, limits, own.digits)
             self._margins.append(limits)
             self._altered.append((moved, shift))
-            self._notes += [*own.notes, *_unlisted(own), *_restatement(own, shift), *notes]
+            self._notes += [*own.notes, *_restatement(own, shift), *notes]
 
     def as_given(self) -> FittedMargins:
         return self._result([np.zeros_like(margin.low) for margin in self._margins])
@@ -132,18 +132,6 @@ class MarginFit:
 
 def _bin_response(scores: Scores, own: tuple[Integers, Matrix], floor: float) -> Response:
     return raked_response(scores.p, scores.weight, *own, floor)
-
-
-def _unlisted(matched: MatchedMargin) -> list[str]:
-    margin = matched.margin
-    if not (count := len(matched.limits.weights) - len(margin.keys)):
-        return []
-    rows = matched.checked.scan.rows - int(matched.rows.sum())
-    words = (
-        f"{margin.name} has no totals for {count:,} of the table's values of "
-        f"{','.join(margin.by)}, with {rows:,} rows. They are free, as --missing-strata asks."
-    )
-    return [Note("strata_free", words)]
 
 
 def _restatement(matched: MatchedMargin, shift: float) -> list[str]:

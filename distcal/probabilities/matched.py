@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from distcal.execution.grouping import Grouping, ShuffledGrouping
 from distcal.execution.ladder import Ladder
 from distcal.execution.strata import Strata, ladder_for
-from distcal.kernels.arrays import Integers, Matrix, Positions
+from distcal.kernels.arrays import Matrix, Positions
 from distcal.options import Options
+from distcal.probabilities.assigned import Levelling
 from distcal.probabilities.fitted_margins import FittedMargins
 from distcal.probabilities.margins import MarginFit
 from distcal.problem.chunks import Scores
@@ -24,8 +25,10 @@ from distcal.tables.validation.check import Checked, check
 from distcal.tables.validation.columns import Columns
 from distcal.tables.validation.scan import Scan
 from distcal.totals.arguments import ClassTotals
-from distcal.totals.cells import Cells, find_cells, require_same_levels
+from distcal.totals.cells import Cells, find_cells
 from distcal.totals.class_totals import match_margins
+from distcal.totals.each import Each
+from distcal.totals.unmatched import settle_unmatched
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class MatchedTable(Checked):
     """Each stratum's totals, in the units that they came in."""
     sources: list[str]
     """Where the totals came from."""
+    unmatched: list[dict[str, Any]]
+    """What was left out of each, or left free."""
     options: Options
     strata: Strata
     margins: FittedMargins | None
@@ -49,6 +54,13 @@ class MatchedTable(Checked):
     @cached_property
     def ladder(self) -> Ladder:
         return ladder_for(self.options, self.table.limits, self.strata)
+
+    @property
+    def levellings(self) -> list[Levelling]:
+        """The margins, or else the strata."""
+        if self.margins is None:
+            return [Levelling(self.cells, self.cells.levels[0])]
+        return [Levelling(own.targets, own.levels) for own in self.margins.margins]
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -77,15 +89,19 @@ def match_table(
     A job that is only `measuring` rakes no margins, so its cells' shares are NaN.
     """
 
-    def admit(found: Scan, rows: Integers) -> None:
-        if not totals.need_raking:
-            strays = found.unknown_strata, found.rows - int(found.stratum_rows.sum())
-            require_same_levels(table.name, totals.margins[0], rows, *strays)
+    def admit(found: Scan) -> None:
+        if found.unknown_strata and not totals.need_raking:
+            # Matching the table's own strata refuses these, and tells all else that is amiss.
+            listing = replace(totals, by=columns.by, need_raking=True)
+            match_table(table, columns, listing, options, observe, measuring=True)
+            raise AssertionError("rows with no totals were let through")
 
     observe(Progress("reading and checking"))
-    cells = find_cells(table, totals, options)
+    totals = Each(columns.by[: len(options.each or ())]).class_totals(totals, table)
+    cells = find_cells(table, totals)
     checked = check(table, columns, options, cells, admit)
-    matched = match_margins(totals.margins, cells.levels, checked, columns, options)
+    settled = settle_unmatched(totals.margins, cells, checked, options)
+    matched = match_margins(settled.margins, cells.levels, checked, columns, options)
     found, table, scores = checked.scan, checked.table, checked.scores
     numbers = checked.raw.view(attrgetter("strata"))
     weightless = (found.stratum_rows > 0) & (found.stratum_weights == 0)
@@ -111,7 +127,8 @@ def match_table(
             own = scores.sum(_totals_by_stratum, numbers, len(targets)).get()
             wanted = np.where(targets.any(axis=1, keepdims=True), targets, own)
         shares[:] = wanted / np.array([[math.fsum(row) or 1.0] for row in wanted.tolist()])
-    notes = [*(note for margin in totals.margins for note in margin.notes), *checked.notes, *notes]
+    reading = [note for margin in totals.margins for note in margin.notes]
+    notes = [*reading, *checked.notes, *settled.notes, *notes]
     inherited: dict[str, Any] = vars(checked) | {"scores": scores, "notes": notes}
     return MatchedTable(
         **inherited,
@@ -119,6 +136,7 @@ def match_table(
         cells=cells,
         targets=targets,
         sources=[margin.name for margin in totals.margins],
+        unmatched=settled.records,
         options=options,
         strata=strata,
         margins=margins,

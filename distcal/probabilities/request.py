@@ -1,6 +1,6 @@
 """A table and its class totals, for the commands that measure and do not solve."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +12,26 @@ from distcal.errors import InputError
 from distcal.execution.partitions import Partitions
 from distcal.job.request import Request
 from distcal.kernels.arrays import Matrix
+from distcal.options import Options
 from distcal.probabilities.matched import MatchedTable, match_table
 from distcal.progress import Observer
 from distcal.storage.paths import PathName
 from distcal.tables.validation.columns import Columns, match_columns, require_numeric
 from distcal.tables.validation.scan import as_matrix
 from distcal.totals.arguments import ClassTotals, TotalsArguments
+from distcal.totals.each import Each
+
+
+def class_totals(
+    given: TotalsArguments,
+    table: str,
+    names: Sequence[str],
+    options: Options,
+    classes: Sequence[str] | None = None,
+) -> ClassTotals:
+    """The totals for a table with these columns. Their strata begin with those of --each."""
+    each = Each.named(table, names, options.each)
+    return each.declared(given.for_classes(table, names, options, classes))
 
 
 @dataclass(frozen=True)
@@ -33,7 +47,7 @@ class TotalsRequest(Request):
     ) -> "TotalsRequest":
         request = Request.of(table, keywords)
         source, options = request.source, request.options
-        totals = given.for_classes(source.name, source.schema.names, options)
+        totals = class_totals(given, source.name, source.schema.names, options)
         columns = match_columns(source.name, source.schema.names, totals, options)
         return cls(**vars(request), columns=columns, totals=totals)
 

@@ -72,6 +72,7 @@ def summarise(
         pairs_kept_overall=pairs_kept,
         target_totals=dict(zip(classes, wanted.tolist(), strict=True)),
         targets_source=matched.sources,
+        unmatched=matched.unmatched,
         warnings=matched.notes
         + coded("order_between_cells", _between_cells(matched, pairs_kept))
         + order_notes(audits, promises)

@@ -48,3 +48,5 @@ class Summary(Record):
     saved_map: dict[str, Any] | None = None
     target_totals: dict[str, float] | None = None
     targets_source: list[str] | None = None
+    unmatched: list[dict[str, Any]] = field(default_factory=list)
+    assigned: dict[str, Any] | None = None

@@ -161,6 +161,14 @@ def margin(record: Mapping[str, Any]) -> str:
     return name(", ".join(record["by"]) or "overall")
 
 
+def assigned(record: Mapping[str, Any]) -> str:
+    """How assigned classes stand to one margin's totals."""
+    where = f"by {margin(record)}" if record["by"] else "overall"
+    if not record["max_error"]:
+        return f"{where}: every total is met exactly"
+    return f"{where}: off by at most {error(record['max_error'])} (bound {error(record['bound'])})"
+
+
 def altered(record: Mapping[str, Any]) -> float:
     """The most by which a margin's targets differ from those given, or 0."""
     most: float = record.get("moved", 0.0) + record.get("restated", 0.0)

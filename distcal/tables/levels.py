@@ -104,8 +104,8 @@ class StratumIndex:
         place = self.by.index(name)
         if not tag(field := self._fields[place], "missing"):
             return labels
-        named = set(map(_loose, self._codes[place]))
-        return ["" if is_missing_code(field, x) and _loose(x) not in named else x for x in labels]
+        named = set(map(loosely, self._codes[place]))
+        return ["" if is_missing_code(field, x) and loosely(x) not in named else x for x in labels]
 
     def unknown_strata(self, table: pa.Table, numbers: Positions) -> list[Key]:
         """The first few strata that have rows here and no targets."""
@@ -118,9 +118,11 @@ class StratumIndex:
         found: Spellings = []
         for name, known in zip(self.by, self._codes, strict=True):
             labels, indices = as_labels(table[name])
-            wanted = set(map(_loose, known))
+            wanted = set(map(loosely, known))
             used = zip(*np.unique(indices, return_index=True), strict=True)
-            found.append({labels[i]: first_row + k for i, k in used if _loose(labels[i]) in wanted})
+            found.append(
+                {labels[i]: first_row + k for i, k in used if loosely(labels[i]) in wanted}
+            )
         return found
 
     def respelled(self, pieces: Sequence[Spellings]) -> "StratumIndex | None":
@@ -135,7 +137,7 @@ class StratumIndex:
                 if (plain := plain_cell(text).strip()) in known:  # as a CSV output guards it
                     index._codes[k][text] = known[plain]
                     continue
-                meant, rivals = theirs[_loose(text)], ours[_loose(text)]
+                meant, rivals = theirs[loosely(text)], ours[loosely(text)]
                 place = f"Row {rows[text] + 1:,} of {self._table} has {name}={text!r}"
                 if len({known[label] for label in meant}) > 1:
                     raise InputError(
@@ -166,13 +168,13 @@ class StratumIndex:
     def _labelled(self, exact: dict[str, int], field: pa.Field) -> dict[str, int]:
         """Targets may name the strata by the value labels of Stata or SPSS, or by their codes."""
         pairs = [
-            (_printed(str(c), field.type), _loose(t)) for c, t in tag(field, "value_labels", [])
+            (_printed(str(c), field.type), loosely(t)) for c, t in tag(field, "value_labels", [])
         ]
-        given = {_loose(label): code for label, code in exact.items() if label} if pairs else {}
+        given = {loosely(label): code for label, code in exact.items() if label} if pairs else {}
         named = {stored: text for stored, text in pairs if text in given}
-        if not given.keys() <= {_loose(stored) for stored, _ in pairs}:
+        if not given.keys() <= {loosely(stored) for stored, _ in pairs}:
             return {stored: given[text] for stored, text in named.items()}
-        if given.keys() <= set(named.values()) and any(_loose(s) != t for s, t in named.items()):
+        if given.keys() <= set(named.values()) and any(loosely(s) != t for s, t in named.items()):
             raise InputError(
                 f"The values of {field.name} in {self._targets} could be the codes in "
                 f"{self._table} or their labels, which differ. Drop that column's value labels."
@@ -207,7 +209,7 @@ def _printed(label: str, kind: pa.DataType) -> str:
     return label
 
 
-def _loose(label: str) -> str:
+def loosely(label: str) -> str:
     """Without letter case, or the zeros that a spreadsheet or a float adds or drops."""
     whole = re.fullmatch(r"(-?)0*([0-9]+)([.,]0{1,2})?", label)
     return whole[1] + whole[2] if whole else folded(plain_interval(label))
@@ -216,5 +218,5 @@ def _loose(label: str) -> str:
 def _alike(labels: Iterable[str]) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for label in labels:
-        groups[_loose(label)].append(label)
+        groups[loosely(label)].append(label)
     return groups

@@ -9,12 +9,10 @@ import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.kernels.arrays import Integers
-from distcal.notes import some, some_of
-from distcal.options import Options
 from distcal.tables.formats import caps
 from distcal.tables.formats.names import as_seen, find_column, listed
 from distcal.tables.formats.source import Piece, Table, read_piece
-from distcal.tables.levels import Key, Levels, StratumIndex, as_labels, describe
+from distcal.tables.levels import Key, Levels, StratumIndex, as_labels
 from distcal.totals.arguments import ClassTotals
 from distcal.totals.margin import Margin
 
@@ -27,40 +25,16 @@ class Cells(Levels):
     """Each cell's, in each margin. Levels that a margin does not list are numbered after those."""
 
 
-def find_cells(table: Table, totals: ClassTotals, options: Options) -> Cells:
+def find_cells(table: Table, totals: ClassTotals) -> Cells:
     """Where margins cross, one pass over their columns finds the cells that have rows."""
     if not totals.need_raking or not table.sizes:
         first = totals.margins[0]
         return Cells(first.name, first.by, first.keys, [np.arange(len(first.keys))])
     indices = [_index(table, margin) for margin in totals.margins]
-    keys, rows = distinct_cells(table, totals.by, indices)
+    keys, _ = distinct_cells(table, totals.by, indices)
     labels = pa.table(dict(zip(totals.by, zip(*keys, strict=True), strict=True)))
-    levels = [
-        _levels(table, margin, index, labels, rows, options.missing_strata == "free")
-        for margin, index in zip(totals.margins, indices, strict=True)
-    ]
+    levels = [_levels(table, index, labels) for index in indices]
     return Cells(totals.name, totals.by, keys, levels)
-
-
-def require_same_levels(
-    table: str, margin: Margin, rows: Integers, unknown: Sequence[Key], unknown_rows: int
-) -> None:
-    """`rows` are each level's. The `unknown` are the first few levels that have no totals."""
-    complaints = []
-    if unknown:
-        names = some([describe(margin.by, key) for key in unknown], counted=False)
-        complaints.append(
-            f"{table} has {unknown_rows:,} rows in strata with no totals in {margin.name}: "
-            f"{names}. Add their totals, or remove those rows, or leave them free with "
-            "--missing-strata free."
-        )
-    if names := some_of((rows == 0) & (margin.low > 0).any(axis=1), margin.describe):
-        complaints.append(
-            f"{margin.name} has positive totals for strata with no rows in {table}: "
-            f"{names}. Remove those totals, or make the names agree."
-        )
-    if complaints:
-        raise InputError("\n".join(complaints))
 
 
 def distinct_cells(
@@ -127,21 +101,14 @@ def _index(table: Table, margin: Margin) -> StratumIndex:
     return StratumIndex(margin, table.name, table.schema, by)
 
 
-def _levels(
-    table: Table, margin: Margin, index: StratumIndex, cells: pa.Table, rows: Integers, free: bool
-) -> Integers:
+def _levels(table: Table, index: StratumIndex, cells: pa.Table) -> Integers:
     if not index.by:
-        return np.zeros(len(rows), np.int64)
+        return np.zeros(max(len(cells), 1), np.int64)  # A table with no columns has no length.
     if (index.numbers(cells) == index.unknown).any():
         values = table.pieces.view(read_piece, index.by)
         index = index.respelled(values.collect(index.spellings, table.first_rows)) or index
-    numbers = index.numbers(cells)
-    counts = np.bincount(numbers, rows, index.unknown + 1).astype(np.int64)
-    unlisted = numbers == index.unknown
-    strangers = index.unknown_strata(cells, numbers) if unlisted.any() and not free else []
-    require_same_levels(table.name, margin, counts[:-1], strangers, int(counts[-1]))
-    levels = numbers.astype(np.int64)
-    if unlisted.any():
+    levels = index.numbers(cells).astype(np.int64)
+    if (unlisted := levels == index.unknown).any():
         places = np.array([as_labels(cells[name])[1][unlisted] for name in index.by])
         levels[unlisted] += np.unique(places, axis=1, return_inverse=True)[1].ravel()
     return levels

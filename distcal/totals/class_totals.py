@@ -124,11 +124,9 @@ class MatchedMargin:
         A few of those may sum to 100 by chance, so the margin is judged as a whole.
         """
         sums, stated = self.groups.sums, self.groups.stated
-        near_one = (np.abs(sums - 1) < 0.1) | (np.abs(sums - 100) < 10)
-        shares = (stated == Unit.SHARE) | (near_one & (stated != Unit.COUNT))
-        counted = self.groups.is_complete & ~shares
+        counted = self.groups.look_like_counts
         are_own = counted & ~np.isin(self.units, [Unit.WEIGHT, Unit.GROSS_WEIGHT])
-        if not are_own.any() or 2 * counted.sum() < self.groups.is_complete.sum():
+        if not are_own.any() or not self.groups.are_mostly(counted):
             return None
         whole = (counted | (self.groups.is_complete & (stated != Unit.SHARE) & (sums > 2)))[:, None]
         unlisted = [(0, len(self.limits.weights) - len(sums)), (0, 0)]
@@ -224,13 +222,6 @@ class MatchedMargin:
                 "name their column share."
             )
         wholes = np.where(shares, 1.0, self._gross)
-        too_many = (margin.totals[:, 0] > wholes * (1 + COUNT_SLACK) + 0.5) & (self.rows > 0)
-        for s in np.flatnonzero(too_many)[:1] if margin.doubt is None else ():
-            finding = f"the total is {margin.low[s, 0]:,.10g}, for a weight of {wholes[s]:,.10g}"
-            raise InputError(
-                f"The totals in {margin.name} do not fit the table: {margin.about(s, finding)}. "
-                "Check --weight, or give each stratum's share in a column named share."
-            )
 
         def widened(own: Margin) -> tuple[Matrix, Matrix]:
             rest = (wholes[:, None] - own.totals).clip(0)
@@ -264,18 +255,11 @@ class MatchedMargin:
     def _require_complete_levels_fit(self) -> None:
         unfit = self.groups.is_complete & (self.units == Unit.COUNT)
         unfit &= (self.groups.sums > 0) | (self.weights > 0)
-        if not (empty := unfit & (self.groups.sums == 0)).any() and (
-            self.options.rescale_targets or not unfit.any()
-        ):
+        if self.options.rescale_targets or not unfit.any():
             return
-        cases = some_of(empty if empty.any() else unfit, self._misfit)
+        cases = some_of(unfit, self._misfit)
         finding = f"The totals in {self.margin.name} do not fit {self.checked.table.name}: {cases}."
         finding = " ".join([finding, *self.margin.notes])  # A column left out may be the cause.
-        if empty.any():
-            raise InputError(
-                f"{finding} Totals of 0 have no proportions. Give those rows a positive total, or "
-                "remove them."
-            )
         raise InputError(
             f"{finding} {weight_hint(self.checked, self.columns, self.margin)}Totals must be "
             "counts that sum to the weight of their rows, shares that sum to 1, or percentages "

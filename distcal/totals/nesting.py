@@ -15,11 +15,7 @@ from distcal.errors import InputError
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.solvers.margins import MarginLimits, sums_by_level
 from distcal.totals.class_totals import MatchedMargin, mixed_units
-from distcal.totals.units import COUNT_SLACK
-
-_LIKE_RATES = (
-    2.0  # Sources count the same thing if their counts for each unit of weight are so near.
-)
+from distcal.totals.units import COUNT_SLACK, LIKE_RATES
 
 
 class _Inner(NamedTuple):
@@ -82,7 +78,7 @@ def _restated(coarse: MatchedMargin, inner: _Inner) -> MarginLimits:
     counted = holds & (own > 0)
     if counted.any():  # A poll's respondents and an election's votes are not the same thing.
         ratio = own[counted].sum() / (rate * limits.weights)[counted].sum()
-        counted &= 1 / _LIKE_RATES < ratio < _LIKE_RATES
+        counted &= 1 / LIKE_RATES < ratio < LIKE_RATES
     # Where the level's own count leaves no remainder, its other rows get the finer levels' rate.
     wholes = np.where(counted & (rest > 0) & (own > voted), own, voted + rate * rest)
     scale = np.where(rest > 0, rest, inner.weights) / np.where(rest > 0, wholes - voted, wholes)

@@ -21,6 +21,8 @@ Flags = NDArray[np.bool_]
 
 COUNT_SLACK = 1e-4
 """The part by which counts may miss their rows' weight, besides what their digits explain."""
+LIKE_RATES = 2.0
+"""Sources count the same thing if their counts for each unit of weight are within this factor."""
 _SHARE_SLACK, _MOST_ROUNDING = 0.01, 0.0201  # of the whole
 _MOST_PLACES = 15  # Past them, digits are noise.
 TO_STATE_UNITS = (
@@ -65,6 +67,17 @@ class Groups:
     def stated(self) -> Integers:
         """The unit that a sign or a column's name gives."""
         return self.largest_of(self.margin.units).astype(np.int64)
+
+    @property
+    def look_like_counts(self) -> Flags:
+        """The complete groups that are not plainly shares or percentages."""
+        near_one = (np.abs(self.sums - 1) < 0.1) | (np.abs(self.sums - 100) < 10)
+        shares = (self.stated == Unit.SHARE) | (near_one & (self.stated != Unit.COUNT))
+        return np.asarray(self.is_complete & ~shares)
+
+    def are_mostly(self, chosen: Flags) -> bool:
+        """Whether these are at least half of the complete groups."""
+        return bool(chosen.any() and 2 * chosen.sum() >= self.is_complete.sum())
 
     @cached_property
     def digits(self) -> Vector:

@@ -1,4 +1,4 @@
-"""Which --weight would make some totals fit a table."""
+"""Which --weight or --each would make some totals fit a table."""
 
 import re
 import shlex
@@ -15,6 +15,7 @@ from distcal.tables.validation.scan import as_matrix
 from distcal.totals.margin import Margin, Unit
 from distcal.totals.units import Groups
 
+_DRAW_NAME = re.compile(r"^\.?(draw|iter|sample|sim|imp|rep)", re.IGNORECASE)
 _WEIGHT_NAME = re.compile(r"weight|wgt|^wt|wt$", re.IGNORECASE)
 
 
@@ -33,6 +34,10 @@ def weight_hint(checked: Checked, columns: Columns, margin: Margin) -> str:
         for field in table.schema
         if field.name not in columns.inputs and (is_numeric(field.type) or is_text(field.type))
     ]
+    copies = round(checked.scan.weight / (np.nansum(margin.totals) or np.inf))
+    if copies > 1 and fits(checked.scan.weight / copies):
+        for name in filter(_DRAW_NAME.search, unused):
+            return f"They fit one in {copies:,} of the rows: try --each {shlex.quote(name)}. "
     sums = dict(zip(unused, table.pieces.sum(_sums, unused).get(), strict=True)) if unused else {}
     matching = [name for name, total in sums.items() if fits(total)]
     for name in matching + [name for name in unused if _WEIGHT_NAME.search(name)]:

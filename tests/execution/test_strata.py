@@ -135,7 +135,7 @@ def test_from_file_to_file_on_a_cluster(cli, states, scheduler):
             lambda t: t.assign(total=t.total * np.where(t.state == "Utah", 50, 1)),
             ["'Utah'", "20 rows"],
         ),
-        (lambda t: t.assign(total=t.total * (t.state != "Utah")), ["'Utah' they sum to 0"]),
+        (lambda t: t.assign(total=t.total * (t.state != "Utah")), ["totals of 0", "'Utah'"]),
         (lambda t: t.drop(columns="state"), ["state,class,total"]),
     ],
 )

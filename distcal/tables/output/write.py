@@ -30,6 +30,7 @@ FORMAT_KEY = b"distcal.format_version"
 _MAP_KEY = b"distcal.affine_map"
 _SHIFT_KEY = b"distcal.logit_shift"
 _ORDER_KEY = b"distcal.order"
+_ASSIGNED_KEY = b"distcal.assigned"
 _MOST_REPEATED_BYTES = 20_000  # Every part of a folder has its own copy of the metadata.
 MOST_DICTIONARY_ROWS = 50_000
 
@@ -112,8 +113,8 @@ class Writer:
         )
         style = text.Style(";", ",") if has_commas else text.Style()
         if self._kind == "csv":
-            rows = rows.view(with_results, q, columns.results)
-            typed = [*typed_columns(table.schema, self._from_text), *columns.results]
+            rows = rows.view(with_results, q, columns)
+            typed = [*typed_columns(table.schema, self._from_text), *columns.added]
             return rows.view(
                 _write_csv, columns.numbers, typed, style, table.first_rows, q.like(self._parts)
             )
@@ -121,8 +122,10 @@ class Writer:
         types = _numeric_types(table, columns, style.decimal) if self._from_text else {}
         self._few_rows = distinct_rows <= MOST_DICTIONARY_ROWS
         metadata = _metadata(made_by) | {_ORDER_KEY: json.dumps(order)}
+        assigned = {"column": columns.assigned, "results": columns.results, "by": columns.by}
+        metadata[_ASSIGNED_KEY] = json.dumps(columns.assigned and assigned)
         encoding = _Encoding(numbers, types, style.decimal, metadata, self._few_rows, self._keys)
-        rows = rows.view(with_results, q, columns.results)
+        rows = rows.view(with_results, q, columns)
         return rows.view(_write_parquet, encoding, q.like(self._parts))
 
     def finish(self, table: Table) -> Location:
@@ -142,11 +145,26 @@ def require_writable_as(kind: Kind, source: Source, columns: Columns) -> None:
         text.require_csv_can_hold(source.schema)
 
 
-def with_results(table: pa.Table, q: Matrix, names: Sequence[str]) -> pa.Table:
-    for name, values in zip(names, q[: len(names)], strict=True):
+def with_results(table: pa.Table, q: Matrix, columns: Columns) -> pa.Table:
+    for name, values in zip(columns.results, q, strict=False):
         skipped = np.isnan(values)
         table = table.append_column(name, pa.array(values, mask=skipped if skipped.any() else None))
-    return table
+    if columns.assigned is None:
+        return table
+    return table.append_column(columns.assigned, assigned_classes(q, columns))
+
+
+def assigned_classes(q: Matrix, columns: Columns) -> pa.Array:
+    """The classes' names, or for one score 1 and 0."""
+    skipped = np.isnan(q[-1])
+    numbers = np.where(skipped, 0, q[-1]).astype(np.int16)
+    names = pa.array(columns.classes if columns.results[1:] else [1, 0])
+    return names.take(pa.array(numbers, mask=skipped if skipped.any() else None))
+
+
+def claimed_assignment(schema: pa.Schema) -> Any:
+    """What a written table records of its assigned column, as text, or None."""
+    return (schema.metadata or {}).get(_ASSIGNED_KEY)
 
 
 def claimed_map(name: str, schema: pa.Schema, classes: int) -> RisingMap | None:

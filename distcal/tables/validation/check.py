@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from distcal.errors import InputError
 from distcal.execution.partitions import Partitions
-from distcal.kernels.arrays import Integers, Matrix
+from distcal.kernels.arrays import Matrix
 from distcal.notes import Note, coded
 from distcal.options import Options
 from distcal.problem.chunks import Scores
@@ -60,9 +60,9 @@ def check(
     columns: Columns,
     options: Options,
     strata: Levels | None = None,
-    admit: Callable[[Scan, Integers], None] = lambda found, rows: None,
+    admit: Callable[[Scan], None] = lambda found: None,
 ) -> Checked:
-    """A job with totals has `strata`. `admit` may refuse their rows, with any that were skipped."""
+    """A job with totals has `strata`. `admit` may refuse rows that are in none of them."""
     if not table.sizes:
         raise InputError(f"{table.name} has no rows. Check the step that wrote it.")
     require_numeric(table.name, table.schema, columns.numbers)
@@ -97,7 +97,7 @@ def check(
         table, inputs, raw = skipped.kept_table(), skipped.kept(inputs), skipped.kept(raw)
         # The skipped rows are in the output, so they are part of what identifies the input.
         found = replace(scanned(table, raw), fingerprint=found.fingerprint)
-    admit(found, found.stratum_rows + (skipped.losses.rows if skipped else 0))
+    admit(found)
     if not 0 < found.weight < math.inf:
         raise InputError(
             f"The weights in {columns.weight!r} sum to {found.weight:g}. Their sum must be "

@@ -37,6 +37,12 @@ class Columns:
     results: list[str]
     weight: str | None
     by: tuple[str, ...]
+    assigned: str | None = None
+    """The column for each row's class. Results then have its number as their last row."""
+
+    @property
+    def added(self) -> list[str]:
+        return self.results if self.assigned is None else [*self.results, self.assigned]
 
     @property
     def numbers(self) -> list[str]:
@@ -108,7 +114,7 @@ def match_columns(
             )
     scores, present = [name for name in offered if name in class_of], set(names)
     results = [_result_for(name, class_of[name], present, options) for name in scores]
-    accounted_for = {*scores, *results}
+    accounted_for = {*scores, *results, options.assign}
     for name in offered:
         bare = without_prefix(name, prefix) if prefix else None
         looks_like_scores = options.columns is not None or bare is not None
@@ -117,7 +123,8 @@ def match_columns(
                 f"{targets.name} has no total for class {bare or name!r} (column {name!r}). Add "
                 "that row, or leave the column out with --columns."
             )
-    return Columns([class_of[name] for name in scores], scores, results, weight, by)
+    classes = [class_of[name] for name in scores]
+    return Columns(classes, scores, results, weight, by, options.assign)
 
 
 def single_score(
@@ -133,9 +140,8 @@ def single_score(
         raise InputError(
             f"{table} has no column {options.score!r} for --score. {its_columns(names)}"
         )
-    return Columns(
-        classes, [column], [_result_for(column, classes[0], set(names), options)], weight, by
-    )
+    result = _result_for(column, classes[0], set(names), options)
+    return Columns(classes, [column], [result], weight, by, options.assign)
 
 
 def chosen_columns(
@@ -162,6 +168,11 @@ def require_results_absent(table: str, names: Sequence[str], columns: Columns) -
         raise InputError(
             f"{table} already has {listed(taken)}, and an input column is never overwritten. "
             "Choose another --output-prefix."
+        )
+    if columns.assigned in (*names, *columns.results):
+        raise InputError(
+            f"The output would have two columns named {columns.assigned!r}. Give --assign a new "
+            "name."
         )
 
 
