@@ -128,6 +128,7 @@ class Assigned:
             "totals": dict(zip(self.columns.classes, totals, strict=True)),
             "max_error": max(own["max_error"] for own in margins),
             "margins": margins,
+            "holds": not self.broken,
         }
 
     @property

@@ -108,7 +108,7 @@ class ProbabilitiesJob(Job[Summary]):
         pairs_kept = pairs_kept_overall(matched, fitted.q, self.options.seed) if crossed else None
         summary = summarise(matched, fitted.evidence, audits, pairs_kept)
         if assigned:
-            notes = [*assigned.notes, *summary.warnings]
+            notes = [*summary.warnings, *assigned.notes] if summary.converged else summary.warnings
             summary = replace(summary, assigned=assigned.record, warnings=notes)
         if self.mapper and not (summary.converged or self._keeps_all):
             return replace(summary, warnings=[_NO_MODEL, *summary.warnings])

@@ -8,9 +8,11 @@ import numpy as np
 from distcal.metrics.outcomes import Reliability
 from distcal.progress import Progress
 from distcal.report.comparison import Comparison
+from distcal.report.places import Places
 from distcal.report.plot import Axis, Plot
 
 _JOINED_SHARE = 0.01  # A bin with less of the weight is too noisy to draw a line through.
+_FEW_PLACES = 100
 _SMALLEST_ERROR = 1e-16
 _FAMILIES = {"strict": "s1", "bands": "s3", "slack": "s2", "penalty": "s4", "rake": "s0"}
 _FAMILIES |= {"kl_strict": "s5", "kl_bands": "s5"}
@@ -34,6 +36,18 @@ def class_map(comparison: Comparison, j: int) -> Plot:
         plot.line([*p, *p[::-1]], [*lowest, *highest[::-1]], f"band {colour(s)}")
     for s, (p, q, _, _) in enumerate(curves, 1):
         plot.line(p, q, f"line {colour(s)}")
+    return plot
+
+
+def against_target(places: Places, j: int) -> Plot:
+    """Draw each place's share of class j."""
+    before, target = places.before[:, j], places.targets[:, j]
+    low, high = min(before.min(), target.min()), max(before.max(), target.max())
+    span = max(min(low, high - 0.05), 0), min(max(high, 0.05), 1)
+    x, y = (Axis.linear(title, *span, ".0%", most=4) for title in ("before", "target"))
+    plot = Plot(places.classes[j], x, y)
+    plot.cloud(before, target, "cloud s1" if len(before) > _FEW_PLACES else "cloud few s1")
+    plot.line([x.low, x.high], [x.low, x.high], "guide")
     return plot
 
 

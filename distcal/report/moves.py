@@ -1,4 +1,4 @@
-"""The strata and the margins' levels whose shares moved most, before and after."""
+"""The margins' levels whose shares moved most, before and after."""
 
 import heapq
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ Fields = Mapping[str, Any]
 
 
 class Move(NamedTuple):
-    """The class whose share of a stratum or a level changed most."""
+    """The class whose share of a level changed most."""
 
     record: Fields
     name: str
@@ -34,12 +34,12 @@ class Move(NamedTuple):
         return total and total / sum(self.record["totals_before"].values())
 
 
-def largest_moves(records: list[Fields]) -> list[Move]:
+def _largest_moves(records: list[Fields]) -> list[Move]:
     return heapq.nlargest(MOST_STRATA, map(Move.of, records), key=lambda move: move.size)
 
 
 def moves_by_margin(summary: Fields) -> list[list[Move]]:
     return [
-        largest_moves([level for level in summary["levels"] if level["margin"] == k])
+        _largest_moves([level for level in summary["levels"] if level["margin"] == k])
         for k in range(len(summary["margins"]))
     ]

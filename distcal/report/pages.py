@@ -8,8 +8,10 @@ from typing import Any
 from distcal.notes import Note
 from distcal.progress import Progress
 from distcal.report import charts, verdicts, wording
+from distcal.report.answers import answers
 from distcal.report.comparison import MOST_STRATA, Comparison
-from distcal.report.moves import largest_moves, moves_by_margin
+from distcal.report.moves import moves_by_margin
+from distcal.report.places import Places
 from distcal.report.verdicts import Fields
 
 _LOW_SPREAD = 0.7
@@ -20,6 +22,8 @@ def run_page(table: str, summary: Fields, comparison: Comparison, trace: Sequenc
     result = Progress("result", summary["iterations"], summary["gap"], summary["max_row_error"])
     # Strata are solved side by side, and a sample's sweeps are not the table's.
     has_curve = trace and summary["iterations"] and not summary["strata"]
+    places = Places.of(summary)
+    shown = [0] if summary["options"]["score"] else comparison.shown
     return render(
         "run",
         table=table,
@@ -31,7 +35,9 @@ def run_page(table: str, summary: Fields, comparison: Comparison, trace: Sequenc
         convergence=charts.convergence([*trace, result], goals) if has_curve else [],
         moves=moves_by_margin(summary),
         relaxed=wording.relaxed(summary),
-        strata=largest_moves(summary["strata"]),
+        answers=answers(summary),
+        places=places,
+        scatters=[charts.against_target(places, j) for j in shown if places.by],
         troubled=heapq.nsmallest(MOST_STRATA, filter(_is_troubled, summary["strata"]), key=_health),
     )
 

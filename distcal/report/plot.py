@@ -9,6 +9,8 @@ import numpy as np
 
 Numbers = Iterable[float]
 
+_GRAIN = 3  # A cloud has at most one dot in each square of this side.
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -74,6 +76,12 @@ class Plot:
         points = [f"{a:g} {b:g}" for a, b in zip(self.xs(x), self.ys(y), strict=True)]
         if points:  # A lone point is doubled, so that its round cap shows.
             self.paths.append(("M" + " ".join(points + points[-1:]), style))
+
+    def cloud(self, x: Numbers, y: Numbers, style: str) -> None:
+        """Draw any number of points in a bounded size, as one path whose round caps are dots."""
+        points = np.column_stack([self.xs(x), self.ys(y)])
+        _, firsts = np.unique(points // _GRAIN, axis=0, return_index=True)
+        self.paths.append(("".join(f"M{a:.0f} {b:.0f}h0" for a, b in points[firsts]), style))
 
     def diagonal(self) -> None:
         end = min(self.x.high, self.y.high)

@@ -10,9 +10,10 @@ from distcal.report.wording import (
     FIGURES,
     Metric,
     altered,
-    bands,
+    assigned,
     error,
     further,
+    in_words,
     name,
     parts,
     percent,
@@ -68,6 +69,7 @@ def run_guarantees(summary: Fields) -> list[Guarantee]:
         ),
         *(_order(summary, *own) for own in summary["order_violations_by_promise"].items()),
         *_between_cells(summary),
+        *_assigned(summary),
         _least_change(summary, max(rows, shares) <= allowed),
     ]
 
@@ -81,12 +83,11 @@ def run_verdict(summary: Fields, comparison: Comparison) -> Headline:
     elif summary["status"] != "converged":
         tone, headline = "bad", "The run stopped before it could meet its guarantees."
     else:
-        tone, headline = "good", f"{totals_met(summary)}, {_order_in_brief(summary)}."
+        tone, headline = "good", f"{totals_met(summary)}."
         if worse := _worsened(after, before):
-            tone, headline = (
-                "mixed",
-                f"{headline} But the {_and([f.title for f in worse])} got worse.",
-            )
+            tone = "mixed"
+            headline += " But by some measures, the result fits the known answers less well."
+            sentences.append(f"The {in_words([f.title for f in worse])} got worse.")
     sentences += [why_given_up(*own) for own in summary["order_reasons"].items()]
     kept = f"The result keeps {percent(spread)} of the scores' spread"
     sentences.append(f"{kept}, and rows moved by {score(after.distance)} (root mean square).")
@@ -111,8 +112,6 @@ def run_verdict(summary: Fields, comparison: Comparison) -> Headline:
             for f in _worsened(after, before)
             if f.field not in ("brier", "nll")
         ]
-    if summary["output"] is None and tone == "bad":
-        sentences.append("No table was written. This page shows the one that the run had reached.")
     return Headline(tone, headline, sentences)
 
 
@@ -134,13 +133,13 @@ def evaluation_verdict(comparison: Comparison, allowed: float) -> Headline:
     if not others:
         headline = f"The scores {first}, with no other columns to compare."
     elif reference.brier is None:
-        headline = f"How {_and(others)} differ{'s' * (not others[1:])} from {first}."
+        headline = f"How {in_words(others)} differ{'s' * (not others[1:])} from {first}."
     else:
         lowest = score(min(measures.brier or 0.0 for _, measures in sets))
         best = [own for own, measures in sets if score(measures.brier) == lowest]
-        headline = f"{_and(best)} fit{'s' * (not best[1:])} the labels best, by Brier score."
+        headline = f"{in_words(best)} fit{'s' * (not best[1:])} the labels best, by Brier score."
     facts = [(own, _facts(measures, reference, allowed)) for own, measures in sets]
-    sentences = [f"{own} {_and(found)}." for own, found in facts if found]
+    sentences = [f"{own} {in_words(found)}." for own, found in facts if found]
     if others and comparison.wanted.strata > 1:
         sentences.append("Targets, spread and pairs are all within strata.")
     return Headline("plain", headline, sentences)
@@ -179,10 +178,6 @@ def _kept(choice: Fields) -> str:
     return spread if pairs is None else f"{spread} and {percent(pairs)} of the pairs"
 
 
-def _and(items: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
-
-
 def _versus(measures: Measures, reference: Measures, figure: str = "brier") -> str:
     new, old = score(getattr(measures, figure)), score(getattr(reference, figure))
     if new == old:
@@ -208,26 +203,12 @@ def _facts(measures: Measures, reference: Measures, allowed: float) -> list[str]
     return facts
 
 
-def _order_in_brief(summary: Fields) -> str:
-    options, where = (
-        summary["options"],
-        f" of its {parts(summary, False)}" * bool(summary["strata"]),
-    )
-    within = f" within each {parts(summary, False)}" * bool(summary["strata"])
-    if len(used := summary["order_violations_by_promise"]) > 1:
-        names = {"strict": "strict order", "bands": f"the order between {bands(summary):,} bands"}
-        names |= {"slack": "the order to a slack", "none": "no order"}
-        shares = [f"{percent(summary['order_shares'][n])} keep {names[n]}" for n in used]
-        return f"and of the rows, {_and(shares)}"
-    match summary["order_promise"]:
-        case "strict":
-            return f"and no row overtook another{where}"
-        case "bands":
-            return f"and the order between {bands(summary):,} bands of scores is kept{within}"
-        case "slack":
-            return f"and the order is kept to a slack of {options['slack']:g} a step"
-    how = "by raking" if summary["solver"] == "rake" else "with a penalty on reversals"
-    return f"{how}, which promises no order"
+def _assigned(summary: Fields) -> list[Guarantee]:
+    if (found := summary["assigned"]) is None:
+        return []
+    promised = "Each row's class is drawn with its probability, and the totals are kept to a bound."
+    measured = " ".join(f"{own[0].upper()}{own[1:]}." for own in map(assigned, found["margins"]))
+    return [Guarantee("Assigned", promised, measured, found["holds"])]
 
 
 def _between_cells(summary: Fields) -> list[Guarantee]:

@@ -23,6 +23,8 @@ _HEADINGS: dict[Code, str] = {
     "rows_skipped": "Some rows have no result.",
     "rows_repaired": "The input was rounded.",
     "targets_unused": "Part of the totals' file was not used.",
+    "targets_dropped": "Some totals were left out.",
+    "assigned": "The assigned classes miss some totals.",
     "uncertainty_unused": "The totals were taken as exact.",
     "targets_rescaled": "The totals were rescaled.",
     "totals_blank": "Some totals are not known.",
@@ -178,7 +180,20 @@ def altered(record: Mapping[str, Any]) -> float:
 def totals_met(summary: Mapping[str, Any]) -> str:
     if any(map(altered, summary["margins"])):
         return "Some totals were altered. The result matches them as altered"
-    return "The totals are met"
+    return "The totals are met" + ", but for those that were left out" * _are_dropped(summary)
+
+
+def are_changed(summary: Mapping[str, Any]) -> bool:
+    """Whether the totals that were met are not quite those that were given."""
+    return _are_dropped(summary) or any(map(altered, summary["margins"]))
+
+
+def _are_dropped(summary: Mapping[str, Any]) -> bool:
+    return any(own["dropped_levels"] for own in summary.get("unmatched", ()))
+
+
+def in_words(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
 def zeros(count: int) -> str:

@@ -50,7 +50,7 @@ def words(page, section):
     [
         (
             {"order": "strict"},
-            "The totals are met, and no row overtook another.",
+            "All rows kept strict order",
             "no row overtakes",
             "HHHH",
         ),
@@ -60,11 +60,16 @@ def words(page, section):
             "Order within a band is free",
             "HHHH",
         ),
-        ({"slack": 0.01}, "slack of 0.01", "Such falls add up", "HHHH"),
-        ({"penalty": 0.1}, "promises no order", "Reversals only cost more", "HH-H"),
-        ({"method": "rake"}, "by raking, which promises no order", "No bound", "HH--"),
+        ({"slack": 0.01}, "slips of up to 0.01", "Such falls add up", "HHHH"),
+        ({"penalty": 0.1}, "no promised order", "Reversals only cost more", "HH-H"),
+        ({"method": "rake"}, "All rows kept no promised order", "No bound", "HH--"),
         ({"distance": "kl", "bands": 5}, "minimised KL", "more KL divergence than", "HHHH"),
-        ({"on_flatten": "rake", "min_spread": 0.9}, "by raking", "Raking ignores it", "HH--"),
+        (
+            {"on_flatten": "rake", "min_spread": 0.9},
+            "no promised order",
+            "Raking ignores it",
+            "HH--",
+        ),
         ({"solver": "admm", "max_iter": 3}, "stopped before", "gap of", "HHHX"),
         ({"solver": "dykstra", "max_iter": 3}, "No table was written", "Not certified", "XXHX"),
         ({"order": "strict", "min_spread": 0.9}, "too flat to use", "no row overtakes", "HHHH"),
@@ -75,7 +80,7 @@ def test_a_runs_page_says_what_was_and_was_not_promised(
 ):
     write(tmp_path, 100)
     page = run_page(tmp_path / "t.parquet", tmp_path / "targets.csv", **options)
-    assert verdict in words(page, "verdict")
+    assert verdict in words(page, "verdict") + words(page, "figures")
     assert promise in words(page, "guarantees")
     found = re.findall("Holds|Not met|Not promised", words(page, "guarantees"))
     assert "".join({"Holds": "H", "Not met": "X", "Not promised": "-"}[s] for s in found) == states
@@ -95,7 +100,9 @@ def test_raked_strata_are_named_and_the_others_keep_their_promise(cli):
     assert "not promised for 33.3% of the rows" in out
     assert "as --on-flatten asks: in stratum s='y'" in out
     page = Path("page.html").read_text("utf-8")
-    assert "66.7% keep strict order and 33.3% keep no order." in words(page, "verdict")
+    assert re.search(
+        "66.7% of the rows kept strict.*33.3% of the rows kept no", words(page, "verdict")
+    )
     assert "1 of 3 strata keep a weaker order" in words(page, "relaxed")
     assert "Why y 200 None: raked" in words(page, "relaxed")
     assert "0 values out of order. ✓ Holds Order, 33.3% of rows Nothing." in words(
@@ -116,7 +123,7 @@ def test_a_single_score_has_a_page_and_an_evaluation(cli, names):
     out = cli(f"run t.csv {job} --output out.csv --report page.html").out
     assert "KL divergence; no score of 0 rose" in out
     brier = 2 * np.mean((pd.read_csv("out.csv").q_turnout - y) ** 2)
-    assert f"Brier score is {brier:.4f}" in words(Path("page.html").read_text("utf-8"), "verdict")
+    assert f"Brier score is {brier:.4f}" in words(Path("page.html").read_text("utf-8"), "figures")
     for tables in "out.csv", "t.csv out.csv":
         assert f"{brier:.4f}" in cli(f"evaluate {tables} {job} --report e.html --overwrite").out
     assert f"{brier:.4f}" in cli("evaluate out.csv --score turnout --label y").out
@@ -129,7 +136,7 @@ def test_closing_lines_under_kl_speak_of_the_divergence_and_count_zeros(cli):
     Path("totals.csv").write_text("class,total\na,2.4\nb,0.3\nc,0.3\n")
     out = cli("run t.csv --targets totals.csv --distance kl --output out --report page.html").out
     page = Path("page.html").read_text("utf-8")
-    for text in out, words(page, "verdict") + words(page, "guarantees"):
+    for text in out, words(page, "figures") + words(page, "guarantees"):
         assert "1 score of 0 rose" in text
         assert "KL divergence" in text
         assert not re.search("further|that move|squared distance", text)
@@ -265,9 +272,10 @@ def pages(tmp_path_factory):
 def test_pages_open_offline_in_chromium_and_names_stay_text(pages):
     shared = "totals maps spread"
     sections = {
-        "run": f"verdict guarantees {shared} convergence reliability measures",
-        "strata": f"verdict guarantees {shared} convergence strata reliability measures",
-        "relaxed": f"verdict guarantees relaxed {shared} convergence strata reliability measures",
+        "run": f"verdict figures guarantees {shared} convergence reliability measures",
+        "strata": f"verdict places figures guarantees {shared} convergence reliability measures",
+        "relaxed": f"verdict places figures guarantees relaxed {shared} convergence reliability "
+        "measures",
         "evaluate": f"verdict guarantees measures {shared} strata reliability",
         "tradeoff": "verdict guarantees choices frontier",
     }
@@ -321,13 +329,12 @@ def test_a_page_to_sign_off_gives_its_sources_what_got_worse_and_what_moved(cli)
     assert "Totals from <bdi>by.csv</bdi>" in page
     assert "`" in "".join(summary.warnings)
     assert "`" not in page
-    verdict = words(page, "verdict")
-    assert re.search(r"But the .*Brier score.* got worse\.", verdict)
+    assert "fits the known answers less well" in words(page, "verdict")
+    verdict = words(page, "figures")
+    assert re.search(r"The .*Brier score.* got worse\.", verdict)
     assert re.search(r"Its AUC went from 0\.\d+ to", verdict)
     assert "The result tells rows apart less well" in verdict
     overall = distcal.evaluate("o.parquet").sets["q_"].pairs_kept
     assert overall < 0.99
     assert re.search(f"within strata 100.0% .*whole table {overall:.1%}", verdict)
-    assert (
-        f"19 150 a {p[19::20, 0].mean():.1%} 80.0%" in words(page, "strata").split("kept")[1][:40]
-    )
+    assert f"After 19 150 a {p[19::20, 0].mean():.1%} 80.0%" in words(page, "verdict")

@@ -182,10 +182,11 @@ def test_a_job_in_which_nothing_matches_is_refused_whatever_the_flags():
         (["7"], ["Precinct 007", "Precinct 8"], "'7' and 'Precinct 007'"),
         (["Ward 1"], ["Ward 2", "Ward 11"], None),
         (["Adams"], ["ABSENTEE"], None),
+        (["County 1/Smith"], ["County 1/ABSENTEE"], None),
     ],
 )
 def test_likely_pairs(ours, theirs, expected):
-    found = likely_pairs([(name,) for name in ours], [(name,) for name in theirs])
+    found = likely_pairs(*([tuple(name.split("/")) for name in own] for own in (ours, theirs)))
     assert found.endswith(f": {expected}.") if expected else found == ""
 
 
