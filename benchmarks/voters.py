@@ -65,9 +65,10 @@ def each(draws: int, classes: int, margins: bool, rake: bool, runs: int) -> None
             crossed.to_csv(folder / f"draw-{column}.csv")
             by_hand.append(f"draw,{column}={folder}/draw-{column}.csv")
             repeated.append(f"{column}={folder}/{column}.csv")
-        jobs = {"by hand": {"margin": by_hand}, "each": {"margin": repeated, "each": "draw"}}
+        jobs = {"by hand": job | {"margin": by_hand}}
+        jobs["each"] = job | {"margin": repeated, "each": "draw"}
         print(f"{draws:,} draws of {_CELLS:,} cells")
-        _compare({name: job | own for name, own in jobs.items()}, folder, client, runs)
+        _compare(jobs, folder, client, runs)
 
 
 def _write_draws(folder: Path, draws: int, classes: int) -> dict[str, pd.Series]:

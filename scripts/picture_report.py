@@ -27,7 +27,9 @@ def main() -> None:
         browser = playwright.chromium.launch(executable_path=executable, args=arguments)
         page = browser.new_page(viewport={"width": WIDTH, "height": 800})
         page.goto(path.as_uri())
-        bottom = page.evaluate("document.getElementById('maps').getBoundingClientRect().bottom")
+        bottom = page.evaluate(
+            "document.getElementById('guarantees').getBoundingClientRect().bottom"
+        )
         page.set_viewport_size({"width": WIDTH, "height": round(bottom) + 20})
         page.screenshot(path=PICTURE)
     print(f"{PICTURE}: {PICTURE.stat().st_size / 1000:.0f} kB")

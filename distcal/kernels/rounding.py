@@ -94,7 +94,7 @@ def land(rows: Undecided, classes: int, slack: Vector, random: np.random.Generat
     So a total that is whole but for that noise is met exactly.
     """
     nodes, labels = _flown(rows, classes, random.random(len(rows.masses)))
-    _land(nodes, classes, slack, random.random(len(rows.masses)), labels)
+    _land(nodes, classes, np.array(slack), random.random(len(rows.masses)), labels)
     return labels
 
 
