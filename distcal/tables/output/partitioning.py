@@ -21,6 +21,7 @@ from distcal.tables.validation.columns import Columns
 MOST_FOLDERS, MOST_FILES = 10_000, 100_000
 _LONGEST_NAME = 255  # bytes, on most disks
 _FIT_TO_NAME = re.compile(r"\w[\w .-]*")  # Readers disagree on escapes in a key's own name.
+_NUMERAL = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 _Level = tuple[str | None, ...]
 """A value for each key, as text."""
@@ -144,12 +145,10 @@ class Keys:
                 f"Empty text in {field.name} was written to the folder for nulls, as Spark writes "
                 "it, so it will be read back as null."
             )
-        filled = sorted(filter(None, values))
-        padded = [text for text in filled if text.startswith("0") and text != "0"]
-        if padded and is_text(_plain(field).type) and all(map(str.isdecimal, filled)):
+        if is_text(_plain(field).type) and (harm := _harm_as_numbers(field.name, values)):
             yield (
-                f"Spark, Polars and pandas take folders such as {field.name}={padded[0]} for "
-                f"numbers, and drop the zeros. Tell them that {field.name} is text."
+                f"Readers such as Spark and Polars take the folders of {field.name} for numbers, "
+                f"and {harm}. Tell them that {field.name} is text."
             )
         if field.name.startswith("_"):
             yield (
@@ -165,6 +164,20 @@ def require_order_free(options: Options) -> None:
             f"{flag} orders tied rows by their position, and --partition-by keeps that only within "
             "each folder, so the output could not be verified. Leave one of them out."
         )
+
+
+def _harm_as_numbers(key: str, values: set[str | None]) -> str | None:
+    """What is lost by a reader that takes a key for numbers when all its values look like them."""
+    texts = sorted(filter(None, values))
+    if not all(map(_NUMERAL.fullmatch, texts)):
+        return None
+    numbers = {text: int(text) if text.lstrip("-").isdecimal() else float(text) for text in texts}
+    spellings: dict[float, str] = {}
+    for text, number in numbers.items():
+        if (first := spellings.setdefault(number, text)) != text:
+            return f"merge {key}={first} with {key}={text}"
+    changed = (f"read {key}={text} as {n}" for text, n in numbers.items() if text != str(n))
+    return next(changed, None)
 
 
 def _plain(field: pa.Field) -> pa.Field:

@@ -124,6 +124,26 @@ def test_a_note_says_where_readers_will_differ(keys, said):
     assert not list(Path("out").glob("*="))
 
 
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        (["1.1", "1.10"], "merge k=1.1 with k=1.10"),
+        (["1", "1.0"], "merge k=1 with k=1.0"),
+        (["1000", "1e3"], "merge k=1000 with k=1e3"),
+        (["1.10", "2.5"], "read k=1.10 as 1.1"),
+        (["-01", "2"], "read k=-01 as -1"),
+        (["1.1", "1.10", "1.x"], None),
+        (["0.5", "-2.25"], None),
+        (["0", "10"], None),
+    ],
+)
+def test_text_has_a_note_just_when_polars_would_change_it(values, said):
+    notes = run(rows(k=values), partition_by="k").warnings
+    assert [said in note for note in notes] == [True] * bool(said)
+    seen = {str(value) for value in seen_by("polars", "out")["k"].to_pylist()}
+    assert (seen != set(values)) == bool(said)
+
+
 @pytest.mark.parametrize("options", [{}, {"bands": 3}, {"ties": "equal"}, {"method": "rake"}])
 def test_every_row_is_written_in_order_skipped_or_not(options, in_process):
     frame = rows(g=["u", "v", "w"]).to_pandas().round(1).assign(p_b=lambda f: 1 - f.p_a)
