@@ -1,6 +1,7 @@
 """Starting a Dask cluster on this machine, or joining one.
 
-Dask is imported where it is used, because it is slow to import and a small job needs no cluster.
+Dask and the runners are slow to import, so they are imported where they are used: a small job needs
+no cluster, and `--help` needs no Numba.
 """
 
 import logging
@@ -12,11 +13,12 @@ from typing import TYPE_CHECKING
 
 from distcal.defaults import TIMEOUT
 from distcal.errors import InputError
-from distcal.execution.runner import InlineRunner, Runner
 from distcal.storage.paths import PathName
 
 if TYPE_CHECKING:
     from distributed import Client
+
+    from distcal.execution.runner import Runner
 
 _LOOPBACK = "127.0.0.1"
 # Ctrl-C reaches every process of a terminal. The client hears it, and stops its workers in order.
@@ -73,9 +75,11 @@ class Cluster:
         return any(way is not None for way in (self.client, self.scheduler, self.scheduler_file))
 
     @contextmanager
-    def runner(self, large: bool, scratch: Path | None = None) -> Iterator[Runner]:
+    def runner(self, large: bool, scratch: Path | None = None) -> Iterator["Runner"]:
         """Provide a runner, and stop any cluster started for it. Its workers spill to `scratch`."""
         from dask.system import CPU_COUNT
+
+        from distcal.execution.runner import InlineRunner
 
         if not (self.is_joined or self.workers or self.memory_limit or large):
             yield InlineRunner(CPU_COUNT)
