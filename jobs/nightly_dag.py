@@ -13,7 +13,8 @@ import shutil
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, get_current_context, task
+from airflow.sdk.exceptions import AirflowFailException
 
 from distcal.airflow import CalibrateOperator, VerifyOperator
 
@@ -21,6 +22,7 @@ DATA = "{{ var.value.distcal_data }}"
 DAY = "{{ (dag_run.logical_date or dag_run.run_after) | ds }}"
 INCOMING = f"{DATA}/incoming/{DAY}"
 STAGED = f"{DATA}/staged/{DAY}.parquet"
+LONGEST_WAIT = timedelta(hours=12)
 
 CLUSTER = {"scheduler": "{{ var.value.get('distcal_scheduler', None) }}"}
 JOB = {
@@ -31,9 +33,14 @@ JOB = {
 }
 
 
-@task.sensor(mode="reschedule", poke_interval=300, timeout=12 * 3600)
+@task.sensor(mode="reschedule", poke_interval=300)
 def wait_for_input(path: str) -> bool:
-    return Path(path).exists()
+    """The wait counts from when the run was due, so a backfill's missing day fails at once."""
+    if Path(path).exists():
+        return True
+    if datetime.now(UTC) > get_current_context()["dag_run"].run_after + LONGEST_WAIT:
+        raise AirflowFailException(f"{path} has not come. Clear this task once it has.")
+    return False
 
 
 @task
@@ -52,7 +59,6 @@ with DAG(
     schedule="@daily",
     start_date=datetime(2025, 1, 1, tzinfo=UTC),
     catchup=False,
-    max_active_runs=1,
     default_args={"retries": 3, "retry_delay": timedelta(minutes=5)},
     render_template_as_native_obj=True,  # so that an unset variable is None, and not "None"
 ):
@@ -63,6 +69,7 @@ with DAG(
             input_path=f"{INCOMING}/table",
             options={**CLUSTER, "overwrite": True},
             execution_timeout=timedelta(hours=6),
+            max_active_tis_per_dag=1,  # One day at a time has the cluster, and any number may wait.
             **JOB,
         )
         >> VerifyOperator(task_id="verify", options=CLUSTER, **JOB)

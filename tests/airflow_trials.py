@@ -1,4 +1,4 @@
-"""A DAG of things that go wrong, for test_airflow.py. It runs in Airflow's environment."""
+"""A DAG of things that go wrong, for test_operators.py. It runs in Airflow's environment."""
 
 from datetime import timedelta
 
@@ -32,6 +32,7 @@ with DAG("trials", default_args={"retries": 2, "retry_delay": timedelta(0), "pyt
         retries=0,
     )
     calibrate("unconverged", {"solver": "dykstra", "momentum": "{{ False }}", "max_iter": 2})
+    calibrate("crashes", {"checkpoint": f"{FOLDER}/last"}, python=f"{FOLDER}/killed", retries=0)
     calibrate("default", {})
     calibrate("strict", {"order": "strict"}) >> VerifyOperator(
         task_id="strict_holds",

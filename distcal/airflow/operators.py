@@ -3,10 +3,11 @@
 import hashlib
 import os
 import posixpath
+import re
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -17,13 +18,18 @@ from airflow.sdk.log import mask_secret
 from distcal.airflow.child import Child, Exit, arguments
 from distcal.cli.configurable import read_job
 from distcal.cli.job_file import Settings
-from distcal.errors import InputError, ResourceError
-from distcal.storage.paths import PathName, discard, locate, shown
+from distcal.errors import DistcalError, InputError, ResourceError
+from distcal.storage.leftovers import discard_idle
+from distcal.storage.paths import Location, PathName, discard, locate, shown
 from distcal.tables.output.destination import Destination
 
 _WORTH_A_RETRY = {ResourceError.exit_status, 128 + signal.SIGINT, 128 + signal.SIGTERM}
 _UNCONVERGED = {3: "It reached the iteration limit.", 4: "The result is flattened."}
 _UNWEIGHTED = {3: "The weights miss a total.", 4: "Some weights are negative."}
+# After these, distcal tells its user to go on from the checkpoint.
+_RESUMABLE = {3, ResourceError.exit_status}
+_CHECKPOINT_NAME = re.compile(r"\.distcal-[0-9a-f]{16}")
+_DAYS_KEPT = 7
 # An XCom is a row of Airflow's database, and there may be a million strata.
 _LONG_LISTS = {"strata", "levels", "output_parts"}
 
@@ -105,12 +111,16 @@ class CalibrateOperator(_DistcalOperator):
             )
             if "dry_run" in job:
                 raise InputError("dry_run makes no table. Try it from the command line.")
-            _require_success(self._resume({"reuse": True, **job}))
+            job = {"reuse": True, **job, "checkpoint": _checkpoint_of(job)}
+            folder, exited = locate(job["checkpoint"]), None
+            try:
+                exited = self._resume(job, folder)
+            finally:  # Airflow's timeout is an exception.
+                self._tidy(folder, _may_resume(exited, context))
+            _require_success(exited)
             return _brief_summary(job)
 
-    def _resume(self, job: Settings) -> Exit:
-        job = {**job, "checkpoint": _checkpoint_of(job)}
-        folder = locate(job["checkpoint"])
+    def _resume(self, job: Settings, folder: Location) -> Exit:
         inherited = folder.exists()
         exited = self._run("run", job)
         refused = exited.status == InputError.exit_status and folder.name in exited.complaint
@@ -118,9 +128,20 @@ class CalibrateOperator(_DistcalOperator):
             self.log.warning("That checkpoint is of no use to this job, which starts afresh.")
             discard(folder)
             exited = self._run("run", job)
-        if exited.status in (0, *_UNCONVERGED):
-            discard(folder)
         return exited
+
+    def _tidy(self, folder: Location, is_wanted: bool) -> None:
+        """Keep or delete this task's checkpoint, and clear those beside it that were abandoned."""
+        with suppress(OSError, DistcalError):  # The storage may be what failed.
+            if not is_wanted:
+                discard(folder)
+            elif folder.exists():
+                self.log.info(
+                    f"The checkpoint {folder} is kept for {_DAYS_KEPT} days. If this task is "
+                    "retried or cleared, it goes on from there, unless the job has changed."
+                )
+        for old in discard_idle(folder.parent, _CHECKPOINT_NAME, _DAYS_KEPT * 24 * 3600):
+            self.log.info(f"Deleted the checkpoint {old}, unused for {_DAYS_KEPT} days.")
 
 
 class VerifyOperator(_DistcalOperator):
@@ -187,12 +208,24 @@ def _checkpoint_of(job: Settings) -> str:
     return posixpath.join(parent, f".distcal-{digest}")
 
 
+def _is_worth_a_retry(exited: Exit) -> bool:
+    return exited.status in _WORTH_A_RETRY or exited.status < 0
+
+
+def _may_resume(exited: Exit | None, context: Context) -> bool:
+    """Whether a later try may want the checkpoint. There is no `exited` after a timeout."""
+    if exited is not None and exited.status in _RESUMABLE:
+        return True
+    has_retries = context["ti"].try_number <= context["ti"].max_tries
+    return has_retries and (exited is None or _is_worth_a_retry(exited))
+
+
 def _require_success(exited: Exit, causes: Mapping[int, str] = _UNCONVERGED) -> None:
     if exited.status == 0:
         return
     cause = exited.complaint or causes.get(exited.status, "Its output is above.")
     message = f"distcal exited with status {exited.status}. {cause}"
-    if exited.status in _WORTH_A_RETRY or exited.status < 0:
+    if _is_worth_a_retry(exited):
         raise AirflowException(message)
     raise AirflowFailException(message)
 

@@ -34,7 +34,7 @@ from distcal.progress import Observer, Progress, ignore
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_CHECKS = 2
-_LOST = "The Dask cluster was lost. Run again; with --checkpoint, the job resumes where it was."
+_LOST = "The Dask cluster was lost. Run again. A job that has a checkpoint resumes from it."
 _OUT_OF_MEMORY = (
     "workers have been paused for lack of memory. Raise --memory-limit, lower --partition-rows, "
     "or give --scratch a disk with more room."

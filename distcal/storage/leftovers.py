@@ -1,4 +1,4 @@
-"""Private folders on a disk, and the removal of those that killed runs left.
+"""Private folders on a disk, and the removal of what killed runs left.
 
     <stem>.<id>.partial/            the *shell*, which only its owner may enter
     <stem>.<id>.partial/lock        held for as long as the run lives
@@ -11,12 +11,16 @@ import os
 import re
 import shutil
 import stat
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import locket  # type: ignore[import-untyped]
+
+from distcal.errors import DistcalError
+from distcal.storage.paths import Location, discard, entries
 
 _SHELL = re.compile(r".*\.[0-9a-f]{12}(\.old)?\.partial", re.DOTALL)
 _LOCK, _INCOMING, _OUTGOING = "lock", "incoming", "outgoing"
@@ -68,6 +72,28 @@ def undo_broken_swap(output: Path) -> None:
         for old in _sole_copies(shell):
             if old.name == output.name and not output.exists():
                 old.rename(output)
+
+
+def discard_idle(parent: Location, names: re.Pattern[str], seconds: float) -> list[Location]:
+    """Remove the folders so named that nothing has written to for so long, and list them.
+
+    This is for folders that must outlive their run, so that no lock can show which are wanted.
+    """
+    removed, since = [], time.time() - seconds
+    failures = OSError, DistcalError, NotImplementedError  # Some stores keep no times.
+    with suppress(*failures):
+        for folder in entries(parent):
+            with suppress(*failures):
+                if names.fullmatch(folder.name) and all(at < since for at in _writes(folder)):
+                    discard(folder)
+                    removed += [folder] * (not folder.exists())
+    return removed
+
+
+def _writes(folder: Location) -> Iterator[float]:
+    if isinstance(folder, Path):
+        return (path.lstat().st_mtime for path in [folder, *folder.rglob("*")])
+    return ((folder / name).modified() for name, *_ in folder.files())
 
 
 def _sole_copies(shell: Path) -> list[Path]:

@@ -93,6 +93,11 @@ class Url:
         with self._store() as (fs, key):
             return Stat(fs.size(key))
 
+    def modified(self) -> float:
+        """When a file was last written, in seconds since 1970."""
+        with self._store() as (fs, key):
+            return float(fs.modified(key).timestamp())
+
     def iterdir(self) -> list["Url"]:
         with self._store() as (fs, key):
             paths = {path.rstrip("/") for path in fs.ls(key, detail=False)} - {key.rstrip("/")}

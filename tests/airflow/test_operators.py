@@ -28,6 +28,10 @@ DAY, TRIAL_DAY = "2025-06-01", "2025-06-03"
 P = samples.softmax(300)
 SURVEY = surveys.survey(replicates=2)
 SLOW = {"solver": "admm", "partition_rows": 170, "gap": 0.53, "tol": 1e-2}
+KILLED_WITH_A_CHECKPOINT = """#!/bin/sh
+for word; do case $word in --checkpoint=*) mkdir -p "${word#*=}" ;; esac; done
+kill -KILL $$
+"""
 
 
 @dataclass
@@ -112,6 +116,8 @@ def test_the_example_publishes_a_calibrated_table(airflow, tmp_path):
     summary = airflow.returned(DAY, "calibrate")
     assert (summary["status"], summary["engine"], summary["rows"]) == ("converged", "dask", 240)
     assert "strata" not in summary
+    ((slots,),) = airflow.query("select max_active_runs from dag where dag_id = 'distcal_nightly'")
+    assert slots > 1  # Or a day that waits would hold up the rest.
     assert len(list((tmp_path / "staged").iterdir())) == 2  # with its summary, and no checkpoint
 
 
@@ -155,6 +161,12 @@ def trials(airflow, tmp_path_factory):
     digest = hashlib.sha256(bytes(folder.resolve() / "stale" / "out")).hexdigest()[:16]
     another_job_s = CHECKOUT / "tests" / "formats" / "1" / "checkpoint"
     shutil.copytree(another_job_s, folder / "checkpoints" / f".distcal-{digest}")
+
+    shutil.copytree(another_job_s, abandoned := folder / "checkpoints" / f".distcal-{'0' * 16}")
+    for path in abandoned, *abandoned.rglob("*"):
+        os.utime(path, (0, 0))
+    (folder / "killed").write_text(KILLED_WITH_A_CHECKPOINT)
+    (folder / "killed").chmod(0o755)
 
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
@@ -203,6 +215,16 @@ def test_another_job_s_checkpoint_is_set_aside(trials):
     assert trials.tasks["stale"] == ("success", 1)
     assert "was made by another job" in trials.log
     assert not any((trials.folder / "checkpoints").iterdir())
+
+
+def test_a_checkpoint_is_kept_if_the_log_offers_it_and_otherwise_cleared(trials):
+    assert "the job goes on from its checkpoint" in trials.log
+    (kept,) = (trials.folder / "unconverged").glob(".distcal-*")
+    assert (kept / "checkpoint.json").exists()
+    assert f"{kept} is kept for 7 days" in trials.log
+    assert trials.tasks["crashes"] == ("failed", 1)
+    assert not any((trials.folder / "last").iterdir())
+    assert f".distcal-{'0' * 16}, unused for 7 days" in trials.log
 
 
 def test_a_repeat_succeeds_without_rewriting(airflow, trials):
