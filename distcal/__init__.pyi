@@ -19,6 +19,8 @@ from .api.tradeoff import Tradeoff as Tradeoff
 from .api.tradeoff import tradeoff as tradeoff
 from .api.verify import Verification as Verification
 from .api.verify import verify as verify
+from .api.warm import Warmed as Warmed
+from .api.warm import warm as warm
 from .api.weights import weights as weights
 from .applying.job import Applied as Applied
 from .cli.configurable import read_job as read_job

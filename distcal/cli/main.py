@@ -12,7 +12,7 @@ from types import FrameType
 
 import click
 
-from distcal.cli import samples
+from distcal.cli import deploying, samples
 from distcal.cli.configurable import TABLE_COMMANDS, Configurable
 from distcal.errors import DistcalError
 from distcal.storage.paths import shown
@@ -41,7 +41,8 @@ def commands() -> None:
     """Move class probabilities to known totals, keeping the order within every class."""
 
 
-for _command in *map(Configurable, TABLE_COMMANDS.values()), *samples.COMMANDS:
+_PLAIN = *samples.COMMANDS, *deploying.COMMANDS
+for _command in *map(Configurable, TABLE_COMMANDS.values()), *_PLAIN:
     commands.add_command(_command)
 
 

@@ -24,7 +24,7 @@ def test_bad_input_prints_no_traceback(table, tmp_path):
     assert len(done.stderr.splitlines()) == 1
 
 
-@pytest.mark.parametrize("name", commands.commands)
+@pytest.mark.parametrize("name", [name for name, own in commands.commands.items() if own.params])
 def test_every_command_names_the_values_that_a_repeated_flag_displaces(cli, name):
     single = [p for p in commands.commands[name].params if p.param_type_name == "option"]
     flags = [p.opts[0] for p in single if not (p.is_flag or p.multiple)]

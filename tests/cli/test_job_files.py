@@ -251,3 +251,36 @@ def test_stored_job_files_run(folder, tmp_path):
 
 def test_the_current_format_has_a_sample():
     assert f"format_version = {job_file.FORMAT_VERSION}\n" in (FORMATS[-1] / "job.toml").read_text()
+
+
+WEIGHTS = '[weights]\ninput = "sample.csv"\nmargins = "margins.csv"\noutput = "weighted.csv"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "written"),
+    [
+        (JOB, "", "out"),
+        (f"[run]\n{JOB}[verify]\ntol = 1e-8\n", "", "out"),
+        (JOB.replace('output = "out"', ""), "--output other", "other"),
+        (WEIGHTS, "", "weighted.csv"),
+        (JOB + WEIGHTS, "", "out"),
+        (JOB + WEIGHTS, "--command weights --output other", "other"),
+    ],
+)
+def test_job_runs_what_the_file_is_for_and_is_safe_to_repeat(cli, table, text, flags, written):
+    Path("job.toml").write_text(text)
+    Path("sample.csv").write_text("sex\nf\nf\nm\n")
+    Path("margins.csv").write_text("variable,level,total\nsex,f,50\nsex,m,50\n")
+    assert cli(f"job job.toml {flags}").status == 0
+    assert [name for name in ("out", "other", "weighted.csv") if Path(name).exists()] == [written]
+    again = cli(f"job job.toml {flags}")
+    assert (again.status, "Reused" in again.out) == (0, True)
+
+
+def test_job_gives_the_command_s_status_and_asks_which_of_several(cli, table):
+    Path("job.toml").write_text(JOB)
+    assert cli("job job.toml --solver dykstra --max-iter 2").status == 3
+    assert "--wieght" in cli("job job.toml --wieght w").err
+    Path("job.toml").write_text(f'{WEIGHTS}[fit]\nlabel = "y"\n')
+    refused = cli("job job.toml")
+    assert (refused.status, "--command weights" in refused.err) == (2, True)
