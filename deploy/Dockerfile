@@ -17,8 +17,14 @@ FROM python:3.11-slim-bookworm
 RUN useradd --uid 1000 --create-home distcal && install -d -o distcal /data
 COPY --from=build /opt/distcal /opt/distcal
 ENV PATH=/opt/distcal/bin:$PATH
-# The install is read-only, and under /tmp any user can keep compiled kernels.
-ENV NUMBA_CACHE_DIR=/tmp/numba
+# The kernels are compiled now, for this kind of processor. `generic` code runs on any.
+ARG CPU=generic
+ENV NUMBA_CPU_NAME=$CPU
+ENV NUMBA_CPU_FEATURES=""
+ENV NUMBA_CACHE_DIR=/opt/distcal/compiled
+RUN distcal warm
+# Only root can write to that cache. Any user can keep what it lacks under /tmp.
+ENV XDG_CACHE_HOME=/tmp/cache
 # These override Dask's default, with which glibc faults in every array afresh.
 ENV MALLOC_MMAP_THRESHOLD_=16777216
 ENV MALLOC_TRIM_THRESHOLD_=67108864

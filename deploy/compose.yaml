@@ -34,6 +34,6 @@ services:
 
   job:
     <<: *distcal
-    command: distcal run --config /data/job.toml --scheduler tcp://scheduler:8786
+    command: distcal job /data/job.toml --scheduler tcp://scheduler:8786
     depends_on: [worker]
     profiles: [job]

@@ -2,6 +2,7 @@
 
 No container engine, Kubernetes or Slurm is involved. Only places change: a container's folders
 become temporary ones, and every server listens on a free port of the loopback address.
+scripts/try_slurm.py uses a real Slurm.
 """
 
 import json
@@ -61,7 +62,7 @@ def pins(lock, python="3.11"):
 @pytest.mark.parametrize(
     ("lock", "extras"),
     [
-        ("deploy/requirements.txt", ["s3"]),
+        ("deploy/requirements.txt", ["s3", "delta"]),
         ("tests/requirements.txt", ["test", "lint"]),
         ("tests/airflow/requirements.txt", ["airflow"]),
     ],
@@ -103,14 +104,26 @@ def test_the_image_s_environment_builds_from_what_it_copies(tmp_path):
             command = shlex.split(text.replace("/opt/distcal", str(tmp_path / "env")))
             succeeds(command, cwd=source, env=activated(UV_PYTHON=sys.executable))
     command = json.loads(dict(instructions())["CMD"])
-    assert "verify" in succeeds(command, cwd=tmp_path, env={"PATH": str(tmp_path / "env" / "bin")})
+    inside = {"cwd": tmp_path, "env": {"PATH": str(tmp_path / "env" / "bin")}}
+    assert "verify" in succeeds(command, **inside)
+    succeeds(["python", "-c", "import deltalake, openpyxl, pyreadstat, s3fs"], **inside)
 
 
-def test_the_image_is_not_root_s_and_sets_up_numba_and_the_allocator():
+def test_the_image_is_not_root_s_and_sets_up_the_allocator():
     assert int(dict(instructions())["USER"].split(":")[0]) > 0  # Kubernetes needs a number.
-    variables = dict(text.split("=") for verb, text in instructions() if verb == "ENV")
-    assert ALLOCATOR.items() <= variables.items()
-    assert "NUMBA_CACHE_DIR" in variables
+    assert ALLOCATOR.items() <= variables(instructions()).items()
+
+
+def test_the_image_runs_with_the_settings_that_it_was_warmed_with():
+    steps = instructions()
+    at = steps.index(("RUN", "distcal warm"))
+    assert "FROM" not in dict(steps[at:])
+    assert not [name for name in variables(steps[at:]) if name.startswith("NUMBA")]
+    assert not variables(steps)["NUMBA_CACHE_DIR"].startswith("/tmp")  # A volume may hide that.
+
+
+def variables(steps):
+    return dict(text.split("=") for verb, text in steps if verb == "ENV")
 
 
 def run_as_processes(commands, host, data, probe=None):
@@ -175,20 +188,25 @@ def test_kubernetes(data):
 
 
 def test_slurm(data, tmp_path):
-    """`srun` is stood in for by a script that starts one task, on this machine."""
+    """Scripts stand in for `srun`, which starts one task here, and for `squeue`."""
     program("openssl")
     (shims := tmp_path / "bin").mkdir()
-    dask = f"{shlex.quote(sys.executable)} -m dask"
-    for name, body in ("srun", '"$@"'), ("dask", f'{dask} "$@" --host 127.0.0.1'):
-        (shims / name).write_text(f"#!/bin/sh\nexec {body}\n")
+    srun = f'shift 2; "$@"; echo $? > {shlex.quote(str(ended := tmp_path / "ended"))}'
+    for name, body in ("srun", srun), ("squeue", "echo 7; echo 12"):
+        (shims / name).write_text(f"#!/bin/sh\n{body}\n")
         (shims / name).chmod(0o755)
-    environment = activated(PATH=f"{shims}:{activated()['PATH']}")
+    live = {".distcal-ours.12.abcdef", ".distcal-theirs.1.abcdef"}
+    for name in *live, ".distcal-ours.1.abcdef", ".distcal-ours.7.abcdef":
+        (data / name).mkdir()
+    slurm = {"SLURM_CLUSTER_NAME": "ours", "SLURM_JOB_ID": 7, "DISTCAL_INTERFACE": "lo"}
+    environment = activated(PATH=f"{shims}:{activated()['PATH']}", **slurm)
     command = [DEPLOY / "slurm.sh", "job.toml", "--seed", "7"]
     with with_descendants(command, cwd=data, env=environment) as script:
         assert script.wait() == 0
+    assert ended.read_text() == "0\n"  # The step was not killed.
     assert_calibrated_on_dask(data)
     assert distcal.Summary.read(data / "out" / "_summary.json").options["seed"] == 7
-    assert not list(data.glob(".*"))  # The key is gone.
+    assert {path.name for path in data.glob(".*")} == live  # Its key is gone, and dead jobs' too.
 
 
 def test_the_shell_scripts_pass_shellcheck():

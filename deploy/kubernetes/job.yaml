@@ -1,4 +1,4 @@
-# Runs /data/job.toml on the cluster of cluster.yaml.
+# Runs /data/job.toml on the cluster of cluster.yaml. It may be for any command, such as weights.
 #
 #   kubectl create -f deploy/kubernetes/job.yaml
 #   kubectl logs --follow job/distcal-run
@@ -28,8 +28,7 @@ spec:
       containers:
         - name: job
           image: registry.example/distcal
-          command:
-            [distcal, run, --config, /data/job.toml, --scheduler, "tcp://distcal-scheduler:8786", --reuse]
+          command: [distcal, job, /data/job.toml, --scheduler, "tcp://distcal-scheduler:8786"]
           resources:
             requests: {cpu: "1", memory: 2Gi}
             limits: {memory: 2Gi}
