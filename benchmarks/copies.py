@@ -8,6 +8,7 @@ import shutil
 import statistics
 import threading
 import time
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -69,7 +70,7 @@ def _run(
     job: str, table: Table, folder: Path, scratch: Path, client: Client, kill_after: float | None
 ) -> tuple[float, str]:
     """Its seconds, and what else was measured."""
-    output, stages, usage = scratch / "output", dict[str, float](), Usage(client)
+    output, stages, usage = scratch / "output", list[tuple[str, float]](), Usage(client)
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, output, ignore_errors=True)
         if job in PEERS:
@@ -81,17 +82,19 @@ def _run(
             threading.Timer(kill_after, usage.kill_a_worker).start()
 
         def note(progress: distcal.Progress) -> None:
-            stages.setdefault(progress.stage, time.perf_counter())
+            stages.append((progress.stage, time.perf_counter()))
 
         seconds, summary = timed(
             lambda: distcal.run(folder / "table", output=output, progress=note, **options)
         )
-        spans = zip(stages, pairwise([*stages.values(), time.perf_counter()]), strict=True)
+        spans = defaultdict[str, float](float)
+        for (stage, start), (_, end) in pairwise([*stages, ("", time.perf_counter())]):
+            spans[stage] += end - start
         shares = ", ".join(f"{share:.0%} {name}" for name, share in summary.order_shares.items())
         words = [
             f"{summary.status} by {' > '.join(summary.path)}, gap {summary.gap or 0:.2g}; {shares}",
             str(usage),
-            ", ".join(f"{stage} {end - start:.1f}" for stage, (start, end) in spans),
+            ", ".join(f"{stage} {span:.1f}" for stage, span in spans.items()),
         ]
         if kill_after is not None:
             taken, found = timed(lambda: distcal.verify(output, scratch=scratch, **options))

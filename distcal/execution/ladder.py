@@ -28,7 +28,7 @@ Attempt = Callable[[Setting, Flags, str], Solved]
 """Solves the chosen strata, saving any state under a name. Other strata's results are unused."""
 
 _SCREENED_VALUES, _SAMPLE_VALUES, _LEAST_SAMPLE_ROWS = 40_000, 10_000, 1_000
-_SAMPLE_GAP = 0.01
+_SAMPLE_GAPS = 0.99, 0.01  # The first takes the affine table, which is often harmless already.
 _SAMPLE_TOLERANCE = 1.5 * TOLERANCE  # Only clear harm spares the solve.
 
 
@@ -141,20 +141,16 @@ def _harm_to_sample(parts: list[tuple[Scores, Matrix]], rung: Setting) -> int:
     if not weight.sum() ** 2 > _LEAST_SAMPLE_ROWS / 10 * (weight**2).sum():
         return Harm.NONE  # A few heavy rows are no sample.
     scores, totals = Partitions[Any](InlineRunner(), [sample]), weighted_sums(truth, weight)
-    options = replace(rung.options, gap=_SAMPLE_GAP, partition_rows=None)
     extent = Extent(len(weight), float(weight.sum()), len(weight))
-    found = placement.solve(
-        scores,
-        extent,
-        totals / totals.sum(),
-        replace(rung, options=options, is_brief=True),
-        Store(),
-        ignore,
-    )
-    raked = Solved(scores.like([truth]), found.evidence, [])
-    judge = _Judge(scores, np.array([len(weight)]), raked, True, options.min_spread)
-    harm = int(judge.harms(found, _SAMPLE_TOLERANCE)[0])
-    return Harm.NONE if harm == Harm.CONVERGENCE else harm
+    raked = Solved(scores.like([truth]), np.zeros(1, EVIDENCE), [])
+    judge = _Judge(scores, np.array([len(weight)]), raked, True, rung.options.min_spread)
+    for gap in _SAMPLE_GAPS:
+        options = replace(rung.options, gap=gap, partition_rows=None)
+        setting = replace(rung, options=options, is_brief=True)
+        found = placement.solve(scores, extent, totals / totals.sum(), setting, Store(), ignore)
+        if (harm := int(judge.harms(found, _SAMPLE_TOLERANCE)[0])) in (Harm.NONE, Harm.CONVERGENCE):
+            return Harm.NONE
+    return harm
 
 
 def _merged(

@@ -1,6 +1,6 @@
 """Weighted isotonic regression along a chain, by pooling adjacent violators (PAV).
 
-SciPy has PAV too. This one is 3.7 times faster on a sweep's columns, and knows the tie rules.
+SciPy has PAV too. This one is several times faster on a sweep's columns, and knows the tie rules.
 """
 
 import threading
@@ -12,6 +12,8 @@ from distcal.kernels.arrays import Integers, Positions, Vector, compiled
 from distcal.kernels.chains import Chain
 
 _WORTH_ANOTHER_PASS = 0.85
+_ONE = np.uint64(1)  # An unsigned index needs no check for being negative.
+_KEPT = np.array([1.0, 0.0])  # By whether a value rises. LLVM would make a branch of `1 - rises`.
 
 
 class Blocks(NamedTuple):
@@ -129,18 +131,18 @@ def pav(
         before, count = count, _pool_block_descents(total, weight, starts, count)
     count = _pool_violators(total, weight, starts, count)
 
-    # A running maximum spreads each mean over its block with no branch to mispredict. It also
-    # makes the order exact where division rounds two close means the wrong way round.
+    rises = ranked.view(np.uint8)[:n]
     for k in range(n):
-        ranked[k] = -np.inf
+        rises[k] = 0
     level = -np.inf
     for b in range(count):
-        level = max(level, total[b] / weight[b])
-        ranked[starts[b]] = total[b] = level
-    level = -np.inf
+        # The maximum makes the order exact where division rounds two close means the wrong way.
+        level = total[b] = max(level, total[b] / weight[b])
+        rises[starts[b]] = b > 0
+    block = np.uint64(0)
     for k in range(n):
-        level = max(level, ranked[k])
-        out[order[k]] = level
+        block += np.uint64(rises[k])
+        out[order[k]] = total[block]
     return count
 
 
@@ -179,18 +181,15 @@ def _pool_descents(
     ranked: Vector, mass: Vector, total: Vector, weight: Vector, starts: Positions
 ) -> int:
     """Pool every stretch that does not rise, without branching. Equal values thus stay equal."""
-    b = -1
-    previous = -np.inf
-    block_total = block_weight = 0.0
-    for k in range(len(ranked)):
-        rises = k == 0 or ranked[k] > previous
-        starts[b + 1] = k
-        b += rises
-        kept = 1.0 - rises
-        block_total = block_total * kept + ranked[k] * mass[k]
-        block_weight = block_weight * kept + mass[k]
-        total[b], weight[b], previous = block_total, block_weight, ranked[k]
-    return b + 1
+    top, previous, block_total, block_weight = np.uint64(0), np.inf, 0.0, 0.0
+    starts[0] = 0
+    for k in range(np.uint64(len(ranked))):
+        rises, previous = np.uint64(ranked[k] > previous), ranked[k]
+        starts[top + _ONE] = k
+        top += rises
+        total[top] = block_total = block_total * _KEPT[rises] + previous * mass[k]
+        weight[top] = block_weight = block_weight * _KEPT[rises] + mass[k]
+    return min(int(np.int64(top)) + 1, len(ranked))
 
 
 @compiled
@@ -199,14 +198,13 @@ def _pool_block_descents(total: Vector, weight: Vector, starts: Positions, count
     top = np.uint64(0)
     block_total = previous_total = total[0]
     block_weight = previous_weight = weight[0]
-    for b in range(1, count):
+    for b in range(_ONE, np.uint64(count)):
         next_total, next_weight = total[b], weight[b]
-        rises = next_total * previous_weight > previous_total * next_weight
-        starts[top + np.uint64(1)] = starts[b]
-        top += np.uint64(rises)
-        kept = 1.0 - rises
-        total[top] = block_total = block_total * kept + next_total
-        weight[top] = block_weight = block_weight * kept + next_weight
+        rises = np.uint64(next_total * previous_weight > previous_total * next_weight)
+        starts[top + _ONE] = starts[b]
+        top += rises
+        total[top] = block_total = block_total * _KEPT[rises] + next_total
+        weight[top] = block_weight = block_weight * _KEPT[rises] + next_weight
         previous_total, previous_weight = next_total, next_weight
     return int(np.int64(top)) + 1
 

@@ -129,11 +129,9 @@ def _as_parquet(rows: list[Fields]) -> bytes:
 
 def _column(values: list[Any]) -> pa.Array:
     """Objects become a struct if they all have the same keys, and a map otherwise."""
-    if not isinstance(values[0], dict):
-        return pa.array(values)
-    keys = values[0].keys()
-    if keys and all(own.keys() == keys for own in values):
-        return pa.StructArray.from_arrays([_column([v[k] for v in values]) for k in keys], [*keys])
+    column = pa.array(values)
+    if not pa.types.is_struct(column.type) or 0 < column.type.num_fields == min(map(len, values)):
+        return column
     items = pa.array([item for own in values for item in own.values()])
     return pa.array(values, pa.map_(pa.string(), items.type))
 
