@@ -35,6 +35,8 @@ class Table:
     classes: int = 4
     is_compact: bool = False
     """Whether scores are float32, and there is no column of ids."""
+    move_sigma: float = 0.2
+    """For a table with no columns."""
 
     def write(self, folder: Path, client: Client) -> None:
         """Make `table` and `totals.csv` in the folder."""
@@ -56,7 +58,7 @@ class Table:
 
     def _levels(self) -> dict[str, tuple[Matrix, Matrix]]:
         rng, found = np.random.default_rng(0), {}
-        for name, column in (self.columns or {"": Column(1)}).items():
+        for name, column in (self.columns or {"": Column(1, move_sigma=self.move_sigma)}).items():
             sizes = rng.lognormal(0, column.size_sigma, column.levels)
             factors = rng.lognormal(0, column.move_sigma, (column.levels, self.classes))
             found[name] = sizes / sizes.sum(), factors
@@ -82,6 +84,7 @@ class Table:
 
 TABLES = {
     "whole": Table(10_000_000),
+    "shifted": Table(10_000_000, move_sigma=0.6),
     "counties": Table(10_000_000, {"stratum": Column(300)}),
     "precincts": Table(4_000_000, {"stratum": Column(80_000)}),
     "margins": Table(

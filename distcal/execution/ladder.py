@@ -29,7 +29,7 @@ Attempt = Callable[[Setting, Flags, str], Solved]
 
 _SCREENED_VALUES, _SAMPLE_VALUES, _LEAST_SAMPLE_ROWS = 40_000, 10_000, 1_000
 _SAMPLE_GAPS = 0.99, 0.01  # The first takes the affine table, which is often harmless already.
-_SAMPLE_TOLERANCE = 1.5 * TOLERANCE  # Only clear harm spares the solve.
+_SAMPLE_TOLERANCE = 1.15 * TOLERANCE  # Only clear harm spares the solve.
 
 
 @dataclass(frozen=True)
