@@ -35,8 +35,8 @@ class Table:
     classes: int = 4
     is_compact: bool = False
     """Whether scores are float32, and there is no column of ids."""
-    move_sigma: float = 0.2
-    """For a table with no columns."""
+    factors: tuple[float, ...] | None = None
+    """In place of random ones."""
 
     def write(self, folder: Path, client: Client) -> None:
         """Make `table` and `totals.csv` in the folder."""
@@ -58,10 +58,10 @@ class Table:
 
     def _levels(self) -> dict[str, tuple[Matrix, Matrix]]:
         rng, found = np.random.default_rng(0), {}
-        for name, column in (self.columns or {"": Column(1, move_sigma=self.move_sigma)}).items():
+        for name, column in (self.columns or {"": Column(1)}).items():
             sizes = rng.lognormal(0, column.size_sigma, column.levels)
             factors = rng.lognormal(0, column.move_sigma, (column.levels, self.classes))
-            found[name] = sizes / sizes.sum(), factors
+            found[name] = sizes / sizes.sum(), np.array([self.factors]) if self.factors else factors
         return found
 
     def _write_part(self, start: int, folder: Path) -> dict[str, Matrix]:
@@ -84,7 +84,7 @@ class Table:
 
 TABLES = {
     "whole": Table(10_000_000),
-    "shifted": Table(10_000_000, move_sigma=0.6),
+    "shifted": Table(10_000_000, factors=(0.7, 0.9, 1.1, 1.3)),
     "counties": Table(10_000_000, {"stratum": Column(300)}),
     "precincts": Table(4_000_000, {"stratum": Column(80_000)}),
     "margins": Table(

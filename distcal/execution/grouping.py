@@ -112,15 +112,19 @@ class ShuffledGrouping(Grouping):
         sizes: Integers,
         limits: Limits,
         cache: DiskCache | None = None,
+        many_passes: bool = False,
     ) -> None:
         self.bins, self._strata = plan_bins(sizes, limits), strata
         self.cache = cache or DiskCache()
+        self.stores_bins = many_passes or bool(self.sliced())
+        """A bin that is read only twice is put together afresh, which halves the scratch."""
 
     def gather(self, values: Partitions[Values]) -> Partitions[Values]:
         departing = self._departures.view(_departing, self._strata, values)
         packets = self._exchange(departing, len(self.bins), lambda: self._used)
         self._arrivals = self._held(packets.view(_arrival))
-        return self._held(self._arrivals.view(_arranged, packets))
+        bins = self._arrivals.view(_arranged, packets)
+        return self.cache.keep(bins) if self.stores_bins else self._held(bins)
 
     def scatter(self, values: Partitions[Matrix]) -> Partitions[Matrix]:
         """Some values must have been gathered first."""

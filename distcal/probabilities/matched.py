@@ -110,7 +110,9 @@ def match_table(
     weights = np.where(weightless, found.stratum_rows, found.stratum_weights)
     grouping = Grouping(table.sizes)
     if columns.by:
-        grouping = ShuffledGrouping(numbers, found.stratum_rows, table.limits, table.cache)
+        grouping = ShuffledGrouping(
+            numbers, found.stratum_rows, table.limits, table.cache, many_passes=totals.need_raking
+        )
     # Raking to margins reads the grouped rows, so the shares are filled in afterwards.
     shares = np.full((len(cells.keys), len(columns.classes)), np.nan)
     strata = Strata(scores, grouping, shares, found.stratum_rows, weights, found.distinct.estimate)

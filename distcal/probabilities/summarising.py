@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from itertools import product
+from itertools import product, repeat
 from typing import Any, get_args
 
 import numpy as np
@@ -125,9 +125,13 @@ def _strata(
     totals: Matrix,
 ) -> list[dict[str, Any]]:
     def named(names: Sequence[str], rows: Iterable[Any]) -> list[dict[str, Any]]:
-        return [dict(zip(names, row, strict=True)) for row in rows]
+        return list(map(dict, map(zip, repeat(names), rows)))
 
-    classes, paths = matched.columns.classes, evidence["path"].tolist()
+    def by_class(table: Matrix) -> list[dict[str, Any]]:
+        # A list for each stratum would keep the garbage collector busy for seconds.
+        return named(matched.columns.classes, zip(*table.T.tolist(), strict=True))
+
+    paths = evidence["path"].tolist()
     solvers = {bits: as_path(bits)[-1] for bits in set(paths)}
     orders = [rung.promise for rung in matched.rungs]
     reasons = {
@@ -148,12 +152,12 @@ def _strata(
         "iterations": evidence["sweeps"].tolist(),
         "gap": [None if math.isnan(gap) else gap for gap in verdict.gap.tolist()],
         **{name: audits[name].tolist() for name in measured},
-        "order_reasons": [reasons[own] for own in map(tuple, evidence["harms"].tolist())],
+        "order_reasons": [reasons[own] for own in zip(*evidence["harms"].T.tolist(), strict=True)],
         "distance": [matched.rungs[k].distance for k in evidence["rung"].tolist()],
         "spread_kept": verdict.spread_kept.tolist(),
-        "targets": named(classes, targets[audits["stratum"]].tolist()),
-        "totals_before": named(classes, totals[:, 0].tolist()),
-        "totals_after": named(classes, totals[:, 1].tolist()),
+        "targets": by_class(targets[audits["stratum"]]),
+        "totals_before": by_class(totals[:, 0]),
+        "totals_after": by_class(totals[:, 1]),
     }
     return named(list(columns), zip(*columns.values(), strict=True))
 

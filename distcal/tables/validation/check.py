@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
 
 import pyarrow as pa
 
@@ -70,12 +72,17 @@ def check(
     inputs, kind = table.pieces.view(read_piece, columns.inputs), options.input_kind
     notes = coded("file_layout", tag(table.schema, "notes", []))
 
+    @cache
+    def sent(index: StratumIndex) -> Any:
+        """Once, and not with every task."""
+        return inputs.like([index]).kept().parts[0]
+
     def as_numbers(index: StratumIndex) -> Partitions[Raw]:
-        raw = inputs.view(as_raw, columns, index, kind)
+        raw = inputs.view(as_raw, columns, sent(index), kind)
         return table.cache.keep(raw) if len(raw) == 1 or not table.cheap_to_reread else raw
 
     def scanned(table: Table, raw: Partitions[Raw]) -> Scan:
-        return raw.sum(scan, table.pieces, table.first_rows, columns, index, kind).get()
+        return raw.sum(scan, table.pieces, table.first_rows, columns, sent(index), kind).get()
 
     # A clean table takes one pass. Only one that needs mending pays for more.
     raw = as_numbers(index)
