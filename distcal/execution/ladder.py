@@ -29,7 +29,8 @@ Attempt = Callable[[Setting, Flags, str], Solved]
 
 _SCREENED_VALUES, _SAMPLE_VALUES, _LEAST_SAMPLE_ROWS = 40_000, 10_000, 1_000
 _SAMPLE_GAPS = 0.99, 0.01  # The first takes the affine table, which is often harmless already.
-_SAMPLE_TOLERANCE = 1.15 * TOLERANCE  # Only clear harm spares the solve.
+_ROWS_PER_SAMPLED, _MOST_GROWTH = 100, 8
+_DOUBT = 0.15  # In the smallest sample, only harm so far past the tolerance spares the solve.
 
 
 @dataclass(frozen=True)
@@ -115,10 +116,12 @@ class _Judge:
         scores, rows = self._scores, int(self._sizes[stratum])
         end = None if self._ends is None else int(self._ends[stratum])
         span = slice(None) if end is None else slice(end - rows, end)
-        rate = max(_SAMPLE_VALUES // classes, _LEAST_SAMPLE_ROWS) / rows
+        least = max(_SAMPLE_VALUES // classes, _LEAST_SAMPLE_ROWS)
+        size = min(max(rows // _ROWS_PER_SAMPLED, least), _MOST_GROWTH * least)
+        rate, tolerance = size / rows, TOLERANCE * (1 + _DOUBT * (least / size) ** 2)
         seed = rung.options.seed
         parts = scores.sum(_drawn, self._truth, scores.numbers(), span, rate, seed)
-        return scores.runner.call(_harm_to_sample, parts, rung).get()
+        return scores.runner.call(_harm_to_sample, parts, rung, tolerance).get()
 
 
 def _of_the_scores(scores: Scores, raked: Matrix, ends: Integers | None) -> Forecast:
@@ -134,7 +137,7 @@ def _drawn(
     return [(scores.select(rows), truth.take(rows, axis=1))]
 
 
-def _harm_to_sample(parts: list[tuple[Scores, Matrix]], rung: Setting) -> int:
+def _harm_to_sample(parts: list[tuple[Scores, Matrix]], rung: Setting, tolerance: float) -> int:
     """The sample's totals are those of its rows in the raked table."""
     sample = Scores.concatenate(list(map(itemgetter(0), parts)))
     truth, weight = np.hstack(list(map(itemgetter(1), parts))), sample.weight
@@ -148,7 +151,7 @@ def _harm_to_sample(parts: list[tuple[Scores, Matrix]], rung: Setting) -> int:
         options = replace(rung.options, gap=gap, partition_rows=None)
         setting = replace(rung, options=options, is_brief=True)
         found = placement.solve(scores, extent, totals / totals.sum(), setting, Store(), ignore)
-        if (harm := int(judge.harms(found, _SAMPLE_TOLERANCE)[0])) in (Harm.NONE, Harm.CONVERGENCE):
+        if (harm := int(judge.harms(found, tolerance)[0])) in (Harm.NONE, Harm.CONVERGENCE):
             return Harm.NONE
     return harm
 

@@ -11,6 +11,8 @@ from distcal.kernels.bands import Bands, Cuts
 from distcal.kernels.factors import FLOOR
 from distcal.kernels.strata import one_stratum
 
+_AS_FLOAT = np.array([0.0, 1.0])  # Looking up leaves no branch to mispredict.
+
 
 @dataclass(frozen=True)
 class Expansion(Mergeable):
@@ -63,16 +65,17 @@ def _expand(
     size = limits.size + classes
     half, by_unknown = np.zeros((size, size)), np.zeros((size, 4))
     unknown, rate, pull = np.empty(classes, np.uint64), np.empty(classes), np.empty(classes)
-    cost = 0.0
+    cost, choices = 0.0, np.empty(2, np.uint64)
     for i in range(len(w)):
         for _ in range(2):
             free = 0.0
             for j in range(classes):
                 band, wanted = np.uint64(bands[j, i]), linked[j, i] + c[j] + theta[i]
                 pull[j] = min(max(wanted, limits[j, band]), limits[j, band + np.uint64(1)]) - wanted
-                inside = abs(pull[j]) < 1e-13
-                cut = np.uint64(j * width) + band + np.uint64(pull[j] < 0)
-                unknown[j] = np.uint64(limits.size + j) if inside else cut
+                is_inside = np.uint64(abs(pull[j]) < 1e-13)
+                inside, cut = _AS_FLOAT[is_inside], np.uint64(j * width) + band
+                choices[0], choices[1] = cut + np.uint64(pull[j] < 0), limits.size + j
+                unknown[j] = choices[is_inside]
                 rate[j] = inside * x[j, i] + (1 - inside) if by_factors else 1.0
                 free += inside * rate[j]
             if free > 0:
