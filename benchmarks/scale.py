@@ -9,13 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import click
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import psutil
+import pyarrow.parquet as pq
 
 import distcal
 from benchmarks.against_qp import time_clarabel
 from benchmarks.cluster import peak_memory, time_copy, time_run, workers, workspace
+from benchmarks.common import timed
+from benchmarks.tables import TABLES
+from distcal.execution.dask_runner import DaskRunner
+from distcal.execution.disk_cache import DiskCache
+from distcal.execution.grouping import ShuffledGrouping
+from distcal.execution.partitions import Partitions
+from distcal.execution.sizing import Limits
 
 main = click.Group(help=__doc__)
 
@@ -79,6 +88,33 @@ def scheduler(limit: int) -> None:
 
         files = distcal.synth(folder / "in", 20_000)
         _watch_sweeps(files, limit, report, client=client, solver="admm", partition_rows=12_000)
+
+
+@main.command()
+def shuffle() -> None:
+    """Bringing each of 300 strata's rows together, by our shuffle and by Dask's P2P."""
+    with workspace() as folder, workers() as client:
+        TABLES["counties"].write(folder, client)
+        files, names = sorted((folder / "table").iterdir()), [f"p_c{j}" for j in range(4)]
+        sizes = np.bincount(pd.read_parquet(files, columns=["stratum"]).stratum)
+
+        def ours() -> None:
+            parts, limits = Partitions(DaskRunner(client), files), Limits(1 << 20, 2_500_000, 0)
+            strata = parts.view(_read, ["stratum"], np.uint32).view(np.ravel)
+            grouping = ShuffledGrouping(strata, sizes, limits, DiskCache(folder / "scratch"))
+            grouping.gather(parts.view(_read, names, np.float64)).sum(np.size).get()
+
+        def theirs() -> None:
+            frame = dd.read_parquet(files, columns=["stratum", *names])
+            bins = frame.shuffle("stratum", npartitions=32, shuffle_method="p2p")
+            bins.map_partitions(lambda own: len(own.sort_values("stratum"))).compute()
+
+        for way in ours, theirs:
+            print(f"{way.__name__}: {statistics.median(timed(way)[0] for _ in range(3)):.1f} s")
+
+
+def _read(file: Path, names: list[str], kind: type) -> np.ndarray:
+    return np.array([own.to_numpy() for own in pq.read_table(file, columns=names).columns], kind)
 
 
 @main.command()

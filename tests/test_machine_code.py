@@ -9,10 +9,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import cloudpickle
 import pytest
 from numba.core.dispatcher import Dispatcher
 
 from distcal import build
+from distcal.kernels.factors import raked
 from distcal.machine_code import SourceCache
 from tests.tools import CHECKOUT, activated, program, succeeds
 
@@ -167,3 +169,9 @@ def test_kernels_reach_no_outer_layer_and_import_only_in_the_form_that_is_follow
                 assert not node.level, name
                 for alias in node.names if node.module.startswith("distcal") else ():
                     assert {node.module, f"{node.module}.{alias.name}"} & build.reach(name)
+
+
+def test_a_worker_is_sent_a_kernel_s_name_and_so_uses_its_own_cache():
+    assert b"distcal.kernels.factors" in (sent := cloudpickle.dumps(raked))
+    assert len(sent) < 100
+    assert cloudpickle.loads(sent) is raked

@@ -67,7 +67,7 @@ def plan_bins(sizes: Integers, limits: Limits) -> list[Bin]:
 class Grouping:
     """A table of one stratum, whose chunks are its slices as they stand."""
 
-    cache = DiskCache()
+    cache, stores_bins = DiskCache(), False
 
     def __init__(self, sizes: Sequence[int]) -> None:
         starts = accumulate(sizes[:-1], initial=0)

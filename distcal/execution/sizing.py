@@ -16,7 +16,6 @@ from distcal.options import Options
 ONE_TASK_VALUES = 10_000_000
 IDLE_WORKER = 350_000_000  # Python, with the libraries and compiled kernels loaded
 SWEEP_STATE_PER_VALUE = 70  # held by the cluster, in memory or spilled, during distributed sweeps
-SHUFFLE_STATE_PER_VALUE = 50  # likewise while rows are grouped by stratum or sorted
 
 _PARTITION_VALUES = 1 << 22  # at 4 classes, the row group that most Parquet writers make
 _LARGEST_TASK = 512_000_000
@@ -63,6 +62,11 @@ def cluster_memory(resources: Resources) -> float:
     if resources.memory is None:
         return math.inf
     return resources.workers * max(0.7 * resources.memory - IDLE_WORKER, 0)
+
+
+def shuffle_bytes(rows: int, classes: int, stores_bins: bool) -> int:
+    """The rows in their packets and in any stored bins, and results that go back by row."""
+    return rows * ((8 * classes + 12) * (1 + stores_bins) + 16 * classes)
 
 
 def sweeps_fit_in_memory(values: int, resources: Resources) -> bool:

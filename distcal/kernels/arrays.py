@@ -31,6 +31,8 @@ def compiled(function: Function) -> Function:
     kernel = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     with suppress(RuntimeError):  # Nowhere to write the cache, so each process compiles for itself.
         kernel._cache = SourceCache(function)  # `cache=True` would put Numba's own here.
+    # Numba would send a worker the function's code, to be compiled again. This sends its name.
+    kernel.__reduce_ex__ = lambda protocol: function.__qualname__
     return cast(Function, kernel)
 
 

@@ -51,8 +51,12 @@ def make_plan(matched: MatchedTable, files: Files) -> Plan:
     profiles, merging = _profiles(matched, setting)
     steps, certain, possible = _steps(matched, setting, profiles, merging)
     memory = sizing.cluster_memory(resources)
+    grouping = matched.strata.grouping
+    shuffled = sizing.shuffle_bytes(rows, classes, grouping.stores_bins) * bool(matched.columns.by)
+    on_disk, held = (shuffled, 0) if grouping.cache.is_on_disk else (0, shuffled)
     spilled, may_spill = (
-        int(max(per_value * values - memory, 0)) for per_value in (certain, possible)
+        int(on_disk + max(held + per_value * values - memory, 0))
+        for per_value in (certain, possible)
     )
     repeats = distinct < MOST_DICTIONARY_ROWS
     per_result = _TEXT_PER_NUMBER if destination.kind == "csv" else 2 if repeats else 8
@@ -65,7 +69,7 @@ def make_plan(matched: MatchedTable, files: Files) -> Plan:
         _require_space("The output", output_bytes, destination.output, "Choose another --output")
     if not request.cluster.is_joined:  # Joined workers spill to disks of their own.
         scratch = request.local_scratch
-        _require_space("Spilled state", spilled, scratch, "Choose another --scratch, or add memory")
+        _require_space("Spilled state", spilled, scratch, "Choose another --scratch")
         if may_spill > free_bytes(scratch):
             warnings.append(
                 f"If it comes to distributed sweeps, they need about {in_units(may_spill)} of "
@@ -95,12 +99,11 @@ def _steps(
 ) -> tuple[list[str], float, float]:
     """The steps in words, and the bytes of state a value that they need, and may need."""
     classes, resources = len(matched.columns.classes), matched.scores.runner.resources
-    grouping, steps, shuffle = matched.strata.grouping, [], 0
+    grouping, steps = matched.strata.grouping, []
     batches = [grouping.bins[i] for i in grouping.batches()]
     if matched.columns.by:
         small = sum(len(b.strata) for b in batches)
         steps = ["group rows by stratum", f"batch {small:,} small strata in {len(batches):,} tasks"]
-        shuffle = sizing.SHUFFLE_STATE_PER_VALUE
     if matched.margins:
         raking = f"rake to {len(matched.margins.margins)} margins, which gives each cell its totals"
         steps.insert(1, raking)
@@ -129,7 +132,7 @@ def _steps(
     for rung in matched.rungs[1:]:
         how = f"keep {rung.bands} bands under KL" if rung.bands else "rake"
         steps.append(f"where that does harm, {how}")
-    return steps, max(shuffle, certain), max(shuffle, possible)
+    return steps, certain, possible
 
 
 def _seconds(matched: MatchedTable, setting: Setting, profiles: dict[int, Profile]) -> float:

@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 from distcal.execution import partitions
 from distcal.execution.dask_runner import DaskRunner
+from distcal.execution.disk_cache import DiskCache
 from distcal.execution.grouping import ShuffledGrouping
 from distcal.execution.partitions import Partitions
 from distcal.execution.runner import InlineRunner
@@ -60,3 +61,17 @@ def test_input_that_is_already_grouped_needs_few_tasks(monkeypatch, relayed):
         assert_array_equal(joined(grouping.scatter(binned)), rows)
         tasks.append(runner.tasks)
     assert tasks[0] < tasks[1] / 4
+
+
+@pytest.mark.parametrize("many_passes", [False, True])
+def test_rows_go_through_scratch_files_with_no_task_for_a_packet(tmp_path, many_passes):
+    rows, edges = np.arange(6_000.0)[:, None], np.arange(100, 6_000, 100)
+    strata = np.random.default_rng(0).permutation(np.arange(6_000) // 75).astype(np.uint32)
+    runner, limits, cache = Counting(), Limits(100, 100, 0), DiskCache(tmp_path)
+    numbers, sizes = chunked(strata, edges, runner), np.bincount(strata)
+    grouping = ShuffledGrouping(numbers, sizes, limits, cache, many_passes)
+    binned = grouping.gather(chunked(rows, edges, runner))
+    assert len(list(tmp_path.iterdir())) == len(numbers) + many_passes * len(binned)
+    assert_array_equal(joined(binned)[:, 0], np.argsort(strata, kind="stable"))
+    assert_array_equal(joined(grouping.scatter(binned)), rows)
+    assert runner.tasks < 5 * (len(numbers) + len(binned))
