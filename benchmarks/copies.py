@@ -90,7 +90,8 @@ def _run(
         spans = defaultdict[str, float](float)
         for (stage, start), (_, end) in pairwise([*stages, ("", time.perf_counter())]):
             spans[stage] += end - start
-        shares = ", ".join(f"{share:.0%} {name}" for name, share in summary.order_shares.items())
+        promises = summary.order_shares or {}
+        shares = ", ".join(f"{share:.0%} {name}" for name, share in promises.items())
         words = [
             f"{summary.status} by {' > '.join(summary.path)}, gap {summary.gap or 0:.2g}; {shares}",
             str(usage),

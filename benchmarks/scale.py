@@ -99,7 +99,10 @@ def shuffle() -> None:
         sizes = np.bincount(pd.read_parquet(files, columns=["stratum"]).stratum)
 
         def ours() -> None:
-            parts, limits = Partitions(DaskRunner(client), files), Limits(1 << 20, 2_500_000, 0)
+            parts, limits = (
+                Partitions[Path](DaskRunner(client), files),
+                Limits(1 << 20, 2_500_000, 0),
+            )
             strata = parts.view(_read, ["stratum"], np.uint32).view(np.ravel)
             grouping = ShuffledGrouping(strata, sizes, limits, DiskCache(folder / "scratch"))
             grouping.gather(parts.view(_read, names, np.float64)).sum(np.size).get()

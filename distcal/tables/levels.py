@@ -92,7 +92,7 @@ class StratumIndex:
             codes = np.array([known.get(label, size - 1) for label in labels])
             crossed = crossed * size + codes.take(indices)
         if (count := math.prod(self._shape)) < len(table):  # Looking up is quicker than searching.
-            return self._search(np.arange(count)).take(crossed)
+            return np.asarray(self._search(np.arange(count)).take(crossed))
         return self._search(crossed)
 
     def _search(self, crossed: Integers) -> Positions:
