@@ -79,6 +79,7 @@ def plan(
     label: str | None = None,
     overwrite: bool = False,
     reuse: bool = False,
+    keep_unconverged: bool = False,
     checkpoint: PathName | None = None,
     progress: Observer = ignore,
     **options: Any,
@@ -87,7 +88,7 @@ def plan(
     given = TotalsArguments(targets, margin, margins)
     request = TotalsRequest.with_targets(input, given, options)
     paths = given.files, output, summary, overwrite, partition_by, checkpoint
-    files = Files.of(request, *paths, report=report, reuse=reuse)
+    files = Files.of(request, *paths, report=report, reuse=reuse, keep_unconverged=keep_unconverged)
     found, notes = plan_job(_job(request, files, progress, save_model, label), files)
     planned: Plan = replace(found, warnings=notes + found.warnings + _idle_label(label, report))
     return planned

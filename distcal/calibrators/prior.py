@@ -25,8 +25,8 @@ Mean = Callable[..., Any]
 """`mean(f, *args)` is the sum of f(p, weight, *args) over all pieces, divided by all the weight."""
 
 _LEAST_SINGULAR_VALUE = 0.01  # BBSE would magnify sampling error over a hundredfold
-_NOTABLE_ERROR = 0.1  # in BBSE's bound
-_NOTABLE_ERROR = 0.05  # in half of EM's 95% interval
+_NOTABLE_BBSE_ERROR = 0.1  # in its bound
+_NOTABLE_EM_ERROR = 0.05  # in half of its 95% interval
 
 
 class PriorCorrection(Calibrator):
@@ -100,7 +100,7 @@ class EMCorrection(PriorCorrection):
                 "cannot be corrected. Calibrate the scores first."
             )
         errors = 1.96 * _standard_errors(rows, averaged)
-        if errors.max() > _NOTABLE_ERROR:
+        if errors.max() > _NOTABLE_EM_ERROR:
             self.notes_.append(
                 "These scores tell the classes apart too weakly for so few labelled rows. Their "
                 f"sampling error alone may put EM's share of {rows.named(errors == errors.max())}"
@@ -142,7 +142,7 @@ class BBSECorrection(PriorCorrection):
                 f"The confusion matrix is nearly singular (its least singular value is {least:.1g})"
                 f"{cause}. So BBSE cannot tell the classes' shares apart. Use em."
             )
-        if (error := np.sqrt(rows.share @ rows.share) / least) > _NOTABLE_ERROR:
+        if (error := np.sqrt(rows.share @ rows.share) / least) > _NOTABLE_BBSE_ERROR:
             self.notes_.append(
                 f"The confusion matrix magnifies sampling error up to {1 / least:.0f} times, so "
                 f"BBSE's shares may be off by as much as {min(error, 1):.0%} of the total. Add "

@@ -52,7 +52,7 @@ def run_command(dry_run: bool, **arguments: Any) -> None:
 
     if not dry_run:
         sys.exit(run_and_describe(**arguments))
-    del arguments["keep_unconverged"], arguments["checkpoint_every"]
+    del arguments["checkpoint_every"]
     with watching() as progress:
         planned = distcal.plan(**arguments, progress=progress)
     record = json.dumps(asdict(planned), indent=2) + "\n"

@@ -59,7 +59,10 @@ def _solve_each(
     store: Store,
     observe: Observer,
 ) -> tuple[Matrix, PerStratum, list[MapPart]]:
-    journals = BatchJournal(store, _here(None), len(sizes) + (setting.batched_rows > 0))
+    members = len(sizes) + (setting.batched_rows > 0)  # The last is for the small strata.
+    if members == 2 and sizes[0] > setting.batched_rows > 0:  # Alone, it can be saved part-way.
+        store, members = store.beside("alone"), 1
+    journals = BatchJournal(store, _here(None), members)
     q, evidence, maps = np.empty_like(scores.p), np.zeros(len(sizes), EVIDENCE), []
     ends = sizes.cumsum()
     if (small := sizes <= setting.batched_rows).any():
@@ -137,7 +140,7 @@ def _distinct_rows(scores: Scores, ends: Integers) -> tuple[Integers, Integers, 
 
 
 def _save(journal: Journal, attained: list[Attained]) -> None:
-    """The rows' multipliers go below the table."""
+    """The saved table has the rows' multipliers as its last row."""
     tables, formulas, sweeps = zip(*attained, strict=True)
     arrays = {"table": np.hstack(tables), **Formula.joined(formulas)._asdict()}
     parts = {name: _here(array) for name, array in arrays.items()}

@@ -1,7 +1,7 @@
 """Bringing each stratum's rows together, and sending results back to where the rows were.
 
-Rows go to bins in the order of (stratum, row). A bin is a batch of whole small strata, or one
-slice of a stratum too large for a task.
+Rows go to bins in the order of (stratum, row). A bin is a batch of whole strata, or one slice
+of a stratum too large for a task.
 """
 
 from collections.abc import Callable, Sequence
@@ -117,7 +117,7 @@ class ShuffledGrouping(Grouping):
         self.bins, self._strata = plan_bins(sizes, limits), strata
         self.cache = cache or DiskCache()
         self.stores_bins = many_passes or bool(self.sliced())
-        """A bin that is read only twice is put together afresh, which halves the scratch."""
+        """Whether bins are written to scratch. If not, each read rebuilds one from its packets."""
 
     def gather(self, values: Partitions[Values]) -> Partitions[Values]:
         departing = self._departures.view(_departing, self._strata, values)

@@ -53,10 +53,13 @@ class Ladder:
         for k, rung in enumerate(self.rungs[:last]):
             for s in np.flatnonzero(left & (sizes * classes > _SCREENED_VALUES)) if raked else ():
                 harms[s, k] = judge.on_a_sample(int(s), rung, classes)
-            # Strict order is dearest where it does most harm, and a brief solve shows that.
-            brief = [(replace(rung, is_brief=raked is not None), "")] * (k == 0)
+            attempts: list[tuple[Setting, str]] = [(rung, rung.options.promise)]
+            if k == 0:
+                # Strict order is dearest where it does most harm. So it is first solved briefly,
+                # and then in full only where that stopped early and showed no other harm.
+                attempts.insert(0, (replace(rung, is_brief=raked is not None), ""))
             tried = left & (harms[:, k] == Harm.NONE)
-            for setting, name in [*brief, (rung, rung.options.promise)]:
+            for setting, name in attempts:
                 if tried.any():
                     found = solve(setting, tried, name)
                     harms[tried, k] = judge.harms(found, TOLERANCE)[tried]

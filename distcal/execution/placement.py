@@ -65,6 +65,7 @@ class Setting:
     """Whether a stronger order was given up for this one. Raking then lifts zeros if it must."""
     judges_spread: bool = True
     is_brief: bool = False
+    """Whether to stop before the interior-point solver."""
     rows_differ: bool = False
     """Whether nearly all of the table's rows are distinct, so that merging would gain little."""
 
@@ -79,8 +80,8 @@ class Setting:
 
 def merges(options: Options, classes: int) -> bool:
     """Not under stable ties, which order identical rows, nor for a solve of a few passes."""
-    brief = options.method == "rake" or shifts_logits(options, classes)
-    return options.tie_rule != "stable" and not brief
+    few_passes = options.method == "rake" or shifts_logits(options, classes)
+    return options.tie_rule != "stable" and not few_passes
 
 
 def merging_pays(extent: Extent, classes: int, setting: Setting) -> bool:

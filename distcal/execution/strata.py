@@ -103,7 +103,7 @@ class Fitted(NamedTuple):
     q: Partitions[Matrix]
     """The same, in the input's chunks."""
     claims: dict[int, RisingMap]
-    """The maps of large strata that spare the audit a sort."""
+    """Each large stratum's rising map, which the audit checks instead of sorting."""
     is_in_place: bool = False
     """Whether `q` comes from applying the maps again, and not from moving `binned`."""
 
@@ -221,7 +221,7 @@ class _Tracker:
             runner.heartbeat = None
 
     def inside(self, runner: Runner) -> Observer:
-        """A batch's observer. In this process nothing waits, so its steps are the heartbeat."""
+        """A local batch blocks this process, so progress is told from its solver's steps."""
         return (lambda _: self.tell()) if runner.name == "local" else ignore
 
     def add(self, sizes: list[int], task: Ref[Any] | None = None) -> None:
@@ -244,7 +244,8 @@ class _Tracker:
 
 def ladder_for(options: Options, limits: Limits, strata: Strata) -> Ladder:
     rungs = options.rungs(strata.shares.shape[1])
-    judges_spread = options.order != "auto" or len(rungs) == 2  # Or the ladder rakes for itself.
+    # With three rungs, the ladder finds raking's spread itself.
+    judges_spread = options.order != "auto" or len(rungs) == 2
     differ = bool(strata.distinct_rows > 0.95 * strata.sizes.sum())
     settings = (
         Setting(rung, limits, is_fallback=k > 0, judges_spread=judges_spread, rows_differ=differ)

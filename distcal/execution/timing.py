@@ -13,13 +13,13 @@ def file_seconds(values: int, strata: int) -> float:
     return values * (_FILES + _SHUFFLE * (strata > 1)) + strata * _SUMMARY
 
 
-def solving_seconds(table: Profile, batched: bool) -> float:
+def solving_seconds(profile: Profile, batched: bool) -> float:
     """If the first solver succeeds. Sweeps grow about as the root of 1 / gap."""
-    options, solvers = table.options, solvers_for(table)
+    options, solvers = profile.options, solvers_for(profile)
     first = next(solver for solver in solvers if not (batched and solver.name == "newton"))
     per_value, fixed = first.seconds
     if first.name in ("admm", "dykstra"):
-        harder = (_USUAL_GAP / table.gap) ** 0.5 * table.distance.sweep_seconds
+        harder = (_USUAL_GAP / profile.gap) ** 0.5 * profile.distance.sweep_seconds
         per_value *= harder * (_BANDS_FACTOR if options.bands else 1)
         fixed *= harder
-    return table.rows * table.classes * per_value + (0.0 if batched else fixed)
+    return profile.rows * profile.classes * per_value + (0.0 if batched else fixed)

@@ -28,8 +28,8 @@ R = TypeVar("R", bound=Record)
 
 _RESUMING = Note(
     "resumable",
-    "With a higher --max-iter, the job goes on from its checkpoint. Any other change needs a new "
-    "--checkpoint folder.",
+    "With a higher --max-iter, the job goes on from its checkpoint. A change to the input, the "
+    "totals or the order needs a new --checkpoint folder.",
 )
 
 

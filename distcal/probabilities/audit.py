@@ -42,7 +42,7 @@ def audit_type(classes: int) -> np.dtype[np.void]:
             ("max_share_error", float),
             ("storage_noise", float),  # how far an input row's sum can be from the mean sum
             ("allowed_error", float),
-            ("order_promise", "U6"),
+            ("order_promise", "U12"),
             ("order_violations", int),  # of the promise, or of strict order if there is none
             ("largest_reversal", float),  # NaN with bands, where it could need a sort
             ("order_check", "U6"),
@@ -91,7 +91,7 @@ class _Measured(Mergeable):
 class Measurement:
     """Measures every stratum. It takes one pass, and any sorts.
 
-    `q` has each stratum's rows together. `maps` are claimed to have made some strata's results.
+    `q` has each stratum's rows together. `claims` are maps said to have made some strata's results.
     They are checked, value by value, and spare a sort if true. Each stratum is held to its own
     promise.
     """
@@ -100,7 +100,7 @@ class Measurement:
         self,
         matched: MatchedTable,
         q: Partitions[Matrix],
-        maps: dict[int, RisingMap],
+        claims: dict[int, RisingMap],
         promises: Promises,
     ) -> None:
         grouping, scores, shares = (
@@ -117,7 +117,7 @@ class Measurement:
         for s, slices in grouping.sliced().items():
             rows, values = scores.subset(slices), q.subset(slices)
             order = order_for(promises.rungs[rungs[s]]).fitted_to(rows)  # afresh, not the solver's
-            sums = rows.view(auditor.slice, values, s, rungs[s], order, maps.get(s), len(slices))
+            sums = rows.view(auditor.slice, values, s, rungs[s], order, claims.get(s), len(slices))
             parts |= zip(slices, sums.parts, strict=True)
             self._finish[s] = partial(auditor.large, rows, values, order, s, shares[s])
         self._by_chunk: Partitions[_Measured] = q.like(parts[i] for i in range(len(q)))

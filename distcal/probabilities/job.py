@@ -52,7 +52,7 @@ class ProbabilitiesJob(Job[Summary]):
     ) -> None:
         self.columns, self.options, self._totals = columns, options, totals
         self.observe = self._reporter = Reporter(observe, label)
-        self._model, self._label, self._keeps_all = model, label, True
+        self._model, self._label, self._keep_unconverged = model, label, True
         self._page: Page | None = None
         self._model_file: SingleFile | TotalsModel | None = None
         self.mapper = Mapper(observe) if model else None
@@ -70,7 +70,7 @@ class ProbabilitiesJob(Job[Summary]):
     def reserve(self, files: Files, reused: Summary | None) -> None:
         if files.destination.partition_by:
             require_order_free(self.options)
-        self._page, self._keeps_all = files.page(reused, self._label), files.keep_unconverged
+        self._page, self._keep_unconverged = files.page(reused, self._label), files.keep_unconverged
         if self._model and self._model is not True:
             self._model_file = _model_file(self._model, files, reused)
 
@@ -110,7 +110,7 @@ class ProbabilitiesJob(Job[Summary]):
         if assigned:
             notes = [*summary.warnings, *assigned.notes] if summary.converged else summary.warnings
             summary = replace(summary, assigned=assigned.record, warnings=notes)
-        if self.mapper and not (summary.converged or self._keeps_all):
+        if self.mapper and not (summary.converged or self._keep_unconverged):
             return replace(summary, warnings=[_NO_MODEL, *summary.warnings])
         return self.mapper.recorded_in(summary) if self.mapper else summary
 
@@ -123,16 +123,21 @@ class ProbabilitiesJob(Job[Summary]):
                 self._page.write(self._reporter.page(self._matched, self._fitted.q, record), record)
 
     def renew(self, files: Files, reused: Summary) -> Summary:
+        request = files.request.for_table(files.destination.output)
         if isinstance(self._model_file, TotalsModel):
             reused = replace(reused, saved_map=self._model_file.fidelity)
         elif self._model_file is not None:  # The same job fits the same map again.
             self.mapper = Mapper(self.observe, refine=False)
-            with files.opened(self.width, self.observe, None, resuming=False) as (table, _):
+            with (
+                files.staging() as staging,
+                files.opened(self.width, self.observe, staging, resuming=False) as (table, _),
+            ):
                 self.check(table)
                 self.fit(Store())
+            with written_table(request, self._totals, self.observe) as written:
+                self.mapper.compare(*written)
             self._save(self._model_file, reused := self.mapper.recorded_in(reused))
         if self._page is not None:
-            request = files.request.for_table(files.destination.output)
             with written_table(request, self._totals, self.observe) as (matched, q):
                 html = Reporter(self.observe, self._label).page(matched, q, reused)
                 self._page.write(html, reused)
@@ -157,7 +162,7 @@ def _model_file(name: PathName, files: Files, reused: Summary | None) -> SingleF
         if reused and isinstance(found, TotalsModel) and found.job_key == reused.job_key:
             return found
     path, destination, output = locate(name), files.destination, files.destination.output
-    summary = destination.summary or output.with_name(f"{output.name}.summary.json")
+    summary = destination.outer_summary
     others = {"output": output, "summary": summary, "checkpoint": files.checkpoint}
     for kind, other in (others | {"report": locate_if_given(files.report)}).items():
         if other is not None and (within(path, other) or within(other, path)):

@@ -89,9 +89,9 @@ def match_table(
     A job that is only `measuring` rakes no margins, so its cells' shares are NaN.
     """
 
-    def admit(found: Scan) -> None:
+    def refuse_unknown_strata(found: Scan) -> None:
         if found.unknown_strata and not totals.need_raking:
-            # Matching the table's own strata refuses these, and tells all else that is amiss.
+            # Match again with every stratum listed, so that the error names all mismatches.
             listing = replace(totals, by=columns.by, need_raking=True)
             match_table(table, columns, listing, options, observe, measuring=True)
             raise AssertionError("rows with no totals were let through")
@@ -99,7 +99,7 @@ def match_table(
     observe(Progress("reading and checking"))
     totals = Each(columns.by[: len(options.each or ())]).class_totals(totals, table)
     cells = find_cells(table, totals)
-    checked = check(table, columns, options, cells, admit)
+    checked = check(table, columns, options, cells, refuse_unknown_strata)
     settled = settle_unmatched(totals.margins, cells, checked, options)
     matched = match_margins(settled.margins, cells.levels, checked, columns, options)
     found, table, scores = checked.scan, checked.table, checked.scores

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from distcal.errors import DistcalError, InputError
+from distcal.execution.partitions import Partitions
 from distcal.execution.strata import Fitted
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.kernels.chains import counting_argsort
@@ -30,7 +31,12 @@ from distcal.solvers.recovery import CLOSE, EXACT, Background, Misfit, misfit
 from distcal.storage.map_file import SETTINGS, StoredTotals, TotalsModel
 from distcal.tables.validation.scan import Raw
 
-_NAMES = ["", "unmoved", "raking", "raking", "affine", "knots", "raking", "raking"]  # by `Form`
+_NAMES = {
+    Form.UNMOVED: "unmoved",
+    Form.AFFINE: "affine",
+    Form.KNOTS: "knots",
+    **dict.fromkeys([Form.RAKED, Form.FLOORED, Form.SHIFTED, Form.SHIFTED_FLOORED], "raking"),
+}
 _MOST_KNOTS, _LEAST_KNOTS = 200_000, 256  # for the table, and for any class of any stratum
 
 
@@ -76,11 +82,16 @@ class Mapper:
 
     def __init__(self, observe: Observer, refine: bool = True) -> None:
         self._observe, self._refine = observe, refine
+        self._shortfall: str | None = None
 
     def __call__(self, matched: MatchedTable, fitted: Fitted, promises: Promises) -> Fitted:
         self._observe(Progress("finding the map"))
-        for k in np.unique(promises.of_strata):
-            require_mappable(promises.rungs[k])
+        try:
+            for k in np.unique(promises.of_strata):
+                require_mappable(promises.rungs[k])
+        except InputError as error:  # Only now is it known that the default came to bands.
+            self._shortfall = f"The model was not saved. {error}"
+            return fitted
         unit, known = key_unit(matched.options, matched.order_source) or 1.0, _background(matched)
         solved = StrataMaps([_for_new_rows(own, unit, matched) for own in fitted.maps.get().maps])
         finder = KnotFinder(unit, matched.options.bands or AUTO_BANDS, self._refine)
@@ -92,22 +103,33 @@ class Mapper:
         parts = [*solved.parts(), *(part for own in found for part in own.maps)]
         stored = StrataMaps.of(parts, len(known.shares))
 
-        (sent,) = matched.scores.like([stored]).kept().parts  # once, and not with every task
-        errors = matched.scores.sum(_errors, matched.raw, fitted.q, sent, unit).get()
         is_banded = np.max([(own.forms > 0) & own.rules.banded for own in stored.maps], axis=0)
-        names = np.take(_NAMES, stored.forms)
-        names[(names == "knots") & is_banded] = "bands"
+        names = (
+            "bands" if form == Form.KNOTS and banded else _NAMES[form]
+            for form, banded in zip(stored.forms.tolist(), is_banded.tolist(), strict=True)
+            if form != Form.UNSEEN
+        )
         fidelity = {
-            "strata": dict(Counter(filter(None, names.tolist()))),
-            "largest_error": float(errors.largest.max()),
-            "rms_error": float(np.sqrt(errors.squares.sum() / errors.counts.sum())),
+            "strata": dict(Counter(names)),
             "order_tolerance": COARSE_STEP * any(own.thinned for own in found),
             "refined_strata": refined,
         }
-        is_close = (solved.forms == Form.BY_ROW) & ~is_banded
-        self._shortfall = _shortfall(matched, errors.largest, np.where(is_close, CLOSE, EXACT))
-        self._model = _model(matched, stored, fidelity)
+        self._promised = np.where((solved.forms == Form.BY_ROW) & ~is_banded, CLOSE, EXACT)
+        self._model, self._unit = _model(matched, stored, fidelity), unit
+        self.compare(matched, fitted.q)
         return fitted
+
+    def compare(self, matched: MatchedTable, q: Partitions[Matrix]) -> None:
+        """Measure how closely the map gives these results, unless it has failed already."""
+        if self._shortfall:
+            return
+        (sent,) = matched.scores.like([self._model.map]).kept().parts  # once, not with every task
+        errors = matched.scores.sum(_errors, matched.raw, q, sent, self._unit).get()
+        self._model.fidelity["largest_error"] = float(errors.largest.max())
+        self._model.fidelity["rms_error"] = float(
+            np.sqrt(errors.squares.sum() / errors.counts.sum())
+        )
+        self._shortfall = _shortfall(matched, errors.largest, self._promised)
 
     @property
     def model(self) -> TotalsModel:
@@ -152,7 +174,10 @@ def _background(matched: MatchedTable) -> Background:
 
 
 def _for_new_rows(solved: SolvedMap, unit: float, matched: MatchedTable) -> SolvedMap:
-    """With keys as probabilities. The margins speak for any class that a cell's rows never had."""
+    """Rescale the keys to probabilities, and open classes that only a cell's own total had shut.
+
+    New rows of a raked cell get such a class by the margins' factors.
+    """
     numbers = solved.numbers
     if matched.margins is not None:
         logs, largest = _margin_logs(matched), matched.strata.shares.argmax(axis=1)[:, None]

@@ -19,8 +19,6 @@ from distcal.solvers.certificate import relative_gap, require_consistent
 from distcal.solvers.evidence import as_path
 from distcal.solvers.harm import Harm
 
-_LOW_SPREAD = 0.7
-
 
 class Verdict:
     """What the audits amount to. Each array has a figure for each stratum that has rows."""
@@ -81,8 +79,8 @@ class Verdict:
         elif options.method != "rake" and self.raked.any():
             where = self._some(self.raked, lambda k: "the spread would have been lost")
             notes["strata_raked"] = f"Raked with no order kept, as --on-flatten asks: {where}."
-        flatter = (self._judged < _LOW_SPREAD) & (audits["order_promise"] == "strict")
-        if flatter.any() and options.min_spread <= self._pooled < _LOW_SPREAD:
+        flatter = (self._judged < wording.LOW_SPREAD) & (audits["order_promise"] == "strict")
+        if flatter.any() and options.min_spread <= self._pooled < wording.LOW_SPREAD:
             losses = self._some(flatter, self._loss)
             notes["low_spread"] = (
                 f"Strict order flattens the scores here: {losses}. {self._relief()} "
@@ -139,7 +137,7 @@ class Verdict:
         unmet = [
             words.format(audit, evidence, self.gap[k]) for words, at in self._unmet.items() if at[k]
         ]
-        after = f" after {evidence['sweeps']:,} sweeps" if evidence["sweeps"] else ""
+        after = f" after {evidence['iterations']:,} sweeps" if evidence["iterations"] else ""
         return f"{as_path(evidence['path'])[-1]} stopped{after}: {', and '.join(unmet)}"
 
     def _loss(self, k: int) -> str:
@@ -165,7 +163,7 @@ class Verdict:
         if np.isnan(evidence["gap_goal"]):
             if options.method != "rake":
                 return "Accept a larger --tol."
-            if evidence["sweeps"] > options.max_iter:
+            if evidence["iterations"] > options.max_iter:
                 return "Raise --max-iter."
             return (
                 "Raking leaves a probability of 0 at 0, which can put totals out of its reach. "

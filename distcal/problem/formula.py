@@ -77,5 +77,6 @@ class Formula(NamedTuple):
 
 
 def logit_shift(forms: NDArray[np.uint8], logs: Matrix) -> LogitShift:
+    # No factor may be 0, and the ratio of two must stay finite.
     first, second = np.maximum(factors_from(logs), FLOOR**15).T[:2]
     return LogitShift(first / second, FLOOR * (forms == Form.SHIFTED_FLOORED))

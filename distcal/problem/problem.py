@@ -52,7 +52,7 @@ class Problem:
         self.lent_weight = LEAST_WEIGHT * first_pass.weightless_rows
         """What rows of weight 0 were lent."""
         self.affine = AffineMap.steepest(self.moments, shares)
-        self.rows = self.scores.view(rows_of, engine.ends, self.affine)
+        self.rows = self.scores.view(as_rows, engine.ends, self.affine)
         self._rows_kept = False
 
     @property
@@ -135,7 +135,7 @@ def _filled(table: Matrix, rows: Rows, classes: Flags, value: Matrix) -> Matrix:
     return np.where(by_row(classes, rows.ends), value, table)
 
 
-def rows_of(scores: Scores, ends: Integers, affine: AffineMap) -> Rows:
+def as_rows(scores: Scores, ends: Integers, affine: AffineMap) -> Rows:
     # Asking noisy rows for exactly 1 can flatten every column: a row that is above another in all
     # classes would have to equal it. The affine table's sums are always attainable.
     return Rows(scores.p, scores.weight, affine.apply(scores.p, numbers_of(ends)).sum(axis=0), ends)

@@ -19,9 +19,10 @@ from distcal.problem.maps import AffineMap, LogitShift, RisingMap
 
 _BLOCK_VALUES = 1 << 15  # Temporaries stay in the cache, and a block's intervals count in 16 bits.
 _NO_CEILING = 2.0  # A row's sum may pass 1 by its noise, so values are cut to 1 only at the end.
-_CLEAR_OF_FLOOR = (
-    1e100  # A row's scale changes nothing, but it keeps the floor from applying twice.
-)
+_SAFE_PART = 0.995  # of the tolerance, which leaves room for rounding in a later check
+_LEAST_START = FLOOR**3  # Far below any score, but a factor can still raise it.
+# A row's scale changes nothing, but it keeps the floor from applying twice.
+_CLEAR_OF_FLOOR = 1e100
 
 
 class Rules(NamedTuple):
@@ -65,7 +66,7 @@ class SolvedMap:
     knots: Knots
     """Raked strata have none. With bands, each band has two, at its highest score."""
     cuts: Vector
-    """With bands, how far beyond each knot its band reaches. Otherwise it is empty."""
+    """With bands, each band's lowest and highest result, one for each knot. Otherwise empty."""
 
     @classmethod
     def blank(cls, rules: Rules, strata: int, classes: int) -> "SolvedMap":
@@ -79,7 +80,8 @@ class SolvedMap:
         cls, rules: Rules, formula: Formula, affine: AffineMap, keys: BandRanges | None
     ) -> "SolvedMap":
         """`keys` are the scores in each band, if some strata are solved between cuts."""
-        (forms, numbers, cuts), (slopes, means, shares) = formula, vars(affine).values()
+        (forms, numbers, cuts), shares = formula, affine.shares
+        slopes, means = affine.slopes, affine.means
         is_shifted = (forms == Form.SHIFTED) | (forms == Form.SHIFTED_FLOORED)
         numbers = np.where((shares > 0) | is_shifted[:, None], numbers, -np.inf)
         offsets, knots = (shares - slopes[:, None] * means).sum(axis=1), Knots.none(shares.size)
@@ -120,6 +122,7 @@ class SolvedMap:
 
     @property
     def negligible(self) -> float:
+        """Values this small may all become 0: solvers use only 0.9 of the tolerance."""
         return 0.09 * self.rules.tol / int(self.numbers.shape[1])
 
     @property
@@ -202,7 +205,7 @@ class SolvedMap:
         q = np.where(self.forms[strata] == Form.AFFINE, affine, own)
         anywhere = np.zeros(p.shape), _NO_CEILING * np.isfinite(self._numbers(strata))
         for low, high in (found.below, found.above), anywhere:
-            if (at := _where(self._misses(q, sums))) is None:
+            if (at := _index_of(self._misses(q, sums))) is None:
                 return q, np.zeros(len(strata))
             # Under KL, a value of 0 rises only as a last resort, and then as its score would.
             start = np.maximum(q[:, at], FLOOR * p[:, at] * self.rules.by_factors)
@@ -268,7 +271,7 @@ class SolvedMap:
         bands = np.tile(np.arange(0, 2 * len(sums), 2, dtype=np.uint16), (classes, 1))
         cuts = np.stack([low, high], axis=2).reshape(1, classes, -1)
         if by_factors:
-            start = np.maximum(start, FLOOR**3) * _CLEAR_OF_FLOOR
+            start = np.maximum(start, _LEAST_START) * _CLEAR_OF_FLOOR
         own = boxes.Intervals.between(cuts, bands, one_stratum(sums))
         q, t = boxes.solve_rows(start, own, np.zeros((1, classes)), sums, by_factors)
         return q, start * t if by_factors else start + t
@@ -283,8 +286,10 @@ class SolvedMap:
         return np.where((p == 0) & (q <= self.negligible), 0.0, q)
 
     def _misses(self, q: Matrix, sums: Vector) -> Flags:
-        """A row may be nearer to 1 than its noise asks."""
-        missed: Flags = np.abs(reduce(np.add, q) - 1) > 0.995 * self.rules.tol + np.abs(sums - 1)
+        """The rows whose sums miss 1 by more than the tolerance plus their storage noise."""
+        missed: Flags = np.abs(reduce(np.add, q) - 1) > _SAFE_PART * self.rules.tol + np.abs(
+            sums - 1
+        )
         return missed
 
 
@@ -294,6 +299,6 @@ def band_edges(highest: Vector, following: Vector) -> Vector:
     return np.where(raised < following, raised, highest)
 
 
-def _where(chosen: Flags) -> slice | Integers | None:
+def _index_of(chosen: Flags) -> slice | Integers | None:
     """An index that copies nothing if every row is chosen. None if no row is."""
     return None if not chosen.any() else slice(None) if chosen.all() else np.flatnonzero(chosen)

@@ -13,8 +13,7 @@ from distcal.report.comparison import MOST_STRATA, Comparison
 from distcal.report.moves import moves_by_margin
 from distcal.report.places import Places
 from distcal.report.verdicts import Fields
-
-_LOW_SPREAD = 0.7
+from distcal.report.wording import LOW_SPREAD
 
 
 def run_page(table: str, summary: Fields, comparison: Comparison, trace: Sequence[Progress]) -> str:
@@ -73,7 +72,7 @@ def tradeoff_page(table: str, found: Fields, sources: list[str]) -> str:
 
 
 def _is_troubled(stratum: Fields) -> bool:
-    return bool(stratum["status"] != "converged" or stratum["spread_kept"] < _LOW_SPREAD)
+    return bool(stratum["status"] != "converged" or stratum["spread_kept"] < LOW_SPREAD)
 
 
 def _health(stratum: Fields) -> tuple[bool, float]:

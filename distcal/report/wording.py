@@ -10,6 +10,7 @@ from distcal.notes import Code, code_of
 from distcal.notes import points as points
 from distcal.options import AUTO_BANDS
 
+LOW_SPREAD = 0.7
 ABSENT, STRICT = "-", "strict order"
 DISTANCES = {"euclidean": "squared distance", "kl": "KL divergence"}
 DISTANCES["mixed"] = "squared distance in strict order, and KL divergence elsewhere"

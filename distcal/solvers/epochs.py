@@ -87,7 +87,7 @@ class AdmmSolver:
                 best, epoch = self.best, self.run_epoch()
                 if best.certified.all():
                     return
-                # One that has too few sweeps left for the next epoch ends now, unless all have.
+                # End the strata that cannot afford the next epoch. If none can, shorten it.
                 wanted = min(epoch_length(self._sweeps, best.pace), best.sweeps_left.max())
                 ending = best.sweeps_left < max(wanted, 1)
                 tried = self._try_tables(epoch, ending)

@@ -11,6 +11,7 @@ from distcal.solvers.methods import (
 )
 
 STEPS = ("compiled", "merge", "affine", *(solver.name for solver in SOLVERS))
+"""Summaries store these. "compiled" means that small strata were solved together."""
 
 
 def as_bits(path: Iterable[str]) -> int:
@@ -29,7 +30,7 @@ class Evidence(NamedTuple):
 
     path: int
     """Every step tried, as `as_bits` gives them."""
-    sweeps: int = 0
+    iterations: int = 0
     gap_goal: float = math.nan
     bound: float = 0.0
     row_sensitivity: float = 0.0

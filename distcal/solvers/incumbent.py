@@ -31,7 +31,7 @@ SWEEPS_BETWEEN_CHECKS = 20
 _COUNTS = ("sweeps", "feasibility_sweeps", "passes")
 _RAKING_PASSES = 100
 _LAST_PHASE_STEPS = 2_000
-_WILD = 1e6  # No unverified number beyond this is worth starting from.
+_WILD = 1e6  # Larger values in a checkpoint that has no checksums are taken for damage.
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Incumbent:
         self.path = ["affine"]
         """Every method begun, in order."""
         self.warm_start: WarmStart | None = None
-        """It is never saved, so the method that left it runs again if the next saved nothing."""
+        """Not saved. On resuming, the solver that made it runs again, unless the next saved."""
         self.journal = Journal()
         self.resumed_at = -1
         """The sweeps that an earlier attempt had saved, if there was one."""

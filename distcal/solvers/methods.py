@@ -73,69 +73,82 @@ class Solver(NamedTuple):
     memory: float = 1.0
     """The state that it keeps, as a share of what sweeps keep."""
 
+    @property
+    def keeps_state(self) -> bool:
+        return self.memory > 0
 
-def _sample_applies(table: Profile) -> bool:
+    @property
+    def sweeps(self) -> bool:
+        """Whether it reads every row so often that the rows are worth keeping at hand."""
+        return self.memory == 1
+
+
+def _sample_applies(profile: Profile) -> bool:
     """Only in squared distance is the affine table near the optimum."""
-    is_large = table.whole and table.rows >= _SAMPLE_PAYS_ROWS and table.gap >= _SAMPLE_PAYS_GAP
-    near_affine = table.options.promise == "strict" and table.distance.is_quadratic
-    return near_affine and (table.can_be_sampled or is_large)
+    is_large = (
+        profile.whole and profile.rows >= _SAMPLE_PAYS_ROWS and profile.gap >= _SAMPLE_PAYS_GAP
+    )
+    near_affine = profile.options.promise == "strict" and profile.distance.is_quadratic
+    return near_affine and (profile.can_be_sampled or is_large)
 
 
-def _newton_applies(table: Profile) -> bool:
-    options = table.options
-    few = 0 < table.classes * ((options.bands or 0) - 1) <= _NEWTON_CUTS
-    return few and options.ties == "free" and not _qp_applies(table)
+def _newton_applies(profile: Profile) -> bool:
+    options = profile.options
+    few = 0 < profile.classes * ((options.bands or 0) - 1) <= _NEWTON_CUTS
+    return few and options.ties == "free" and not _qp_applies(profile)
 
 
-def _cuts_apply(table: Profile) -> bool:
-    banded = table.options.promise == "bands"
-    if table.whole:
-        return banded and table.options.ties == "free" and table.rows >= _CUTS_PAY_ROWS
-    return (banded or table.few_scores) and table.options.ties == "free" and table.can_be_sampled
+def _cuts_apply(profile: Profile) -> bool:
+    banded = profile.options.promise == "bands"
+    if profile.whole:
+        return banded and profile.options.ties == "free" and profile.rows >= _CUTS_PAY_ROWS
+    return (
+        (banded or profile.few_scores) and profile.options.ties == "free" and profile.can_be_sampled
+    )
 
 
-def _qp_applies(table: Profile) -> bool:
-    small = table.rows <= _QP_QUICK_ROWS and table.rows * table.classes <= _QP_QUICK_VALUES
-    return table.whole and small and table.gap < _SWEEPING_GAP and table.distance.is_quadratic
+def _qp_applies(profile: Profile) -> bool:
+    small = profile.rows <= _QP_QUICK_ROWS and profile.rows * profile.classes <= _QP_QUICK_VALUES
+    return profile.whole and small and profile.gap < _SWEEPING_GAP and profile.distance.is_quadratic
 
 
-def _solve_qp(best: Incumbent, table: Profile, observe: Observer) -> None:
+def _solve_qp(best: Incumbent, profile: Profile, observe: Observer) -> None:
     from distcal.solvers import qp  # Only a job that uses Clarabel and SciPy pays for the import.
 
     qp.solve(best, observe)
 
 
-def _dense_unknowns(table: Profile, rows: Any) -> Any:
+def _dense_unknowns(profile: Profile, rows: Any) -> Any:
     """About how many unknowns an interior-point step must solve for all at once."""
-    bands = table.options.bands if table.options.ties == "free" else None
-    return np.minimum(rows, table.classes * (bands or rows))
+    bands = profile.options.bands if profile.options.ties == "free" else None
+    return np.minimum(rows, profile.classes * (bands or rows))
 
 
-def fits_interior(table: Profile, rows: Any) -> Any:
-    small = (rows * table.classes <= _INTERIOR_VALUES) & (
-        _dense_unknowns(table, rows) <= _INTERIOR_DENSE
+def fits_interior(profile: Profile, rows: Any) -> Any:
+    small = (rows * profile.classes <= _INTERIOR_VALUES) & (
+        _dense_unknowns(profile, rows) <= _INTERIOR_DENSE
     )
-    return small & (table.whole and table.options.promise in ("strict", "bands"))
+    return small & (profile.whole and profile.options.promise in ("strict", "bands"))
 
 
-def solve_admm(best: Incumbent, table: Profile, observe: Observer) -> None:
+def solve_admm(best: Incumbent, profile: Profile, observe: Observer) -> None:
     """Where `interior` comes next, sweeps get about as long as it would take."""
     goal, rows = best.goal, best.problem.row_count
-    patience = _PATIENCE + rows * table.classes // 30 + _dense_unknowns(table, rows) ** 2 // 100
-    is_brief = fits_interior(table, rows) & (table.options.solver == "auto")
-    most = np.where(is_brief, np.minimum(patience, goal.max_iter // 2), goal.max_iter)
+    patience = _PATIENCE + rows * profile.classes // 30 + _dense_unknowns(profile, rows) ** 2 // 100
+    interior_follows = fits_interior(profile, rows) & (profile.options.solver == "auto")
+    most = np.where(interior_follows, np.minimum(patience, goal.max_iter // 2), goal.max_iter)
     best.goal = replace(goal, max_iter=most)
     AdmmSolver(best, observe).solve()
     best.goal = goal
 
 
-def solve_raking(best: Incumbent, table: Profile, observe: Observer) -> None:
-    floors = [0.0, FLOOR] if table.lifts_zeros else [0.0]
-    raking = Raking(best.problem, best.goal.working_tol, table.options.max_iter, floors, observe)
+def solve_raking(best: Incumbent, profile: Profile, observe: Observer) -> None:
+    floors = [0.0, FLOOR] if profile.lifts_zeros else [0.0]
+    raking = Raking(best.problem, best.goal.working_tol, profile.options.max_iter, floors, observe)
     best.table, best.formula, best.passes = raking.table, raking.formula, raking.passes
 
 
-def solve_interior(best: Incumbent, table: Profile, observe: Observer) -> None:
+def solve_interior(best: Incumbent, profile: Profile, observe: Observer) -> None:
     from distcal.solvers import interior  # as for `qp`
 
     if not best.interrupted:
@@ -152,7 +165,7 @@ SOLVERS = (
     Solver(
         "logit_shift",
         "shift the logits, in a few passes",
-        lambda table: shifts_logits(table.options, table.classes),
+        lambda profile: shifts_logits(profile.options, profile.classes),
         lambda best, _, observe: logit_shift.solve(best, observe),
         seconds=(0.1e-6, 2e-3),
         memory=0.0,
@@ -161,7 +174,9 @@ SOLVERS = (
         "sample",
         "certify the affine table from a sample",
         _sample_applies,
-        lambda best, t, observe: sample.certify(best, t.rows_per_task, t.options.seed, observe),
+        lambda best, profile, observe: sample.certify(
+            best, profile.rows_per_task, profile.options.seed, observe
+        ),
         seconds=(0.05e-6, 4.0),
         memory=0.0,
     ),
@@ -177,7 +192,9 @@ SOLVERS = (
         "cuts",
         "solve each row under the cuts of a sample",
         _cuts_apply,
-        lambda best, t, observe: cuts.solve(best, t.rows_per_task, t.options.seed, observe),
+        lambda best, profile, observe: cuts.solve(
+            best, profile.rows_per_task, profile.options.seed, observe
+        ),
         seconds=(0.8e-6, 3.0),
         memory=0.5,
     ),
@@ -185,22 +202,22 @@ SOLVERS = (
     Solver(
         "dykstra",
         "sweep with dykstra",
-        lambda table: False,
-        lambda best, table, observe: dykstra.solve(best, table.options.momentum, observe),
+        lambda profile: False,
+        lambda best, profile, observe: dykstra.solve(best, profile.options.momentum, observe),
         seconds=(10e-6, 0.05),
     ),
-    Solver("admm", "sweep with admm", lambda table: True, solve_admm),
+    Solver("admm", "sweep with admm", lambda profile: True, solve_admm),
     Solver(
         "interior",
         "solve by an interior-point method",
-        lambda table: bool(fits_interior(table, table.rows)),
+        lambda profile: bool(fits_interior(profile, profile.rows)),
         solve_interior,
         seconds=(60e-6, 0.1),
     ),
     Solver(
         "rake",
         "rake in a few passes, and sort to count the order that it breaks",
-        lambda table: False,
+        lambda profile: False,
         solve_raking,
         seconds=(0.2e-6, 2e-3),
         memory=0.0,
@@ -209,14 +226,14 @@ SOLVERS = (
 """`auto` starts from the affine table, and tries those that apply until the gap is met."""
 
 
-def solvers_for(table: Profile) -> list[Solver]:
-    named = "rake" if table.options.method == "rake" else table.options.solver
-    if named == "qp" and table.rows > (most := _most_qp_rows(table)):
+def solvers_for(profile: Profile) -> list[Solver]:
+    named = "rake" if profile.options.method == "rake" else profile.options.solver
+    if named == "qp" and profile.rows > (most := _most_qp_rows(profile)):
         raise InputError(
             f"--solver qp solves the table as one task, of at most {most:,} rows here, and this "
-            f"table needs at least {table.rows:,}. Use --solver auto."
+            f"table needs at least {profile.rows:,}. Use --solver auto."
         )
-    return [m for m in SOLVERS if m.name == named or (named == "auto" and m.applies(table))]
+    return [m for m in SOLVERS if m.name == named or (named == "auto" and m.applies(profile))]
 
 
 def most_batched_rows(options: Options, gap: float) -> int:
@@ -238,5 +255,5 @@ def default_gap(values: int, options: Options) -> float:
     return _SWEEPING_GAP if values <= MOST_VALUES_SWEPT_TIGHTLY else 1e-2
 
 
-def _most_qp_rows(table: Profile) -> int:
-    return min(table.rows_per_task, _QP_MOST_VALUES // table.classes)
+def _most_qp_rows(profile: Profile) -> int:
+    return min(profile.rows_per_task, _QP_MOST_VALUES // profile.classes)

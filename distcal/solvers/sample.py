@@ -21,7 +21,7 @@ from distcal.problem.chunks import Rows, Scores
 from distcal.problem.distance import Distance
 from distcal.problem.engine import Engine, OpenEngine, Order
 from distcal.problem.maps import AffineMap
-from distcal.problem.problem import rows_of
+from distcal.problem.problem import as_rows
 from distcal.progress import Observer, Progress, ignore
 from distcal.solvers.certificate import Bound, dual_bound, relative_gap
 from distcal.solvers.epochs import AdmmSolver
@@ -97,7 +97,7 @@ def _solve(
     whole: _WholeTable,
 ) -> tuple[Bound, Integers]:
     """The table's bound, once it meets the goal or stops rising, and the sweeps that took."""
-    sums = rows_of(sample.scores, one_stratum(sample.row), whole.affine).sums / len(marks)
+    sums = as_rows(sample.scores, one_stratum(sample.row), whole.affine).sums / len(marks)
     bins = np.split(histogram, np.cumsum([2 * len(own.keys) + 1 for own in marks]))
     columns = [
         _Column(

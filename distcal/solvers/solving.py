@@ -57,24 +57,24 @@ class Attained(NamedTuple):
         return Attained(self.table.take(rows, axis=1), formula, self.sweeps[:, strata])
 
 
-def solve(problem: Problem, table: Profile, journal: Journal, observe: Observer) -> Solution:
+def solve(problem: Problem, profile: Profile, journal: Journal, observe: Observer) -> Solution:
     """One stratum."""
-    best = Incumbent(problem, StoppingRule(table.gap, table.options.tol, table.options.max_iter))
-    _try_in_turn(best, table, journal, observe)
-    return _solution(best, table, as_bits(best.path))
+    best = _start(problem, profile)
+    _try_in_turn(best, profile, journal, observe)
+    return _solution(best, profile, as_bits(best.path))
 
 
 def solve_together(
-    problem: Problem, table: Profile, earlier: Attained | None, observe: Observer
+    problem: Problem, profile: Profile, earlier: Attained | None, observe: Observer
 ) -> tuple[Solution, Attained]:
     """A batch of small strata. What an earlier attempt attained is certified afresh."""
-    best = Incumbent(problem, StoppingRule(table.gap, table.options.tol, table.options.max_iter))
+    best = _start(problem, profile)
     problem.keep_rows()
     paths, rows = np.full(problem.strata, as_bits(best.path)), problem.rows
-    if table.options.method == "rake":
-        solve_raking(best, table, observe)
+    if profile.options.method == "rake":
+        solve_raking(best, profile, observe)
     else:
-        if shifts_logits(table.options, table.classes):
+        if shifts_logits(profile.options, profile.classes):
             logit_shift.solve(best, observe)
             paths |= as_bits(["logit_shift"])
         if earlier is not None:
@@ -83,32 +83,32 @@ def solve_together(
         if not best.certified.all():
             best.offer_bound(bound_without_order(problem))
             paths |= ~best.certified * as_bits(["admm"])
-            solve_admm(best, table, observe)
-        left = ~best.certified & fits_interior(table, problem.row_count) & (not table.is_brief)
+            solve_admm(best, profile, observe)
+        left = ~best.certified & fits_interior(profile, problem.row_count) & (not profile.is_brief)
         for stratum in np.flatnonzero(left & (best.steps_left > 0)):
             with best.within(np.arange(len(left)) == stratum) as (alone,):
-                solve_interior(alone, table, observe)
+                solve_interior(alone, profile, observe)
             paths[stratum] |= as_bits(["interior"])
-    found = _solution(best, table, paths)
-    sweeps = np.array([found.evidence["sweeps"], found.evidence["feasibility_sweeps"]])
+    found = _solution(best, profile, paths)
+    sweeps = np.array([found.evidence["iterations"], found.evidence["feasibility_sweeps"]])
     if earlier is not None:
         found.evidence["resumed_at"], sweeps = earlier.sweeps[0], np.maximum(sweeps, earlier.sweeps)
-        found.evidence["sweeps"], found.evidence["feasibility_sweeps"] = sweeps
+        found.evidence["iterations"], found.evidence["feasibility_sweeps"] = sweeps
         found.evidence["path"] |= (
-            (sweeps[0] > 0) * (table.options.method != "rake") * as_bits(["admm"])
+            (sweeps[0] > 0) * (profile.options.method != "rake") * as_bits(["admm"])
         )
     stacked = best.table.sum(_stacked, best.u or rows.view(zero_per_row)).get()
     return found, Attained(stacked, best.formula, sweeps)
 
 
-def _solution(best: Incumbent, table: Profile, paths: Integers | int) -> Solution:
-    problem, options, unit = best.problem, table.options, best.problem.weight_unit
+def _solution(best: Incumbent, profile: Profile, paths: Integers | int) -> Solution:
+    problem, options, unit = best.problem, profile.options, best.problem.weight_unit
     evidence, distance = np.array([Evidence(0)] * problem.strata, EVIDENCE), problem.distance
     figures: dict[str, Any] = {"path": as_bits(["rake"])}  # Raking has no gap, and so no bound.
     if options.method != "rake":
         figures = {
             "path": paths,
-            "gap_goal": table.gap,
+            "gap_goal": profile.gap,
             "bound": best.bound.value * unit,
             "row_sensitivity": best.bound.row_sensitivity * unit,
             "share_sensitivity": best.bound.share_sensitivity * unit,
@@ -118,17 +118,19 @@ def _solution(best: Incumbent, table: Profile, paths: Integers | int) -> Solutio
             "resumed_at": best.resumed_at,
             "limiting_class": limiting_classes(problem.moments, problem.shares),
             "certified": best.certified,
-            "cut_short": ~best.certified & fits_interior(table, problem.row_count) & table.is_brief,
+            "cut_short": ~best.certified
+            & fits_interior(profile, problem.row_count)
+            & profile.is_brief,
         }
-        if distance.by_factors and table.judges_spread:
+        if distance.by_factors and profile.judges_spread:
             raked = problem.rows.sum(_moments, best.raking.table).get()
             figures["raked_scatter"] = raked.scatter.sum(axis=1) * unit
     solved = _map(
         best, Rules(distance.by_factors, bool(options.bands), options.ties == "equal", options.tol)
     )
-    knots = np.diff(solved.knots.starts[:: table.classes])
+    knots = np.diff(solved.knots.starts[:: profile.classes])
     for name, values in (
-        figures | {"sweeps": best.iterations, "form": solved.forms, "knots": knots}
+        figures | {"iterations": best.iterations, "form": solved.forms, "knots": knots}
     ).items():
         evidence[name] = values
     if not (solved.forms == Form.BY_ROW).any():
@@ -154,6 +156,11 @@ def _results(scores: Scores, ends: Integers, solved: SolvedMap, table: Matrix | 
     return q if table is None else np.where(by_row(solved.forms == Form.BY_ROW, ends), table, q)
 
 
+def _start(problem: Problem, profile: Profile) -> Incumbent:
+    options = profile.options
+    return Incumbent(problem, StoppingRule(profile.gap, options.tol, options.max_iter))
+
+
 def _stacked(table: Matrix, u: Vector) -> Matrix:
     return np.vstack([table, u])
 
@@ -162,19 +169,19 @@ def _moments(rows: Rows, table: Matrix) -> Moments:
     return Moments.of(table, rows.w, rows.ends)
 
 
-def _try_in_turn(best: Incumbent, table: Profile, journal: Journal, observe: Observer) -> None:
+def _try_in_turn(best: Incumbent, profile: Profile, journal: Journal, observe: Observer) -> None:
     def done() -> bool:
         return (
-            table.options.method != "rake"
-            and table.options.solver == "auto"
+            profile.options.method != "rake"
+            and profile.options.solver == "auto"
             and bool(best.certified)
         )
 
-    for solver in solvers_for(table):
+    for solver in solvers_for(profile):
         # A solver that keeps no state saves none, so it runs afresh before any is resumed.
-        if solver.memory and best.journal is not journal and not done():
+        if solver.keeps_state and best.journal is not journal and not done():
             best.resume(journal)
-        if solver.memory == 1 and not done():
+        if solver.sweeps and not done():
             best.problem.keep_rows()
             best.offer_bound(bound_without_order(best.problem))
         finished = best.path[:-1] if best.interrupted else best.path
@@ -182,9 +189,9 @@ def _try_in_turn(best: Incumbent, table: Profile, journal: Journal, observe: Obs
             continue
         if best.interrupted and solver.name != best.path[-1]:  # The saved job had no such step.
             continue
-        if not best.steps_left or (table.is_brief and solver.name == "interior"):
+        if not best.steps_left or (profile.is_brief and solver.name == "interior"):
             break
         best.path = [*finished, solver.name]
-        solver.run(best, table, observe)
+        solver.run(best, profile, observe)
         if best.warm_start is None and best.sweeps_left:  # At the limit, its own state must stay.
             best.save()

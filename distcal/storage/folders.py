@@ -13,7 +13,7 @@ import locket  # type: ignore[import-untyped]
 
 from distcal.errors import InputError
 from distcal.storage.leftovers import private_folder
-from distcal.storage.paths import Location, discard, entries, write_bytes
+from distcal.storage.paths import Location, clipped, discard, entries, write_bytes
 from distcal.storage.urls import Url
 
 Place = TypeVar("Place", bound=Location)
@@ -56,7 +56,7 @@ def publish_bytes(path: Location, data: bytes) -> None:
     if isinstance(path, Url):
         write_bytes(path, data)
         return
-    with temporary_folder(path.parent, f".{path.name[:100]}") as drafts:
+    with temporary_folder(path.parent, f".{clipped(path.name, 100)}") as drafts:
         write_bytes(path, data, drafts)
 
 
@@ -66,7 +66,7 @@ def locked(path: Location) -> Iterator[None]:
     if not isinstance(path, Path) or not path.parent.is_dir():
         yield
         return
-    lock = path.with_name(f".{path.name[:100]}.lock")
+    lock = path.with_name(f".{clipped(path.name, 100)}.lock")
     while True:
         with lock.open("ab") as opened, locket.lock_file(lock):
             try:  # Each holder removes the file, and a lock on a removed file keeps nobody out.

@@ -39,6 +39,11 @@ def locate_if_given(path: PathName | None) -> Location | None:
     return None if path is None else locate(path)
 
 
+def clipped(name: str, most_bytes: int) -> str:
+    """The start of a name. A disk limits a name's bytes, and not its characters."""
+    return os.fsencode(name)[:most_bytes].decode(errors="ignore")
+
+
 def shown(path: PathName | Location) -> str:
     """Return a path as it was written, less any password or signature, for messages and records."""
     return str(path) if isinstance(path, Url) else redacted_url(os.fspath(path))

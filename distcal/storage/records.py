@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from distcal.errors import InputError
 from distcal.storage.folders import publish_bytes, temporary_folder
-from distcal.storage.paths import Location, PathName, inherit_access, locate, shown
+from distcal.storage.paths import Location, PathName, clipped, inherit_access, locate, shown
 
 T = TypeVar("T")
 Fields = dict[str, Any]
@@ -46,7 +46,10 @@ def as_files(record: Fields, name: str) -> dict[str, bytes]:
     for field in LONG_LISTS:
         if len(rows := record.get(field, ())) > MOST_LISTED:
             data = _as_parquet(rows)
-            stem, digest = name.removesuffix(".json")[:200], hashlib.sha256(data).hexdigest()[:12]
+            stem, digest = (
+                clipped(name.removesuffix(".json"), 200),
+                hashlib.sha256(data).hexdigest()[:12],
+            )
             files[table := f"{stem}.{field}-{digest}{TABLE_SUFFIX}"] = data
             record[field] = {"table": table, "rows": len(rows)}
     return files | {name: as_json(record).encode()}

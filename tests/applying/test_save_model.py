@@ -178,3 +178,26 @@ def test_strata_on_a_cluster(cli, table, scheduler):
 def test_a_saved_map_estimates_no_targets(cli, table):
     cli(SAVING)
     assert "saved map" in cli("estimate-targets in.csv --model m.json --output e.csv").err
+
+
+def test_a_model_made_for_a_reused_output_is_measured_against_that_output(cli, table, monkeypatch):
+    job = f"{JOB} --method rake --reuse"
+    assert cli(job).status == 0
+    solve = strata.solve
+
+    def solve_otherwise(own, *rest):
+        own.shares[:] = own.shares[:, ::-1].copy()
+        return solve(own, *rest)
+
+    monkeypatch.setattr(strata, "solve", solve_otherwise)
+    done = cli(job, "--save-model", "m.json")
+    assert (done.status, Path("m.json").exists()) == (2, False)
+    assert "misses its own rows" in done.err
+
+
+def test_a_default_that_comes_to_bands_with_equal_ties_keeps_its_output(cli, table):
+    Path("targets.csv").write_text("class,total\na,12%\nb,20%\nc,30%\nd,38%\n")
+    done = cli(f"{JOB} --ties equal --save-model m.json")
+    assert (done.status, Path("m.json").exists()) == (2, False)
+    assert "bands and --ties equal" in done.err
+    assert distcal.Summary.read("out.csv.summary.json").order_promise == "bands"

@@ -83,6 +83,8 @@ def test_an_unconverged_output_is_reused_only_by_a_job_that_would_keep_it(table)
     run(order="strict", min_spread=1, keep_unconverged=True)
     again = run(order="strict", min_spread=1, keep_unconverged=True)
     assert (again.exit_status, again.warnings[0][:6]) == (4, "Reused")
+    same = {"order": "strict", "min_spread": 1, "keep_unconverged": True, "reuse": True}
+    assert "would be reused" in distcal.plan("in.parquet", "targets.csv", "out", **same).warnings[0]
     with pytest.raises(distcal.InputError, match="--overwrite"):
         run(order="strict", min_spread=1)
 
@@ -133,3 +135,8 @@ def test_a_report_is_kept_only_if_it_is_of_the_reused_output(table):
         run(report="r.html")
     assert "Reused" in run(report="r.html", overwrite=True).warnings[0]
     assert Path("r.html").read_text().count("flattened") < failed.count("flattened")
+
+
+def test_an_output_whose_name_has_many_bytes_is_written_and_reused(table):
+    assert run(name := "表" * 79).converged
+    assert run(name).reused

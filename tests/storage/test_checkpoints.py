@@ -4,6 +4,7 @@ import json
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
@@ -80,6 +81,17 @@ def test_finished_strata_are_not_solved_again(table, monkeypatch, count):
     second = distcal.run("in.parquet", totals, "second", by="state", **SAVING)
     assert second.strata == first.strata
     assert_frame_equal(pd.read_parquet("second"), pd.read_parquet("first"), check_exact=True)
+
+
+def test_a_stratum_with_a_task_to_itself_is_saved_part_way(table):
+    sizes = {"large": 21_000, "small": 50, "smaller": 40}
+    p = np.random.default_rng(0).dirichlet(np.ones(4), sum(sizes.values()))
+    frame = pd.DataFrame(p, columns=[f"p_{name}" for name in "abcd"])
+    frame.assign(state=np.repeat(*zip(*sizes.items(), strict=True))).to_parquet("in.parquet")
+    totals = {key: dict(zip("abcd", [0.2, 0.2, 0.3, 0.3], strict=True)) for key in sizes}
+    distcal.run("in.parquet", totals, "out", by="state", order="strict", gap=0.01, checkpoint="c")
+    (state,) = Path("c").glob("state/*.alone/state.json")
+    assert json.loads(state.read_text())["facts"]["sweeps"] > 0
 
 
 def flip_a_bit(name):

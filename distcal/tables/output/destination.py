@@ -23,6 +23,7 @@ from distcal.storage.leftovers import swap_folder, undo_broken_swap
 from distcal.storage.paths import (
     Location,
     PathName,
+    clipped,
     discard,
     entries,
     for_each,
@@ -101,7 +102,9 @@ class Destination:
     @contextmanager
     def staging(self, job: Location | None = None) -> Iterator[SharedFolder]:
         """Make a private folder beside the output to write in. `job` is the checkpoint."""
-        with temporary_folder(self.output.parent, f".{self.output.name[:100]}", job) as folder:
+        with temporary_folder(
+            self.output.parent, f".{clipped(self.output.name, 100)}", job
+        ) as folder:
             yield SharedFolder(folder, f"the output {self.output}")
 
     def part_names(self, staged: Location) -> list[str] | None:
@@ -110,7 +113,7 @@ class Destination:
 
     def publish(self, staged: Location, summary: Fields) -> None:
         """Put a finished output in place, with its summary."""
-        outer = self._outer_summary
+        outer = self.outer_summary
         with locked(self.output):
             self._require_output_replaceable()  # Another job may have written it meanwhile.
             if self._has_outer_summary:
@@ -140,12 +143,12 @@ class Destination:
         `summary_for` is told that place.
         """
         with locked(self.output):
-            path = self._failed_summary if self._is_paired() else self._outer_summary
+            path = self._failed_summary if self._has_output_with_summary() else self.outer_summary
             self._require_summary_replaceable(path)
             write_summary(path, summary_for(path))
 
     def renew_outer_summary(self, summary: Fields, inputs: Sequence[Location]) -> None:
-        """An output is being reused, so no other run's record may stand for it."""
+        """Write a reused output's summary to --summary, and delete those of failed attempts."""
         if self.summary is not None and summary_at(self.summary, whole=True) != summary:
             self._require_summary_free(inputs)
             write_summary(self.summary, summary)
@@ -153,7 +156,7 @@ class Destination:
 
     def stored_summary(self) -> Fields | None:
         """Read the summary that an earlier run left with the output."""
-        path = self.output / SUMMARY_NAME if self.kind == "folder" else self._outer_summary
+        path = self.output / SUMMARY_NAME if self.kind == "folder" else self.outer_summary
         return summary_at(path, whole=True)
 
     def _place(self, staged: Location, summary: Fields) -> None:
@@ -171,7 +174,7 @@ class Destination:
         return self.kind != "folder" or self.summary is not None
 
     @property
-    def _outer_summary(self) -> Location:
+    def outer_summary(self) -> Location:
         return self.summary or self._default_summary
 
     @property
@@ -180,16 +183,16 @@ class Destination:
 
     @property
     def _failed_summary(self) -> Location:
-        outer = self._outer_summary
+        outer = self.outer_summary
         return outer.with_name(f"{outer.name.removesuffix('.json')}.failed.json")
 
     @property
     def _unfinished_mark(self) -> Location:
         """This mark shows that a file with no summary is ours. A folder's parts carry a tag."""
-        return self.output.with_name(f".{self.output.name[:200]}.unfinished")
+        return self.output.with_name(f".{clipped(self.output.name, 200)}.unfinished")
 
-    def _is_paired(self) -> bool:
-        return self.output.exists() and bool((summary_at(self._outer_summary) or {}).get("output"))
+    def _has_output_with_summary(self) -> bool:
+        return self.output.exists() and bool((summary_at(self.outer_summary) or {}).get("output"))
 
     def _forget_attempts(self) -> None:
         for path in self._default_summary, self._failed_summary:
@@ -200,7 +203,7 @@ class Destination:
         output = self.output
         if self.kind != "folder":
             marked = self._unfinished_mark.exists()
-            return marked and output.is_file() and not self._outer_summary.exists()
+            return marked and output.is_file() and not self.outer_summary.exists()
         if isinstance(output, Path) or not output.is_dir() or (output / SUMMARY_NAME).exists():
             return False
         parts = [
@@ -209,7 +212,7 @@ class Destination:
         return all(for_each(is_output_part, parts, at=output))
 
     def _require_summary_free(self, inputs: Sequence[Location]) -> None:
-        outer = self._outer_summary
+        outer = self.outer_summary
         _require_apart(outer, inputs)
         if within(outer, self.output):
             raise InputError(
@@ -219,7 +222,7 @@ class Destination:
         if outer.is_dir() or within(self.output, outer):
             raise InputError(f"{outer} is a folder. Give --summary the path of a file.")
         self._require_summary_replaceable(outer)
-        if self._is_paired():
+        if self._has_output_with_summary():
             self._require_summary_replaceable(self._failed_summary)
 
     def _require_summary_replaceable(self, path: Location) -> None:
