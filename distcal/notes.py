@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self
 
 MOST_NAMED = 10
+_MOST_LISTED = 200
 
 Code = Literal[
     "file_layout",
@@ -74,6 +75,12 @@ def some(items: Sequence[str], counted: bool = True) -> str:
     rest = len(items) - MOST_NAMED
     more = "" if rest <= 0 else f"; and {rest:,} more" if counted else "; and more"
     return "; ".join(items[:MOST_NAMED]) + more
+
+
+def many(items: Sequence[str]) -> str:
+    """For a list that the user has to work through: all of it, within reason."""
+    rest = len(items) - _MOST_LISTED
+    return "; ".join(items[:_MOST_LISTED]) + f"; and {rest:,} more" * (rest > 0)
 
 
 def some_of(flags: Any, words: Callable[[int], str]) -> str:

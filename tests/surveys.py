@@ -22,6 +22,21 @@ def survey(rows=200, seed=0, replicates=0):
     return table
 
 
+def fieldwork(homes=60, seed=0):
+    """People in households, in 3 strata of 4 PSUs, in no order. Some answers are missing."""
+    random = np.random.RandomState(seed)
+    home = random.permutation(np.repeat(np.arange(homes), random.randint(1, 5, homes)))
+    table = survey(len(home), seed + 1).assign(home=home + 1, psu=home % 4 + 1, area=home % 3 + 1)
+    table["w"] = random.uniform(10, 50, homes).round(2)[home]
+    table["tenure"] = random.choice(["own", "rent"], homes)[home]
+    table["edu"] = random.choice(["college", "none", "school"], len(home))
+    table["hours"] = random.normal(30, 8, len(home)).round()
+    table["vote"] = random.choice(["no", "yes"], len(home))
+    for name in "edu", "hours", "vote":
+        table[name] = table[name].mask(random.random_sample(len(home)) < 0.15)
+    return table
+
+
 def margins_of(table, columns=LEVELS, numeric=(), by=(), seed=0, pull=0.25):
     """The totals under some other positive weights, so that they can be met."""
     random, logs = np.random.RandomState(seed), 0.0

@@ -62,8 +62,8 @@ class _DistcalOperator(BaseOperator):
         """
         super()._do_render_template_fields(*args, **kwargs)
         fields = [getattr(self, name) for name in self.template_fields]
-        margins = self.options.get("margin") or []
-        margins = margins.values() if isinstance(margins, Mapping) else margins
+        given = [self.options.get(name) or [] for name in ("margin", "household_margin")]
+        margins = [m for own in given for m in (own.values() if isinstance(own, Mapping) else own)]
         files = [str(margin).partition("=")[2] for margin in margins if "=" in str(margin)]
         for value in [*fields, *self.options.values(), *margins, *files]:
             if isinstance(value, str) and shown(value) != value:
@@ -80,7 +80,8 @@ class _DistcalOperator(BaseOperator):
         given = {**self.options, **{k: v for k, v in paths.items() if v is not None}}
         given = {name: value for name, value in given.items() if value is not None}
         job = read_job(self.config, command, **given) if self.config else given
-        served = {"targets", "margins"} if job.get("margin") or job.get("margins") else set()
+        sources = "margin", "margins", "household_margin", "population"
+        served = {"targets", "margins"} if any(map(job.get, sources)) else set()
         if missing := [name for name in paths if name not in job.keys() | served]:
             raise InputError(f"Give {missing[0]}_path to the operator, or set it in the job file.")
         return job

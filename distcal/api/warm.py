@@ -60,7 +60,10 @@ _SOLVED: list[dict[str, Any]] = [
     {"method": "rake", **_APART},
 ]
 """Options for `calibrate`. It is cut short, since a job need not converge to call its kernels."""
-_WEIGHTED: list[dict[str, Any]] = [{}]
+_WEIGHTED: list[dict[str, Any]] = [
+    {"household": "label"},
+    {"make_replicates": "jackknife", "psu": "stratum", "estimate": "p_c0"},
+]
 """Options for `weights`."""
 
 

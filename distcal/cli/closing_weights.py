@@ -1,19 +1,23 @@
 """The lines with which `weights` ends."""
 
+from typing import Any
+
 from distcal.cli.closing import aligned, notes
 from distcal.report.weights import (
     LevelChange,
     amount,
+    estimate_rows,
     margin_title,
     moves,
     relative,
+    replication,
     start_name,
     times,
 )
 from distcal.report.wording import altered
 from distcal.weighting.summary import WeightsSummary
 
-_MOST_LEVELS, _MOST_DRIVERS = 20, 3
+_MOST_LEVELS, _MOST_DRIVERS, _MOST_ESTIMATES = 20, 3, 60
 _BARS = " ▁▂▃▄▅▆▇█"
 
 
@@ -25,6 +29,7 @@ def describe_weights(summary: WeightsSummary) -> str:
     )
     counts = {
         "rows": summary.rows,
+        "households": summary.households,
         "strata": len(summary.strata),
         "replicates": len(summary.replicates),
     }
@@ -54,9 +59,12 @@ def describe_weights(summary: WeightsSummary) -> str:
             f"{summary.design_effect_before:.3f}",
             f"             the effective sample size is {amount(summary.effective_rows)}",
             f"factors      {least} {_bars(summary)} {most} times {start_name(record)}",
-            *_at_bounds(summary),
+            *_at_bounds(summary.rows_at_bounds, summary.options["bounds"]),
             "weights      {} to {}".format(*map(amount, summary.weight_range)),
+            *_at_bounds(summary.rows_at_weight_bounds, summary.options.get("weight_bounds")),
             *[f"driven by    {causes}"] * bool(drivers),
+            *[f"replicates   {replication(record)}"] * bool(summary.replication),
+            *_estimates(summary),
             *notes(summary.warnings),
             f"output       {summary.output or 'not written (--keep-unconverged would write it)'}",
         ]
@@ -69,8 +77,16 @@ def _bars(summary: WeightsSummary) -> str:
     return "|" + "".join(_BARS[-(-count * 8 // max(rows))] for count in rows) + "|"
 
 
-def _at_bounds(summary: WeightsSummary) -> list[str]:
-    if (rows := summary.rows_at_bounds) is None:
+def _at_bounds(rows: dict[str, int] | None, bounds: Any) -> list[str]:
+    if rows is None:
         return []
-    low, high = summary.options["bounds"]
+    low, high = bounds
     return [f"at a bound   {rows['low']:,} rows at {low:g}, and {rows['high']:,} at {high:g}"]
+
+
+def _estimates(summary: WeightsSummary) -> list[str]:
+    if not summary.estimates:
+        return []
+    lines = aligned(estimate_rows(summary.estimates[:_MOST_ESTIMATES]))
+    hidden = len(summary.estimates) - _MOST_ESTIMATES
+    return ["", *lines, *[f"and {hidden:,} more in the summary"] * (hidden > 0), ""]

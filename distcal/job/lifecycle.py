@@ -38,6 +38,7 @@ class Job(ABC, Generic[R]):
 
     record_type: type[R]
     columns: Columns
+    """`check` may add results, if only the rows show how many there are."""
     options: Options
     observe: Observer
     q: Partitions[Matrix]
@@ -142,7 +143,7 @@ def run_in_memory(
     record = _timed(job.apply(None), began)
     if not record.converged:
         warnings.warn(f"{record.status}: {record.warnings[-1]}", CalibrationWarning, stacklevel)
-    return record, *container.results(job.q, columns)
+    return record, *container.results(job.q, job.columns)
 
 
 def _admit(job: Job[R], files: Files) -> Any:

@@ -1,6 +1,7 @@
 """The page of `weights`, and the words that it shares with the closing lines."""
 
 import heapq
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from distcal.notes import Note
@@ -9,7 +10,8 @@ from distcal.report.pages import render
 from distcal.report.plot import Axis, Plot
 from distcal.report.verdicts import Fields, Headline
 
-MOST_LEVELS, MOST_STRATA = 40, 30
+MOST_LEVELS, MOST_STRATA, MOST_ESTIMATES = 40, 30, 300
+_CAUTIONS = {"design_effect", "extreme_weights", "thin_levels"}
 _FAILED = {
     "iteration_limit": "The weights miss a total",
     "negative_weights": "The margins are met, but some weights are negative",
@@ -30,14 +32,41 @@ class LevelChange(NamedTuple):
     @classmethod
     def of(cls, summary: Fields, level: Fields) -> "LevelChange":
         before, after, low, high = (level[name] for name in ("before", "after", "low", "high"))
-        numeric = summary["margins"][level["margin"]]["numeric"]
-        words = [f"{name}={value or '(blank)'}" for name, value in level["level"].items()]
-        label = ", ".join(words + [f"total of {numeric}"] * (numeric is not None)) or "all rows"
+        margin, words = summary["margins"][level["margin"]], _named(level["level"])
+        if (numeric := margin["numeric"]) is not None:
+            words.append(f"{numeric}=(blank)" if level.get("missing") else f"total of {numeric}")
+        label = (", ".join(words) or "all rows") + " (households)" * bool(margin.get("households"))
         ends = {"from": low, "to": high} if low != high else {"": low}
         target = " ".join(f"{word} {amount(end)}" for word, end in ends.items() if end is not None)
         target = target.strip() or "free"
         factor = after / before if before else None
         return cls(level, wording.name(label), amount(before), amount(after), target, factor)
+
+
+def _named(level: Fields) -> list[str]:
+    return [f"{name}={value or '(blank)'}" for name, value in level.items()]
+
+
+def estimate_rows(estimates: Sequence[Fields]) -> list[list[str]]:
+    """A heading, and a row for each. A level's mean is its share."""
+    rows = [["estimate", "rows", "mean", "se", "total", "se"]]
+    for own in estimates:
+        label = own["variable"] + ("" if own["level"] is None else f"={own['level']}")
+        if own["group"]:
+            label += f" | {', '.join(_named(own['group']))}"
+        figures = [own[name] for name in ("mean", "mean_se", "total", "total_se")]
+        shown = [wording.ABSENT if figure is None else amount(figure) for figure in figures]
+        rows.append([wording.name(label, 100), f"{own['rows']:,}", *shown])
+    return rows
+
+
+def replication(summary: Fields) -> str:
+    if (own := summary.get("replication")) is None:
+        return ""
+    if own["scheme"] == "given":
+        return f"{own['count']:,} given, with a scale of {own['scales'][0]:.4g}"
+    strata = f" in {own['strata']:,} strata" * (own["strata"] > 1)
+    return f"{own['count']:,} by {own['scheme']}, from {own['psus']:,} PSUs{strata}"
 
 
 def amount(value: float) -> str:
@@ -62,7 +91,8 @@ def relative(error: float) -> str:
 
 def margin_title(margin: Fields) -> str:
     total = [] if margin["numeric"] is None else [f"total of {margin['numeric']}"]
-    return wording.name(", ".join([*margin["by"], *total]) or "overall")
+    title = wording.name(", ".join([*margin["by"], *total]) or "overall")
+    return title + " (households)" * bool(margin.get("households"))
 
 
 def moves(summary: Fields, most: int) -> list[LevelChange]:
@@ -97,12 +127,14 @@ def weights_page(table: str, summary: Fields) -> str:
         drivers=[LevelChange.of(summary, level) for level in summary["drivers"]],
         histogram=_histogram(summary),
         strata=strata,
+        estimates=estimate_rows(summary["estimates"][:MOST_ESTIMATES]),
+        replication=replication(summary),
         **forms,
     )
 
 
 def _verdict(summary: Fields) -> Headline:
-    count = len(summary["replicates"])
+    count = (summary["replication"] or {}).get("count", len(summary["replicates"]))
     also = f", in the main weight and in {count:,} replicate{'s' * (count > 1)}" * bool(count)
     sentences = [
         f"The largest error in a total is {relative(summary['max_error'])} of it{also}.",
@@ -110,6 +142,8 @@ def _verdict(summary: Fields) -> Headline:
     ]
     if summary["status"] in _FAILED:
         return Headline("bad", _FAILED[summary["status"]], sentences)
+    if _CAUTIONS & set(summary["warning_codes"]):
+        return Headline("mixed", "The weights meet every margin, but need a second look", sentences)
     return Headline("good", "The weights meet every margin", sentences)
 
 

@@ -39,6 +39,10 @@ _HEADINGS: dict[Code, str] = {
     "strata_raked": "Some strata did not keep their order.",
     "low_spread": "The result tells rows apart less well than the scores did.",
     "flattened": "Some results are nearly the same for every row.",
+    "missing_answers": "Some answers are missing.",
+    "design_effect": "The weights cost much precision.",
+    "extreme_weights": "A few rows count for very many.",
+    "thin_levels": "Some totals rest on a few rows.",
     "not_converged": "A guarantee is not met.",
 }
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Vector
 from distcal.solvers.dual_newton import Sparse
-from distcal.solvers.weighting import TotalLimits, Units
+from distcal.solvers.units import Units
+from distcal.solvers.weighting import TotalLimits
 
 _UNITS_AT_ONCE = 1_000  # The simplex method's time grows faster than its size.
 _LEAST_S, _MOST_S = 1e-6, 1e6
@@ -29,25 +30,23 @@ def room_needed(
     (start,), of_unit = units.start, limits.stratum[units.levels[0]][units.cell]
     kept = np.flatnonzero((start != 0) & np.isin(of_unit, strata))
     kept = kept[np.argsort(of_unit[kept], kind="stable")]
-    binds = limits.binds[np.argsort(limits.stratum[limits.binds], kind="stable")]
-    binds = binds[np.isin(limits.stratum[binds], strata)]
-    ones = np.ones((len(units.levels) - len(units.x), len(kept)))
-    values = np.vstack([ones, units.x[:, kept]]) * start[kept]
-    totals = units.levels[:, units.cell[kept]]
-    places = totals.ravel(), np.tile(np.arange(len(kept)), len(totals))
-    entries = (values / limits.scale[totals]).ravel()
-    design = scipy.sparse.csr_array((entries, places), (units.totals, len(kept)))[binds]
+    rows, (mixing, low, high, scale) = limits.constraints()
+    of_row = limits.stratum[rows % units.totals]
+    binds = np.argsort(of_row, kind="stable")
+    binds = binds[np.isin(of_row[binds], strata)]
+    mixing = scipy.sparse.diags_array(1 / scale[binds]) @ mixing[binds]
+    design = (mixing @ units.shares_in_totals(start)[kept].T).tocsr()
     at_bound = bound * design.sum(axis=1)
-    low, high = (limit[binds] / limits.scale[binds] - at_bound for limit in limits[:2])
+    low, high = (limit[binds] / scale[binds] - at_bound for limit in (low, high))
 
-    block = np.searchsorted(strata, limits.stratum[binds])
+    block = np.searchsorted(strata, of_row[binds])
     first_unit = np.append(np.searchsorted(of_unit[kept], strata), len(kept))
     edges = np.unique(first_unit[:-1] // _UNITS_AT_ONCE, return_index=True)[1].tolist()
     found = []
     for a, b in pairwise([*edges, len(strata)]):
-        rows = slice(*np.searchsorted(block, [a, b]))
-        own = side * reach * design[rows][:, first_unit[a] : first_unit[b]]
-        found.append(_largest_s(own, low[rows], high[rows], block[rows] - a, b - a))
+        some = slice(*np.searchsorted(block, [a, b]))
+        own = side * reach * design[some][:, first_unit[a] : first_unit[b]]
+        found.append(_largest_s(own, low[some], high[some], block[some] - a, b - a))
     s = np.concatenate(found)
     return np.where(s > _LEAST_S, reach / s.clip(_LEAST_S), np.inf)
 

@@ -58,13 +58,14 @@ class TotalsArguments:
     targets: Any = None
     margin: Any = None
     margins: Any = None
+    household_margin: Any = None
 
     def __bool__(self) -> bool:
         return self.targets is not None or bool(self._further)
 
     @property
     def files(self) -> list[str | os.PathLike[str]]:
-        every = [self.targets, *(argument.totals for argument in self._further)]
+        every = [self.targets, *(own.totals for own in self._further + self._of_households)]
         return [totals for totals in every if isinstance(totals, str | os.PathLike)]
 
     def for_classes(
@@ -109,28 +110,55 @@ class TotalsArguments:
             not alone,
         )
 
-    def for_weights(self, table: str, columns: Sequence[str], options: Options) -> list[Margin]:
-        """The strata, with no totals, and then each margin. Those of numeric columns come last."""
-        if not self:
-            raise InputError("There are no totals. Give --margin COLS=FILE or --margins FILE.")
+    def for_weights(
+        self, table: str, columns: Sequence[str], options: Options, counted: Sequence[Margin] = ()
+    ) -> list[Margin]:
+        """The strata, with no totals, and then each margin, with those of numeric columns last.
+
+        Then the same for households, if any margin counts them. `counted` are further margins.
+        """
         strata = tuple(find_column(table, columns, name, "--by") for name in options.by or ())
-        margins = []
-        for by, totals, name in self._further:
-            own = [c for c in by or STACKED if folded(c) not in map(folded, strata)]
-            found = read_margin(name, totals, Expected((*strata, *own), columns, options, True))
-            for margin in [found.sorted()] if by else _unstacked(found, columns):
-                if by or not _is_row_of_sums(margin, columns):
-                    names = tuple(find_column(table, columns, c, margin.name) for c in margin.by)
-                    margins.append(_numeric_if_blank(replace(margin, by=names), len(strata)))
-        margins.sort(key=lambda margin: margin.numeric is not None)
-        keys = sorted({key[: len(strata)] for key in margins[0].keys})
-        return [Margin.blank(replace(margins[0], by=strata, keys=keys), [""]), *margins]
+
+        def read(arguments: list[_Argument]) -> Iterator[Margin]:
+            for by, totals, name in arguments:
+                own = [c for c in by or STACKED if folded(c) not in map(folded, strata)]
+                found = read_margin(name, totals, Expected((*strata, *own), columns, options, True))
+                for margin in [found.sorted()] if by else _unstacked(found, columns):
+                    if by or not _is_row_of_sums(margin, columns):
+                        yield _numeric_if_blank(matched(margin), len(strata))
+
+        def matched(margin: Margin) -> Margin:
+            names = tuple(find_column(table, columns, name, margin.name) for name in margin.by)
+            numeric = margin.numeric and find_column(table, columns, margin.numeric, margin.name)
+            return replace(margin, by=names, numeric=numeric)
+
+        people = [*read(self._further), *map(matched, counted)]
+        people.sort(key=lambda margin: margin.numeric is not None)
+        households = [replace(margin, households=True) for margin in read(self._of_households)]
+        if not (people or households):
+            raise InputError(
+                "There are no totals. Give --margin COLS=FILE, --margins FILE or --population FILE."
+            )
+        for margin in households:
+            if margin.numeric is not None:
+                raise InputError(
+                    f"{margin.name} has no levels, and --household-margin counts households by "
+                    f"level. For a total, divide {margin.numeric!r} among each household's members "
+                    "and give it to --margin."
+                )
+        first = [*people, *households][0]
+        keys = sorted({key[: len(strata)] for key in first.keys})
+        sizes = Margin.blank(replace(first, by=strata, keys=keys), [""])
+        return [sizes, *people, *[replace(sizes, households=True)] * bool(households), *households]
+
+    @property
+    def _of_households(self) -> list[_Argument]:
+        return _each_with_columns(self.household_margin, "--household-margin", "household_margin")
 
     @property
     def _further(self) -> list[_Argument]:
         """The margins besides the targets, in order."""
-        margin = [self.margin] if isinstance(self.margin, str) else self.margin or ()
-        given = _by_columns(margin) if isinstance(margin, Mapping) else list(map(_parsed, margin))
+        given = _each_with_columns(self.margin, "--margin", "margins")
         if isinstance(self.margins, Mapping):
             return given + _by_columns(self.margins)
         return given + [_Argument(None, self.margins, "`margins`")] * (self.margins is not None)
@@ -240,22 +268,32 @@ def _keys(name: str, by: Sequence[str], lines: list[Key]) -> Iterator[Key]:
         yield key
 
 
-def _parsed(text: Any) -> _Argument:
+def _each_with_columns(given: Any, flag: str, keyword: str) -> list[_Argument]:
+    """From COLS=FILE, a list of those, or a mapping from columns to totals."""
+    given = [given] if isinstance(given, str) else given or ()
+    if isinstance(given, Mapping):
+        return _by_columns(given, keyword)
+    return [_parsed(text, flag) for text in given]
+
+
+def _parsed(text: Any, flag: str) -> _Argument:
     names, _, file = str(text).partition("=")
     if not (isinstance(text, str) and file and all(by := _columns(names))):
         raise InputError(
-            f"--margin must be COLS=FILE, such as age=age.csv, not {text!r}. A file that stacks "
+            f"{flag} must be COLS=FILE, such as age=age.csv, not {text!r}. A file that stacks "
             "several margins goes to --margins, and one of overall totals to --targets."
         )
     return _Argument(by, os.path.expanduser(file))  # noqa: PTH111
 
 
-def _by_columns(margins: Mapping[Any, Any]) -> list[_Argument]:
+def _by_columns(margins: Mapping[Any, Any], keyword: str = "margins") -> list[_Argument]:
     if any(key in ((), "") for key in margins):
         raise InputError("A margin needs a column. Give overall totals as the targets.")
     return [
         _Argument(
-            tuple(map(str, key)) if type(key) is tuple else (str(key),), own, f"`margins[{key!r}]`"
+            tuple(map(str, key)) if type(key) is tuple else (str(key),),
+            own,
+            f"`{keyword}[{key!r}]`",
         )
         for key, own in margins.items()
     ]

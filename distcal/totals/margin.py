@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Matrix
-from distcal.tables.levels import Levels, describe
+from distcal.tables.levels import Key, Levels, describe
 
 
 class Unit(IntEnum):
@@ -57,6 +57,8 @@ class Margin(Levels):
     doubt: Doubt | None = None
     numeric: str | None = None
     """For survey weights, the column whose total this is. The levels are then the strata."""
+    households: bool = False
+    """For survey weights, whether it counts households and not rows."""
 
     @classmethod
     def blank(cls, levels: Levels, classes: list[str]) -> "Margin":
@@ -109,6 +111,22 @@ class Margin(Levels):
             units=self.units[rows],
             decimals=self.decimals[rows],
             doubt=doubt and doubt._replace(low=doubt.low[at], high=doubt.high[at]),
+        )
+
+    def with_free_levels(self, keys: Sequence[Key]) -> "Margin":
+        """With these after its own, and no limits for them."""
+        more, doubt = Margin.blank(Levels(self.name, self.by, list(keys)), self.classes), self.doubt
+        if doubt is not None:
+            low, high = np.vstack([doubt.low, more.low]), np.vstack([doubt.high, more.high])
+            doubt = doubt._replace(low=low, high=high)
+        return replace(
+            self,
+            keys=[*self.keys, *keys],
+            low=np.vstack([self.low, more.low]),
+            high=np.vstack([self.high, more.high]),
+            units=np.append(self.units, more.units),
+            decimals=np.append(self.decimals, more.decimals),
+            doubt=doubt,
         )
 
     def sorted(self) -> "Margin":

@@ -6,8 +6,10 @@ import numpy as np
 
 from distcal.kernels.arrays import Matrix, Vector
 from distcal.notes import coded
+from distcal.weighting.cautions import Cautions, missing_answers
 from distcal.weighting.census import Census
-from distcal.weighting.measuring import Weighed, histogram_edges
+from distcal.weighting.estimating import Estimates
+from distcal.weighting.measuring import Weighed, histogram_edges, kish
 from distcal.weighting.population_totals import PopulationTotals
 from distcal.weighting.solving import Calibration
 from distcal.weighting.summary import WeightsStatus, WeightsSummary
@@ -21,17 +23,29 @@ def summarise_weights(
     population: PopulationTotals,
     solved: Calibration,
     found: Weighed,
+    typical: Vector,
+    estimates: Estimates | None,
     options: dict[str, Any],
 ) -> WeightsSummary:
     columns, table, strata = census.columns, census.table, population.spans[0]
-    before, rows = census.before, census.by_total(census.sums[0]).astype(int)
-    errors, after = np.abs(population.limits.errors(found.totals)), found.totals[0]
+    before, rows = census.before, census.counts.astype(int)
+    unwritten = (estimates or found).totals[len(found.totals) :]
+    errors = np.abs(population.limits.errors(np.vstack([found.totals, unwritten])))
+    after = found.totals[0]
     worst, off_before = errors.max(axis=0), np.abs(population.limits.errors(before))
     status, cause = _status(census, population, solved, found, errors, options["tol"])
     sums = np.vstack([found.kish[:2], before[strata], found.kish[2:], after[strata]])
-    (was, effective_before), (effect, effective) = (_kish(*own) for own in np.split(sums.sum(1), 2))
+    (was, effective_before), (effect, effective) = (kish(*own) for own in np.split(sums.sum(1), 2))
 
     levels = _level_records(population, rows, before, after, found.largest)
+    drivers = _drivers(population, before, after, found.largest)
+    notes = [*census.notes, *population.notes, *missing_answers(census, population, after)]
+    if status == "converged":
+        notes += Cautions(census, population, solved.link, found, typical).notes(sums)
+    at_bounds = [
+        dict(zip(("low", "high"), own, strict=True))
+        for own in found.at_bounds.reshape(2, 2).tolist()
+    ]
     return WeightsSummary(
         status=status,
         method=solved.link.method,
@@ -54,11 +68,15 @@ def summarise_weights(
             "edges": histogram_edges(solved.span).tolist(),
             "rows": found.histogram.tolist(),
         },
-        rows_at_bounds=options["bounds"]
-        and dict(zip(("low", "high"), found.at_bounds.tolist(), strict=True)),
+        rows_at_bounds=options["bounds"] and at_bounds[0],
+        rows_at_weight_bounds=options["weight_bounds"] and at_bounds[1],
+        missing_answers=census.missing,
+        households=census.households,
+        replication=_replication(census, options["replicate_scale"]),
+        estimates=estimates.records if estimates else [],
         negative_weights=int(found.negative.sum()),
-        replicates=columns.replicates,
-        totals_before=dict(zip(columns.results, census.cells.start.sum(1).tolist(), strict=True)),
+        replicates=columns.replicates[: len(columns.results) - 1],
+        totals_before=dict(zip(columns.results, census.cells.start.sum(1).tolist(), strict=False)),
         totals_after=dict(
             zip(columns.results, found.totals[:, strata].sum(1).tolist(), strict=True)
         ),
@@ -67,29 +85,32 @@ def summarise_weights(
                 "source": margin.name,
                 "by": list(margin.by),
                 "numeric": margin.numeric,
-                "levels": int(np.count_nonzero(rows[own])),
+                "households": margin.households,
+                "levels": int(np.count_nonzero(rows[own] * ~census.gaps[own])),
                 "error_before": float(off_before[own].max()),
                 "max_error": float(worst[own].max()),
                 "moved": moved,
             }
-            for margin, own, moved in [
-                *zip(population.margins, population.spans, population.moved, strict=True)
-            ][1:]
+            for margin, own, moved in zip(
+                population.margins, population.spans, population.moved, strict=True
+            )
+            if not margin.is_blank.all()
         ],
-        drivers=[levels[t] for t in _drivers(population, before, after, found.largest)],
+        drivers=[levels[t] for t in drivers],
         levels=list(levels.values()),
         strata=_stratum_records(population, rows, sums, worst),
-        warnings=[*census.notes, *population.notes, *coded("not_converged", cause)],
+        warnings=[*notes, *(estimates.notes if estimates else []), *coded("not_converged", cause)],
         options=options,
         input_fingerprint=f"{census.fingerprint:016x}",
-        targets_source=[margin.name for margin in population.margins[1:]],
+        targets_source=[population.margins[m].name for m in population.stated],
     )
 
 
-def _kish(rows: Any, squares: Any, total: Any) -> tuple[Any, Any]:
-    """The design effect of unequal weights, and the effective sample size. Both are 0 for none."""
-    effective = total**2 / np.where(squares > 0, squares, 1.0)
-    return rows / np.where(effective > 0, effective, np.inf), effective
+def _replication(census: Census, scale: float | None) -> dict[str, Any] | None:
+    if census.design is not None:
+        return census.design.record
+    count = len(census.columns.given)
+    return None if scale is None else {"scheme": "given", "count": count, "scales": [scale] * count}
 
 
 def _status(
@@ -102,15 +123,19 @@ def _status(
 ) -> tuple[WeightsStatus, list[str]]:
     names, link = census.columns.results, solved.link
     if not errors.max() <= tol:
-        wider = ", or widen --bounds" * (link.high < np.inf)
+        wider = ", or widen the bounds" * (link.high < np.inf or link.bounds_weights)
         column, total = divmod(int(errors.argmax()), errors.shape[1])
+        name = names[column] if column < len(names) else census.replicate(column)
         return "iteration_limit", [
-            f"In {names[column]}, {population.named(total)} is missed by {errors.max():.1e} of "
+            f"In {name}, {population.named(total)} is missed by {errors.max():.1e} of "
             f"itself, and --tol allows {tol:.1e}. Raise --tol{wider}."
         ]
     least, most = found.least_factor.min(), found.most_factor.max()
     if least < link.low * (1 - _ROUNDING) or most > link.high * (1 + _ROUNDING):
         return "iteration_limit", [f"The factors run from {least:g} to {most:g}, past --bounds."]
+    if found.least < link.lightest or found.largest.max() > link.heaviest:
+        span = f"{found.least:g} to {found.largest.max():g}"
+        return "iteration_limit", [f"The weights run from {span}, past --weight-bounds."]
     if found.negative.any():
         main, others = found.negative[0], found.negative[1:]
         counts = [f"{main:,} in {names[0]}"] * bool(main)
@@ -128,15 +153,19 @@ def _level_records(
     population: PopulationTotals, rows: Any, before: Vector, after: Vector, largest: Vector
 ) -> dict[int, dict[str, Any]]:
     """For each total that has rows, by its number. None stands for no limit."""
-    low, high = (np.where(np.isinf(own), np.array(None), own) for own in population.limits[:2])
+    parts, spans = population.limits.parts_at(after), population.spans
+    low, high = (
+        np.where(np.isinf(own), np.array(None), own * parts) for own in population.limits[:2]
+    )
     arrays = rows, low, high, before, after, largest
     names = "rows", "low", "high", "before", "after", "largest_weight"
     figures = list(zip(*(array.tolist() for array in arrays), strict=True))
     return {
         t: {"margin": m, "level": dict(zip(margin.by, key, strict=True))}
         | dict(zip(names, figures[t], strict=True))
+        | ({"missing": True} if population.gaps[t] else {})
         for m, (margin, own) in enumerate(
-            zip(population.margins[1:], population.spans[1:], strict=True)
+            (population.margins[m], spans[m]) for m in population.stated
         )
         for t, key in enumerate(margin.keys, own.start)
         if figures[t][0]
@@ -149,7 +178,7 @@ def _drivers(
     """Of the levels that rose more than their stratum did, those that hold the largest weights."""
     growth = after / np.where(before > 0, before, np.inf)
     raised = np.flatnonzero(
-        population.are_counts & (growth > _RAISED * growth[population.limits.stratum])
+        population.are_stated_levels & (growth > _RAISED * growth[population.limits.stratum])
     )
     return list(raised[np.lexsort((-growth[raised], -largest[raised]))][:_MOST_DRIVERS].tolist())
 
@@ -159,7 +188,7 @@ def _stratum_records(
 ) -> list[dict[str, Any]]:
     strata, worst = population.margins[0], np.zeros(sums.shape[1])
     np.maximum.at(worst, population.limits.stratum, errors)
-    arrays = rows[: len(worst)], sums[2], sums[5], *_kish(*sums[3:]), worst
+    arrays = rows[: len(worst)], sums[2], sums[5], *kish(*sums[3:]), worst
     names = "rows", "before", "after", "design_effect", "effective_rows", "max_error"
     return [
         {"stratum": dict(zip(strata.by, key, strict=True))} | dict(zip(names, own, strict=True))

@@ -1,6 +1,6 @@
 """The record of `weights`: its status, and the measurements behind it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from distcal.job.record import Record
@@ -36,5 +36,10 @@ class WeightsSummary(Record):
     strata: list[dict[str, Any]]
     options: dict[str, Any]
     targets_source: list[str]
+    rows_at_weight_bounds: dict[str, int] | None = None
+    missing_answers: dict[str, int] = field(default_factory=dict)
+    households: int | None = None
+    replication: dict[str, Any] | None = None
+    estimates: list[dict[str, Any]] = field(default_factory=list)
 
     kind = "summary of weights"

@@ -1,22 +1,16 @@
 """A survey's rows, as `weights` reads them: starting weights, levels and numeric columns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from distcal.errors import InputError
-from distcal.kernels.arrays import Integers
-from distcal.kernels.hashing import group_identical
-from distcal.solvers.weighting import Units
-from distcal.tables.formats.names import find_column, listed
+from distcal.kernels.arrays import Flags, Integers, Matrix
+from distcal.solvers.units import Units
 from distcal.tables.formats.text import is_text
-from distcal.tables.levels import StratumIndex, as_labels
-from distcal.tables.validation.columns import Columns, require_distinct, require_results_absent
+from distcal.tables.levels import Key, StratumIndex, as_labels
 from distcal.tables.validation.faults import Cause, Faults
 from distcal.tables.validation.scan import (
     BAD_WEIGHT,
@@ -27,8 +21,11 @@ from distcal.tables.validation.scan import (
     quoted,
 )
 from distcal.totals.margin import Margin
+from distcal.weighting.answers import MISSING, crossed, identities, unanswered
+from distcal.weighting.columns import SurveyColumns
+from distcal.weighting.design import Design
+from distcal.weighting.method import WeightingOptions
 
-_MISSING = ["", "NA", "nan"]  # as R and NumPy write it
 _BAD_REPLICATE = Cause(
     "a replicate weight that is missing, infinite or not a number",
     "Fill them in. A row that a replicate leaves out weighs 0 in it.",
@@ -36,177 +33,192 @@ _BAD_REPLICATE = Cause(
 )
 
 
-@dataclass(frozen=True)
-class SurveyColumns:
-    weight: str | None
-    replicates: list[str]
-    numeric: list[str]
-    """One for each numeric margin."""
-    categories: list[str]
-    results: list[str]
-
-    @classmethod
-    def match(
-        cls,
-        table: str,
-        names: Sequence[str],
-        margins: Sequence[Margin],
-        weight: str | None,
-        patterns: Sequence[str],
-        prefix: str,
-    ) -> "SurveyColumns":
-        require_distinct(table, names)
-        weight = None if weight is None else find_column(table, names, weight, "--weight")
-        numeric = [margin.numeric for margin in margins if margin.numeric is not None]
-        categories = list(dict.fromkeys(name for margin in margins for name in margin.by))
-        offered = [name for name in names if name not in (weight, *numeric, *categories)]
-        matched = set()
-        for pattern in patterns:
-            if not (own := {n for n in offered if n == pattern or fnmatchcase(n, pattern)}):
-                raise InputError(
-                    f"--replicates {pattern!r} matches no column of {table} but the weight's and "
-                    f"the margins'. It has {listed(names)}. In a shell, quote a pattern: 'rw_*'."
-                )
-            matched |= own
-        if matched and weight is None:
-            raise InputError(
-                "--replicates needs --weight, since standard errors come from how far each "
-                "replicate lies from the full sample's weight. Give that column to --weight. It "
-                f"is one of those of {table}: {listed(names)}. If all rows weigh the same, add a "
-                "column that holds that weight."
-            )
-        if "weight" in matched:
-            raise InputError(
-                f"The replicate 'weight' and the main weight would both be {prefix}weight. Rename "
-                "that column, or give it to --weight."
-            )
-        replicates = [name for name in offered if name in matched]
-        results = [prefix + name for name in ("weight", *replicates)]
-        found = cls(weight, replicates, numeric, categories, results)
-        require_results_absent(table, names, found.plain)
-        return found
-
-    @property
-    def weights(self) -> list[str]:
-        return self.replicates if self.weight is None else [self.weight, *self.replicates]
-
-    @property
-    def plain(self) -> Columns:
-        """As containers and writers take them, with each column of weights for a class."""
-        numbers = list(dict.fromkeys([*self.weights, *self.numeric]))
-        return Columns(self.results, numbers, self.results, None, tuple(self.categories))
-
-
 class SurveyRows(NamedTuple):
     """A piece's rows. A bad one weighs 0 and counts toward any total, so it needs no more care."""
 
     units: Units
-    bad: NDArray[np.bool_] | None
+    bad: Flags | None
     firsts: Integers
     """A row of each cell."""
-    unlisted: NDArray[np.bool_]
+    unlisted: Flags
     """Margins × cells: where a level has no line, and is not a missing value."""
-    missing: dict[str, NDArray[np.bool_]]
+    missing: dict[str, Flags]
     """For some columns, the cells that have a missing value, and no line for it."""
+    households: Matrix | None
+    """Each row's, as `identities` gives it."""
 
 
 @dataclass(frozen=True)
 class RowReader:
+    """Each margin that asks a question gains a *gap* in each stratum: a total for those who did
+    not answer it. A numeric margin's gap counts rows, so their x is 1.
+    """
+
     columns: SurveyColumns
+    method: WeightingOptions
+    design: Design | None
     indices: list[StratumIndex]
     offsets: Integers
     """Where each margin's totals begin among all of them, and where the last ends."""
+    blanks: list[Integers | None]
+    """In each margin and stratum, the level for missing answers: its own line, or else the gap."""
+    first_numeric: int
+    household_margins: int
 
     @classmethod
     def of(
-        cls, table: str, schema: pa.Schema, columns: SurveyColumns, margins: Sequence[Margin]
-    ) -> "RowReader":
+        cls,
+        table: str,
+        schema: pa.Schema,
+        columns: SurveyColumns,
+        margins: Sequence[Margin],
+        method: WeightingOptions,
+        design: Design | None,
+    ) -> tuple["RowReader", list[Margin]]:
+        """Also returns the margins with their gaps."""
         indices = [StratumIndex(margin, table, schema, margin.by) for margin in margins]
-        return cls(columns, indices, np.cumsum([0, *(len(margin.keys) for margin in margins)]))
+        strata, whole = margins[0], []
+        blanks: list[Integers | None] = []
+        for margin in margins:
+            asked = len(margin.by) - len(strata.by)
+            keys = [(*key, *[""] * asked) for key in strata.keys] if asked or margin.numeric else []
+            lines = _lines_for_missing(margin, len(strata.by)) if asked else {}
+            own = [lines.get(key, k) for k, key in enumerate(keys, len(margin.keys))]
+            blanks.append(np.array(own) if keys else None)
+            whole.append(margin.with_free_levels(keys))
+        offsets = np.cumsum([0, *(len(margin.keys) for margin in whole)])
+        of_households = sum(margin.households for margin in margins)
+        plain = len(margins) - len(columns.numeric) - of_households
+        return cls(columns, method, design, indices, offsets, blanks, plain, of_households), whole
 
-    def rows(self, table: pa.Table) -> SurveyRows:
-        columns = self.columns
-        firsts, cell = _cells((table[name] for name in columns.categories), len(table))
-        cells = table.take(firsts) if columns.categories else pa.table({"all": [0]})
-        levels = np.array([index.numbers(cells) for index in self.indices], np.int64)
-        unlisted = levels == np.diff(self.offsets)[:, None]
-        levels = np.where(unlisted, 0, levels) + self.offsets[:-1, None]
-        start, x = as_matrix(table, columns.weights), as_matrix(table, columns.numeric)
+    def rows(self, table: pa.Table, first_row: int) -> SurveyRows:
+        columns, start = self.columns, as_matrix(table, self.columns.weights)
         if columns.weight is None:
             start = np.vstack([np.ones(len(table)), start])
-        bad = None
+        if self.method.replicate_kind == "multipliers":
+            with np.errstate(over="ignore", invalid="ignore"):
+                start[1:] *= start[0]
+        x = as_matrix(table, columns.numeric)
+        skipped = [unanswered(table, name, np.isnan(own)) for name, own in zip(columns.numeric, x)]  # noqa: B905
+        for own, rows in zip(x, skipped, strict=True):
+            own[rows] = 1.0
+        coded = [as_labels(table[name]) for name in columns.categories]
+        flags = [(("", ""), own.astype(np.int64)) for own in skipped if own.any()]
+        firsts, cell = crossed([*coded, *flags], len(table))
+        cells = table.take(firsts) if columns.categories else pa.table({"all": firsts})
+        levels, unlisted, missing = self._levels(cells, [own[firsts] for own in skipped])
+
+        known = {name: identities(table[name]) for name in self._identified(table)}
         finite = np.isfinite(start).all(axis=0) & np.isfinite(x).all(axis=0)
-        if unlisted.any() or not finite.all() or start[0].min() < 0:
-            bad = unlisted.any(axis=0)[cell] | ~finite | (start[0] < 0)
+        for words in known.values():
+            finite &= ~np.isnan(words[0])
+        refused = np.any([*unlisted, *self.refused(missing).values()], axis=0)
+        bad = None
+        if refused.any() or not finite.all() or start[0].min() < 0:
+            bad = refused[cell] | ~finite | (start[0] < 0)
             start[:, bad], x[:, bad] = 0.0, 0.0
-        missing: dict[str, NDArray[np.bool_]] = {}
-        for index, own in zip(self.indices, unlisted, strict=True):
-            if index.by and own.any():
-                blanks = [own & is_missing(cells[name], index, name) for name in index.by]
-                for name, blank in zip(index.by, blanks, strict=True):
-                    missing[name] = blank | missing.get(name, False)
-                own &= ~np.any(blanks, axis=0)
-        units = Units(int(self.offsets[-1]), levels, cell, start, x)
-        return SurveyRows(units, bad, firsts, unlisted, missing)
+        if self.household_margins:  # What a row counts for is known once households are gathered.
+            x = np.vstack([x, np.ones((self.household_margins, len(table)))])
+        draws = self.design.draws(table, first_row) if self.design else None
+        units = Units(int(self.offsets[-1]), levels, cell, start, x, draws)
+        households = None if columns.household is None else known[columns.household]
+        return SurveyRows(units, bad, firsts, unlisted, missing, households)
+
+    def refused(self, missing: dict[str, Flags]) -> dict[str, Flags]:
+        """Those that make a row bad. No row can be weighted without its stratum."""
+        every = self.method.on_missing == "refuse"
+        return {name: own for name, own in missing.items() if every or name in self.indices[0].by}
+
+    def _identified(self, table: pa.Table) -> list[str]:
+        """The household's column, and any other identifier that may be missing."""
+        return [
+            name
+            for name in self.columns.identifiers
+            if name == self.columns.household
+            or table[name].null_count
+            or not pa.types.is_integer(table[name].type)
+        ]
+
+    def _levels(
+        self, cells: pa.Table, skipped: list[Flags]
+    ) -> tuple[Integers, Flags, dict[str, Flags]]:
+        levels = np.array([index.numbers(cells) for index in self.indices], np.int64)
+        unlisted = levels == np.array([index.unknown for index in self.indices])[:, None]
+        levels[unlisted] = 0
+        strata = self.indices[0].by
+        missing: dict[str, Flags] = {}
+        for m, (index, blanks) in enumerate(zip(self.indices, self.blanks, strict=True)):
+            asked = index.by[len(strata) :] if m else strata
+            absent = {
+                n: unlisted[m] & _is_missing(cells, index, n) for n in asked if unlisted[m].any()
+            }
+            if 0 <= (k := m - self.first_numeric) < len(skipped) and skipped[k].any():
+                absent[self.columns.numeric[k]] = skipped[k]
+            for name, own in absent.items():
+                unlisted[m] &= ~own
+                if blanks is not None:
+                    levels[m, own] = blanks[levels[0, own]]
+                    own = own & (levels[m] >= index.unknown)
+                missing[name] = own | missing.get(name, False)
+        for name in missing.keys() & strata:
+            unlisted &= ~missing[name]
+        return levels + self.offsets[:-1, None], unlisted, missing
 
     def faults(self, rows: SurveyRows, table: pa.Table, first_row: int) -> Faults:
         """Why the bad rows are bad."""
         columns, found, cell = self.columns, Faults(), rows.units.cell
 
-        def add(cause: Cause, bad: NDArray[np.bool_], *names: str) -> None:
+        def add(cause: Cause, bad: Flags, name: str) -> None:
             nonlocal found
-            found += Faults.where(
-                bad, cause, first_row, lambda row: ", ".join(quoted(table, n, row) for n in names)
-            )
+            found += Faults.where(bad, cause, first_row, lambda row: quoted(table, name, row))
 
         for name in columns.plain.numbers:
             (values,) = as_matrix(table, [name])
             is_weight = name == columns.weight
             bad = bad_weights(values) if is_weight else ~np.isfinite(values)
+            if name not in columns.weights:
+                bad &= ~unanswered(table, name, np.isnan(values))
             if bad.any() and is_text(table[name].type):
                 add(DOUBTFUL_MARK, doubtful := np.isnan(values) & are_numerals(table[name]), name)
                 bad &= ~doubtful
-            cause = _BAD_REPLICATE if name in columns.replicates else _no_number(name)
+            cause = _BAD_REPLICATE if name in columns.given else _no_number(name)
             add(BAD_WEIGHT if is_weight else cause, bad, name)
-        for name, own in rows.missing.items():
-            add(_no_level(name), own[cell], name)
+        for name, own in self.refused(rows.missing).items():
+            add(_no_answer(name, name in self.indices[0].by), own[cell], name)
+        for name in self._identified(table):
+            cause = Cause(f"a missing value of {name!r}", "Fill them in.", skippable=True)
+            add(cause, np.isnan(identities(table[name])[0]), name)
         return found
 
 
-def is_missing(
-    column: pa.ChunkedArray, index: StratumIndex | None = None, name: str = ""
-) -> NDArray[np.bool_]:
-    labels, places = as_labels(column)
-    labels = index.without_missing_codes(name, labels) if index else labels
-    return np.isin(labels, _MISSING)[places]
+def _lines_for_missing(margin: Margin, strata: int) -> dict[Key, int]:
+    """By their keys, spelled blank. With a total, NA may be a level of its own, such as Namibia."""
+    free = margin.is_blank[:, 0]
+    return {
+        (*key[:strata], *[""] * len(key[strata:])): k
+        for k, key in enumerate(margin.keys)
+        if key[-1] in MISSING and set(key[strata:]) <= set(MISSING if free[k] else [""])
+    }
+
+
+def _is_missing(cells: pa.Table, index: StratumIndex, name: str) -> Flags:
+    labels, places = as_labels(cells[name])
+    return np.isin(index.without_missing_codes(name, labels), MISSING)[places]
 
 
 def _no_number(name: str) -> Cause:
     return Cause(
-        f"a value of {name!r} that is missing, infinite or not a number",
-        "A blank level asks for the total of a numeric column. Fill those rows in, or list the "
+        f"a value of {name!r} that is infinite or not a number",
+        "A blank level asks for the total of a numeric column. Correct those rows, or list the "
         "column's levels.",
         skippable=True,
     )
 
 
-def _no_level(name: str) -> Cause:
-    return Cause(
-        f"a missing value of {name!r}",
-        "Fill them in, or list that value, even a blank one, as a level: with a total, or with a "
-        "blank total to leave it free.",
-        skippable=True,
+def _no_answer(name: str, is_stratum: bool) -> Cause:
+    remedy = (
+        "Fill them in, or give the margins lines for a blank stratum."
+        if is_stratum
+        else "Fill them in, or give --on-missing rake to meet the shares among those who answered."
     )
-
-
-def _cells(columns: Iterable[pa.ChunkedArray], rows: int) -> tuple[Integers, Integers]:
-    """A row of each distinct combination of values, and each row's combination."""
-    keys, size = [np.zeros(rows)], 1
-    for column in columns:
-        labels, places = as_labels(column)
-        if (size := size * len(labels)) > 2**53:  # A float would no longer tell them apart.
-            keys, size = [*keys, np.zeros(rows)], len(labels)
-        keys[-1] *= len(labels)
-        keys[-1] += places
-    firsts, cell = group_identical(np.array(keys))
-    return firsts.astype(np.int64), cell.astype(np.int64)
+    return Cause(f"a missing value of {name!r}", remedy, skippable=True)

@@ -105,10 +105,10 @@ def test_percentages_with_a_slip_are_not_taken_for_a_population():
 def test_counts_that_sum_to_100():
     found = weighted("sex,f,60\nsex,m,40", weight="w")
     assert found["calibrated_weight"].sum() == pytest.approx(40)
-    assert found.attrs["distcal"]["warning_codes"] == ["units_assumed"]
+    assert found.attrs["distcal"]["warning_codes"] == ["units_assumed", "thin_levels"]
     found = weighted("sex,f,60\nsex,m,40", "variable,level,count", weight="w")
     assert found["calibrated_weight"].tolist() == pytest.approx([30, 30, 20, 20])
-    assert not found.attrs["distcal"]["warnings"]
+    assert found.attrs["distcal"]["warning_codes"] == ["thin_levels"]
     counted = pd.Series([*"f" * 60, *"m" * 40]).value_counts()
     assert distcal.weights(SAMPLE, {"sex": counted})["calibrated_weight"].sum() == pytest.approx(
         100

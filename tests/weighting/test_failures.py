@@ -41,10 +41,18 @@ CASES = [
     (
         without("age"),
         MARGINS,
-        {},
+        {"on_missing": "refuse"},
         rf"(?s)missing value of 'age':\n  row {IS_OLD.argmax() + 1}: .*skip",
     ),
-    (without("income"), NUMERIC, {}, "a value of 'income' that is missing"),
+    (without("income"), NUMERIC, {"on_missing": "refuse"}, "a missing value of 'income'"),
+    (without("income", value=float("inf")), NUMERIC, {}, "a value of 'income' that is infinite"),
+    (without("sex"), {"sex": {"f": 900, "m": None}}, {}, "no margin gives the population's size"),
+    (
+        without("region"),
+        {"sex": {("north", "f"): 9}},
+        {"by": "region"},
+        "missing value of 'region'",
+    ),
     (without("w", value=-1), MARGINS, {}, "a weight that is missing, negative"),
     (without("w", value=0), MARGINS, {}, r"starts at a weight of 0: age='65\+'"),
     (without("rw_2", value=0), MARGINS, {"replicates": "rw_*"}, r"replicate 'rw_2': age='65\+'"),
@@ -141,3 +149,48 @@ def test_a_large_table_is_grouped_and_its_advice_still_works(monkeypatch):
 def test_too_many_cells_are_refused(monkeypatch):
     monkeypatch.setattr(census, "MOST_SUMS", 40)
     assert "the limit for this job is 20" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("options", "exact_rows"),
+    [
+        ({"weight_bounds": (5, 30)}, 20_000),
+        ({"weight_bounds": (5, 30), "replicates": "rw_1"}, 100),
+        ({"weight_bounds": (300, 400), "method": "linear"}, 20_000),
+        ({"weight_bounds": (20, 40), "bounds": (0.2, 3)}, 20_000),
+        ({"weight_bounds": (20, 40), "bounds": (0.99, 1.01)}, 20_000),
+    ],
+)
+def test_advised_weight_bounds_work(options, exact_rows, monkeypatch):
+    monkeypatch.setattr(failures, "MOST_EXACT_ROWS", exact_rows)
+    remedies = refusal(**options).partition("Give ")[2].removesuffix(", or merge small levels.")
+    for remedy in remedies.split(" or "):
+        flags = {name.replace("-", "_"): own for name, own in re.findall(r"--(\S+) (\S+)", remedy)}
+        found = distcal.weights(SAMPLE, MARGINS, weight="w", **options | flags)
+        surveys.assert_met(found, MARGINS)
+        low, high = map(float, flags["weight_bounds"].split(","))
+        assert found["calibrated_weight"].between(low, high).all()
+        if options == {"weight_bounds": (5, 30)}:
+            assert 1 < high / surveys.tightest(SAMPLE.assign(w=1), MARGINS, 5, 1) < 1.01
+
+
+@pytest.mark.parametrize(
+    ("totals", "options"),
+    [
+        (lambda k: (20, 20, 20 + k * k / 50, 20 - k * k / 50), {}),
+        (lambda k: (39, 1, 30, 10), {"bounds": (0.5, 2)}),
+        (lambda k: (39, 1, 30, 10), {"weight_bounds": (5, 20)}),
+        (lambda k: (30, 10, 30, 20 + k), {}),
+    ],
+)
+def test_every_stratum_at_fault_is_named_and_no_other(totals, options):
+    table = pd.DataFrame({"a": list("xxy"), "b": list("uvv"), "w": 10})
+    wrong, areas = range(1, 30, 2), range(30)
+    table = pd.concat([table.assign(area=k) for k in areas])
+    own = {k: totals(k) if k in wrong else (25, 12, 11, 26) for k in areas}
+    margins = {
+        "a": {k: dict(zip("xy", own[k][:2], strict=True)) for k in areas},
+        "b": {k: dict(zip("uv", own[k][2:], strict=True)) for k in areas},
+    }
+    message = refusal(table, margins, by="area", **options)
+    assert set(map(int, re.findall(r"area='(\d+)'", message))) == set(wrong)
