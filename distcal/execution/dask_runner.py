@@ -5,13 +5,14 @@ task pinned to a worker would hang when that worker died.
 """
 
 import itertools
+import threading
 import time
 import uuid
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -34,6 +35,8 @@ from distcal.progress import Observer, Progress, ignore
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_CHECKS = 2
+_WORKERS_PER_JOB = 2  # A large stratum has only a few partitions, and solves its sample on one.
+_SUBMITTING = threading.Lock()  # The filters of warnings belong to the whole process.
 _LOST = "The Dask cluster was lost. Run again. A job that has a checkpoint resumes from it."
 _OUT_OF_MEMORY = (
     "workers have been paused for lack of memory. Raise --memory-limit, lower --partition-rows, "
@@ -53,7 +56,7 @@ class DaskRunner(Runner):
     def __init__(self, client: Client, timeout: float = TIMEOUT) -> None:
         self.client = client
         self.resources = self._survey()
-        self._timeout = timeout
+        self._timeout, self._stopped = timeout, threading.Event()
         self._on_compile: Observer = ignore
         self._token = uuid.uuid4().hex[:8]
         self._serial = itertools.count()
@@ -78,6 +81,27 @@ class DaskRunner(Runner):
         ref = self._unsent[key] = DaskRef(self, key)
         return ref
 
+    def each(self, jobs: Sequence[Callable[[Runner], T]]) -> Generator[T, None, None]:
+        if (count := min(len(jobs), self.resources.workers // _WORKERS_PER_JOB)) < 2:
+            yield from super().each(jobs)
+            return
+        self.submit()
+        stopped = threading.Event()
+
+        def run(job: Callable[[Runner], T]) -> T:
+            own = DaskRunner(self.client, self._timeout)
+            own.resources = self.resources._replace(workers=self.resources.workers // count)
+            own._on_compile, own._stopped = self._on_compile, stopped
+            result = job(own)
+            own.submit()
+            return result
+
+        with ThreadPoolExecutor(count) as pool:
+            try:
+                yield from pool.map(run, jobs)
+            finally:
+                stopped.set()
+
     def defer(self, task: Ref[Any], size: int) -> None:
         assert isinstance(task, DaskRef)
         self._deferred[task.key] = size - 2**62
@@ -94,7 +118,11 @@ class DaskRunner(Runner):
             raise ResourceError(_LOST)
         idle = [key for key, future in self._placeholders.items() if future is None]
         if wanted:
-            with warnings.catch_warnings(), annotate(priority=partial(_priority, deferred)):
+            with (
+                _SUBMITTING,
+                warnings.catch_warnings(),
+                annotate(priority=partial(_priority, deferred)),
+            ):
                 # A table from memory travels in the graph on purpose, to survive a lost worker.
                 warnings.filterwarnings("ignore", "Sending large graph")
                 futures = self.client.get(graph, [*wanted, *idle], sync=False)
@@ -122,6 +150,8 @@ class DaskRunner(Runner):
         """Wait for a result, but not for ever on a cluster that cannot work."""
         idle_since = None
         while True:
+            if self._stopped.is_set():
+                raise CancelledError
             try:
                 return future.result(timeout=_SECONDS_BETWEEN_CHECKS)
             except TimeoutError:

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -70,6 +70,13 @@ class Runner(ABC):
 
     def _listening(self, observe: Observer) -> AbstractContextManager[Any]:
         return compiling.reported_to(observe)
+
+    def each(self, jobs: Sequence[Callable[["Runner"], T]]) -> Generator[T, None, None]:
+        """The results of jobs that call tasks and wait for them, through the runner they are given.
+
+        A large cluster runs several at once. Close the generator to stop those.
+        """
+        return (job(self) for job in jobs)
 
     def defer(self, task: Ref[Any], size: int) -> None:  # noqa: B027
         """Run a task just called for only when no other is ready, and the largest such first."""

@@ -3,9 +3,9 @@
 import copy
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple, cast
@@ -86,12 +86,6 @@ class Strata:
         found = self.scores.sum(_FewRows.of, self.grouping.numbered(), most).get()
         return classes * len(found.hashes)
 
-    def extent(self, stratum: int, slices: list[int]) -> Extent:
-        rows, distinct = sum(self.grouping.bins[i].sizes[0] for i in slices), self.distinct_rows
-        if len(slices) < len(self.grouping.bins):
-            distinct = self.binned.subset(slices).sum(_distinct_counter).get().estimate
-        return Extent(rows, float(self.weights[stratum]), distinct)
-
 
 class Fitted(NamedTuple):
     """A table's solved strata."""
@@ -116,7 +110,6 @@ def solve(strata: Strata, ladder: Ladder, store: Store, observe: Observer) -> Fi
     if tracker.strata > 1:
         observe(Progress("grouping rows by stratum"))
     binned = strata.binned
-    extents = {stratum: strata.extent(stratum, slices) for stratum, slices in large.items()}
 
     q: dict[int, Any] = {}
     evidence, maps, claims, reports = np.zeros(len(shares), EVIDENCE), [], {}, {}
@@ -130,13 +123,14 @@ def solve(strata: Strata, ladder: Ladder, store: Store, observe: Observer) -> Fi
             reports[i] = runner.call(itemgetter(1), result)
             maps.append(runner.call(_renumbered, result, np.array(bins[i].strata)))
             tracker.add(bins[i].sizes, reports[i])
-        for s in sorted(large, key=lambda s: -extents[s].rows):
-            task = extents[s], shares[s], ladder, store.within(grouping.scope(s)), observe
-            found, (evidence[s],), (*_, (_, own_map)) = _solve_large(binned.subset(large[s]), *task)
-            maps.append(runner.call(list, ((np.array([s]), own_map),)))
-            claims[s] = own_map.rising
-            q.update(zip(large[s], found.parts, strict=True))
-            tracker.add([extents[s].rows])
+        order = sorted(large, key=lambda s: -strata.sizes[s])
+        jobs = [partial(_solve_large, strata, s, large[s], ladder, store, observe) for s in order]
+        with closing(runner.each(jobs)) as solved:
+            for s, (found, (evidence[s],), (*_, (_, own_map))) in zip(order, solved, strict=True):
+                maps.append(runner.call(list, ((np.array([s]), own_map),)))
+                claims[s] = own_map.rising
+                q.update(zip(large[s], found.parts, strict=True))
+                tracker.add([int(strata.sizes[s])])
         for i, report in reports.items():
             evidence[bins[i].strata] = report.get()
             tracker.tell()
@@ -188,16 +182,22 @@ def _unmoved(q: Matrix, scores: Scores, rows: Flags) -> Matrix:
 
 
 def _solve_large(
-    scores: Partitions[Scores],
-    extent: Extent,
-    shares: Vector,
+    strata: Strata,
+    stratum: int,
+    slices: list[int],
     ladder: Ladder,
     store: Store,
     observe: Observer,
+    runner: Runner,
 ) -> Solved:
+    scores = Partitions[Scores](runner, strata.binned.subset(slices).parts)
+    is_all = len(slices) == len(strata.grouping.bins)
+    distinct = strata.distinct_rows if is_all else scores.sum(_distinct_counter).get().estimate
+    extent = Extent(int(strata.sizes[stratum]), float(strata.weights[stratum]), distinct)
+    shares, store = strata.shares[stratum], store.within(strata.grouping.scope(stratum))
+
     def solve(setting: Setting, chosen: Flags, name: str) -> Solved:
-        own = store.beside(name)
-        return placement.solve(scores, extent, shares, setting, own, observe)
+        return placement.solve(scores, extent, shares, setting, store.beside(name), observe)
 
     return ladder.descend(scores, np.array([extent.rows]), len(shares), solve)
 

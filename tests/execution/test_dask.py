@@ -1,6 +1,8 @@
 """On real worker processes."""
 
 import hashlib
+import threading
+from functools import partial
 from operator import attrgetter
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import distcal
+from distcal.execution import dask_runner
 from distcal.execution.dask_runner import DaskRunner
 from distcal.execution.partitioned import PartitionedEngine
 from distcal.execution.whole import WholeEngine
@@ -117,3 +120,32 @@ def test_bad_input_found_by_a_worker_reaches_the_user(cli, table, scheduler, tmp
     outcome = cli(job, scheduler)
     assert outcome.status == 2
     assert "Row 61 of" in outcome.err
+
+
+def large_strata(tmp_path):
+    table, targets = distcal.synth(tmp_path / "in", 3_600, strata=3)
+    return partial(distcal.run, table, targets, by="stratum", bands=4, partition_rows=700, gap=0.01)
+
+
+def test_large_strata_that_are_solved_at_once_get_the_same_bytes(client, tmp_path, monkeypatch):
+    run, threads = large_strata(tmp_path), set()
+    run(tmp_path / "in_turn.csv", client=client)
+    monkeypatch.setattr(dask_runner, "_WORKERS_PER_JOB", 1)
+
+    def note(progress):
+        if progress.stage == "bounding":
+            threads.add(threading.get_ident())
+
+    assert run(tmp_path / "at_once.csv", client=client, progress=note).converged
+    assert len(threads) == 2
+    assert (tmp_path / "in_turn.csv").read_bytes() == (tmp_path / "at_once.csv").read_bytes()
+
+
+def test_a_failure_stops_the_jobs_beside_it(client, monkeypatch):
+    def endless(runner):
+        while True:
+            runner.call(abs, -1).get()
+
+    monkeypatch.setattr(dask_runner, "_WORKERS_PER_JOB", 1)
+    with pytest.raises(ZeroDivisionError):
+        list(DaskRunner(client).each([lambda runner: 1 / 0, endless]))
