@@ -1,51 +1,69 @@
-"""Start-up, as ratios to `import pandas`. Run as: python -m benchmarks.startup
+"""Start-up, and a first run's compiling. Run as: python -m benchmarks.startup [--runs N]
 
-A first run has an empty Numba cache, as after an install. Times are the processor's, which other
-work on the machine disturbs less than the clock's.
+A first run has an empty Numba cache, as after an install. Times are the processor's, summed over a
+job's processes, which other work on the machine disturbs less than the clock's. Memory is the peak
+of its largest process.
 """
 
+import argparse
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
-from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
 
-REPEATS = 5
+import distcal
+
+REPEATS = 3
+_STRATA = "run table/table --targets table/targets.csv --by stratum --output out --overwrite"
+_EXTRAS = "--weight weight --assign drawn --save-model model.json --report page.html"
+JOBS = {
+    "demo": "demo",
+    "2,000 small strata": f"{_STRATA} --workers 1",
+    "the same, with every extra": f"{_STRATA} --workers 1 {_EXTRAS}",
+    "warm": "warm",
+}
 
 
-def seconds(arguments: list[str], cache: str) -> float:
-    def used() -> float:
-        children = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return children.ru_utime + children.ru_stime
-
-    before, environment = used(), {**os.environ, "NUMBA_CACHE_DIR": cache}
-    subprocess.run([sys.executable, *arguments], env=environment, check=True, capture_output=True)
-    return used() - before
+class Usage(NamedTuple):
+    seconds: float
+    megabytes: float
 
 
-def median_seconds(arguments: list[str], cache: str) -> float:
-    return statistics.median(seconds(arguments, cache) for _ in range(REPEATS))
+def usage(arguments: list[str], folder: Path, cache: str) -> Usage:
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(folder / cache)}
+    command, quiet = [sys.executable, *arguments], subprocess.DEVNULL
+    process = subprocess.Popen(command, cwd=folder, env=environment, stdout=quiet, stderr=quiet)
+    _, status, used = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"This failed: {' '.join(command)}")
+    return Usage(used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6)
+
+
+def median(arguments: list[str], folder: Path, caches: list[str]) -> Usage:
+    runs = [usage(arguments, folder, cache) for cache in caches]
+    return Usage(*map(statistics.median, zip(*runs, strict=True)))
 
 
 def main() -> None:
-    demo = resources.files("distcal") / "demo"
-    with tempfile.TemporaryDirectory() as folder:
-        pandas = median_seconds(["-c", "import pandas"], folder)
-
-        def show(title: str, taken: float) -> None:
-            print(f"{title:<44}{taken:6.2f} s {taken / pandas:6.2f} ×", flush=True)
-
-        show("import pandas", pandas)
-        for words in "--help", "run --help":
-            show(f"distcal {words}", median_seconds(["-m", "distcal", *words.split()], folder))
-        run = ["-m", "distcal", "run", str(demo / "anes96.csv"), "--overwrite"]
-        run += ["--targets", str(demo / "anes96.targets.csv"), "--output", f"{folder}/out.csv"]
-        for k, flags in enumerate(["--order strict", "--distance kl --bands 10"]):
-            job, cache = [*run, *flags.split()], f"{folder}/cache-{k}"
-            show(f"500 rows, first run {flags}", seconds(job, cache))
-            show(f"500 rows, later runs {flags}", median_seconds(job, cache))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--runs", type=int, default=REPEATS)
+    runs = parser.parse_args().runs
+    with tempfile.TemporaryDirectory() as name:
+        distcal.synth((folder := Path(name)) / "table", 20_000, strata=2_000, weights=True)
+        for words in ["-c", "import pandas"], ["-m", "distcal", "--help"]:
+            print(f"{' '.join(words):<28}{median(words, folder, [''] * 5).seconds:6.2f} s")
+        for title, line in JOBS.items():
+            job, caches = ["-m", "distcal", *line.split()], [f"{title}{k}" for k in range(runs)]
+            first, later = median(job, folder, caches), median(job, folder, caches)
+            print(
+                f"{title:<28}first {first.seconds:5.1f} s, {first.megabytes:4.0f} MB;  later "
+                f"{later.seconds:5.1f} s, {later.megabytes:4.0f} MB;  compiling "
+                f"{first.seconds - later.seconds:5.1f} s",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
