@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Matrix, Positions, Vector, compiled
+from distcal.kernels.chains import counting_argsort
 
 Labels = NDArray[np.int16]
 """The number of each row's class, or −1 if it has none."""
@@ -74,18 +75,28 @@ class Flight(NamedTuple):
         return whole
 
 
+def fly_table(
+    q: Matrix, weight: Vector, strata: Positions, spare: int, random: np.random.Generator
+) -> Flight:
+    """`fly`, for rows in any order. Taking one stratum at a time keeps its forest in cache."""
+    order = counting_argsort(strata)
+    rows = Undecided.of(q.take(order, axis=1), weight.take(order), strata.take(order), spare)
+    flight, labels = fly(rows, len(q), random), np.empty(len(order), np.int16)
+    labels[order] = flight.labels
+    return Flight(labels, order[flight.places].astype(np.int64), flight.left)
+
+
 def fly(rows: Undecided, classes: int, random: np.random.Generator) -> Flight:
     """Decide all but a few rows of each stratum, and change no total."""
     nodes, labels = _flown(rows, classes, random.random(len(rows.masses)))
-    children = np.flatnonzero(nodes["parent"] >= 0)
-    parents = nodes["parent"][children]
-    owners = np.maximum(nodes["row"][children], nodes["row"][parents])
-    order = np.argsort(owners, kind="stable")
-    places, counts = np.unique(owners, return_counts=True)
-    of_class = (np.minimum(children, parents) % (2 * classes)).astype(np.int16)
-    masses = nodes["mass"][children[order]]
-    left = Undecided(rows.strata[places], counts.cumsum(), of_class[order], masses)
-    return Flight(labels, places.astype(np.int64), left)
+    used = np.flatnonzero(nodes["row"] >= 0)
+    places, ends = nodes["row"][used].astype(np.int64), nodes["degree"][used].cumsum(dtype=np.int64)
+    edges = int(ends.max(initial=0))
+    left = Undecided(rows.strata[places], ends, np.empty(edges, np.int16), np.empty(edges))
+    cursors = np.empty(len(nodes), np.int64)
+    cursors[used] = ends
+    _list_edges(nodes, classes, cursors, left.classes, left.masses)
+    return Flight(labels, places, left)
 
 
 def land(rows: Undecided, classes: int, slack: Vector, random: np.random.Generator) -> Labels:
@@ -167,6 +178,19 @@ def _land(nodes: Nodes, count: int, slack: Vector, chances: Vector, labels: Labe
                     _settle(nodes, _cut(nodes, top if rises else bottom), first, labels)
                     break
             moves, leaf = moves + 1, first
+
+
+@compiled
+def _list_edges(
+    nodes: Nodes, count: int, cursors: Integers, classes: Labels, masses: Vector
+) -> None:
+    """Each row's edges fill the places before its node's cursor."""
+    for node in range(len(nodes)):
+        if nodes[node].parent >= 0:
+            row = max(node, nodes[node].parent)
+            cursors[row] -= 1
+            classes[cursors[row]] = min(node, nodes[node].parent) % (2 * count)
+            masses[cursors[row]] = nodes[node].mass
 
 
 @compiled

@@ -7,14 +7,14 @@ rounded within the levels of the finest margin.
 
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from distcal.errors import CertificateError
 from distcal.execution.partitions import Partitions
 from distcal.kernels.arrays import Integers, Matrix, Positions, Vector
-from distcal.kernels.rounding import Flight, Labels, Undecided, fly, land
+from distcal.kernels.rounding import Flight, Labels, Undecided, fly, fly_table, land
 from distcal.options import Options
 from distcal.probabilities.assigned import (
     Assigned,
@@ -87,7 +87,7 @@ class _Rounder:
     is_weighted: bool
 
     def first(self, scores: Scores, raw: Raw, q: Matrix, number: int) -> _Chunk:
-        flight = self.fly(Undecided.of(q, scores.weight, raw.strata, self.cells), 0, number)
+        flight = fly_table(q, scores.weight, raw.strata, self.cells, self._random(0, number))
         expected = Expected.of(scores, raw, q, self.cells)
         return _Chunk(flight, expected, raw.strata, scores.weight if self.is_weighted else None)
 
@@ -102,7 +102,7 @@ class _Rounder:
     def counted(self, chunk: _Chunk, labels: Labels) -> Matrix:
         return weights_by_class(labels, chunk.weight, chunk.strata, (self.cells, self.classes))
 
-    def _random(self, *place: Any) -> np.random.Generator:
+    def _random(self, *place: int) -> np.random.Generator:
         """A stream for each place in the tree, whichever worker runs it and however often."""
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(0, *place)))
 

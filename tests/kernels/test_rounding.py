@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from distcal.kernels.rounding import Undecided, fly, land
+from distcal.kernels.rounding import Undecided, fly_table, land
 from tests import samples
 
 
@@ -11,7 +11,7 @@ def rounded(q, weight, strata, seed, chunks=3):
     """In chunks, whose undecided rows are then rounded together."""
     random, count, classes = np.random.default_rng(seed), strata.max() + 1, q.shape[1]
     flights = [
-        fly(Undecided.of(q[at].T, weight[at], strata[at].astype(np.uint32), count), classes, random)
+        fly_table(q[at].T, weight[at], strata[at].astype(np.uint32), count, random)
         for at in np.array_split(np.arange(len(q)), chunks)
     ]
     assert all(np.bincount(own.left.strata).max(initial=0) < classes for own in flights)
