@@ -79,8 +79,10 @@ def fly_table(
     q: Matrix, weight: Vector, strata: Positions, spare: int, random: np.random.Generator
 ) -> Flight:
     """`fly`, for rows in any order. Taking one stratum at a time keeps its forest in cache."""
-    order = counting_argsort(strata)
-    rows = Undecided.of(q.take(order, axis=1), weight.take(order), strata.take(order), spare)
+    rows = Undecided.of(q, weight, strata, spare)
+    order = counting_argsort(rows.strata)
+    masses = rows.masses.reshape(-1, len(q)).take(order, axis=0).ravel()
+    rows = rows._replace(strata=rows.strata.take(order), masses=masses)
     flight, labels = fly(rows, len(q), random), np.empty(len(order), np.int16)
     labels[order] = flight.labels
     return Flight(labels, order[flight.places].astype(np.int64), flight.left)
