@@ -20,7 +20,8 @@ from distcal.weighting.population_totals import PopulationTotals
 
 MOST_EXACT_ROWS = 20_000
 _CLEARANCE = 2e-4  # A logit's factors only approach their bounds.
-_WIDENING, _MOST_WIDENINGS = 1.2, 20
+_WIDENINGS = (1.003, 1.01, 1.04, *[1.2] * 20)
+_ROOMY = 1.1
 _WORTH_NAMING = 0.3  # of the worst miss
 _FINE, _COARSE = 0.005, 0.1  # how near a search comes to the tightest bound, as a part of it
 
@@ -111,8 +112,10 @@ class Failure:
         )
 
     def _with_weight_bounds(self, link: Link) -> Link:
-        """With those that were asked for, widened if they must be."""
-        link = link._replace(lightest=self.link.lightest, heaviest=self.link.heaviest)
+        """With those that were asked for, widened if they must be. They need some room too."""
+        low = link.low if link.low == self.link.low else outward(link.low / _ROOMY, -1)
+        high = link.high if link.high == self.link.high else outward(link.high * _ROOMY, 1)
+        link = self.link._replace(low=low, high=high)
         return (
             self._widened(link, _WEIGHTS, 1)
             or self._widened(link, _WEIGHTS, -1)
@@ -125,7 +128,7 @@ class Failure:
                 raise self._conflict(*failing, Link("raking"))
             raise InputError(f"No bounds were found that meet the margins. Leave {kind.flag} out.")
         high = kind.end(widest, 1)
-        roomy = kind.moved(link, 1, outward(1.1 * high, 1) if high > kind.end(link, 1) else high)
+        roomy = kind.moved(link, 1, outward(_ROOMY * high, 1) if high > kind.end(link, 1) else high)
         return self._widened(roomy, kind, -1) or widest
 
     def _widened(self, link: Link, kind: _Bounds, side: int) -> Link | None:
@@ -147,11 +150,11 @@ class Failure:
             limit = outward(max(limit, 0.0) * (1 + side * _CLEARANCE), side)
             if side * (limit - kind.end(link, side)) > 0:
                 link = kind.moved(link, side, limit)
-            # With negative weights, the programme's factors may be none that the method can give.
-            for _ in range(_MOST_WIDENINGS):
-                if (is_linear and not self.census.signed) or self._solves(column, link):
+            # The solver may need more room, and with negative weights far more.
+            for widening in _WIDENINGS:
+                if self._solves(column, link):
                     break
-                link = kind.moved(link, side, outward(kind.end(link, side) * _WIDENING**side, side))
+                link = kind.moved(link, side, outward(kind.end(link, side) * widening**side, side))
             else:
                 return None
         return link
