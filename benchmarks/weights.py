@@ -6,6 +6,8 @@ It writes to the temporary folder: about 13 GB for 100 million rows.
 import os
 import shutil
 import subprocess
+import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -29,7 +31,7 @@ POPULATION, ROWS_A_FILE = 330e6, 1_000_000
 MISSING = {"age": 0.02, "education": 0.08}
 JOBS: dict[str, dict[str, Any]] = {"people": {}, "households": {"household": "household"}}
 
-# Each script prints the seconds that its work takes, with the table already in memory.
+# Each script prints the processor time that its work takes, with the table already in memory.
 READ = """
 suppressMessages(library(survey))
 sample <- read.csv("sample.csv", stringsAsFactors = TRUE)
@@ -38,19 +40,19 @@ names <- unique(known$variable)
 totals <- lapply(names, function(n) setNames(known[known$variable == n, -1], c(n, "Freq")))
 """
 RAKE = """
-cat(system.time({
+cat(sum(system.time({
   design <- svydesign(ids = ~1, weights = ~w, data = sample)
   raked <- rake(design, lapply(names, reformulate), totals, list(maxit = 100, epsilon = 1e-9))
-})[["elapsed"]])
+})[1:2]))
 writeBin(as.numeric(weights(raked)), "results.bin")
 """
 JACKKNIFE = """
-cat(system.time({
+cat(sum(system.time({
   design <- svydesign(ids = ~psu, strata = ~stratum, weights = ~w, data = sample)
   replicates <- as.svrepdesign(design, type = "JKn", mse = TRUE)
-  raked <- rake(replicates, lapply(names, reformulate), totals, compress = FALSE)
+  raked <- rake(replicates, lapply(names, reformulate), totals, list(epsilon = 1e-5), FALSE)
   means <- svymean(~income + vote, raked)
-})[["elapsed"]])
+})[1:2]))
 writeBin(as.numeric(c(coef(means), SE(means))), "results.bin")
 """
 
@@ -164,7 +166,9 @@ def jackknife(rows: int, rscript: str) -> None:
     job: dict[str, Any] = {"make_replicates": "jackknife", "psu": "psu", "design_strata": "stratum"}
     job |= {"weight": "w", "estimate": ["income", "vote"]}
     distcal.weights(table[:20_000], known, **job)
-    runs = [timed(lambda: distcal.weights(table, known, **job).attrs["distcal"]) for _ in range(3)]
+    runs = [
+        _in_process(lambda: distcal.weights(table, known, **job).attrs["distcal"]) for _ in range(3)
+    ]
     ours, found = median(seconds for seconds, _ in runs), pd.DataFrame(runs[0][1]["estimates"])
     print(f"distcal: {ours:.2f} s", flush=True)
     theirs, expected = _in_r(JACKKNIFE, table, known, rscript)
@@ -173,6 +177,12 @@ def jackknife(rows: int, rscript: str) -> None:
         f"R: {theirs:.0f} s, so distcal is {theirs / ours:.0f} times as fast. The estimates and "
         f"their standard errors differ by at most {apart:.1e} of themselves."
     )
+
+
+def _in_process(work: Callable[[], Any]) -> tuple[float, Any]:
+    """Its processor time, over all threads, and its result."""
+    began, result = time.process_time(), work()
+    return time.process_time() - began, result
 
 
 def _in_r(script: str, table: pd.DataFrame, known: pd.DataFrame, rscript: str) -> tuple[float, Any]:
@@ -195,7 +205,7 @@ def against_r(rows: int, rscript: str) -> None:
     print(f"R's svydesign and rake: {theirs:.1f} s")
     factors = table.astype(dict.fromkeys(LEVELS, "category"))
     for kind, frame in ("categories, as R has them", factors), ("text", table):
-        ours, found = timed(lambda: distcal.weights(frame, known, weight="w"))  # noqa: B023
+        ours, found = _in_process(lambda: distcal.weights(frame, known, weight="w"))  # noqa: B023
         apart = np.abs(found["calibrated_weight"] / expected - 1).max()
         print(
             f"distcal, from {kind}: {ours:.2f} s, so {theirs / ours:.0f} times as fast. The "

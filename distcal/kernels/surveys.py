@@ -28,6 +28,16 @@ def add_by_replicate(
 
 
 @compiled
+def run_sums(values: Vector, edges: Integers) -> Vector:
+    """`np.add.reduceat`, which is slow on short runs."""
+    sums = np.zeros(len(edges) - 1)
+    for h in range(len(sums)):
+        for i in range(edges[h], edges[h + 1]):
+            sums[h] += values[i]
+    return sums
+
+
+@compiled
 def add_household_products(
     products: Matrix,
     levels: Integers,

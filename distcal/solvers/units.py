@@ -15,7 +15,7 @@ import scipy
 
 from distcal.kernels.arrays import Flags, Integers, Matrix, Vector
 from distcal.kernels.sums import sums_by
-from distcal.kernels.surveys import add_by_replicate, add_household_products
+from distcal.kernels.surveys import add_by_replicate, add_household_products, run_sums
 from distcal.solvers.dual_newton import Sparse
 from distcal.solvers.resampling import Draws
 
@@ -182,7 +182,7 @@ class Households(Units):
 
     def pushes(self, start: Vector, multipliers: Vector) -> Vector:
         pushes = super().pushes(start, multipliers)
-        return self.over_members(np.add, start * pushes) / self._weights(start)
+        return run_sums(start * pushes, self.edges) / self._weights(start)
 
     def slopes(self, start: Vector, rates: Vector) -> Sparse:
         rates = rates / self._weights(start)
@@ -195,5 +195,5 @@ class Households(Units):
 
     def _weights(self, start: Vector) -> Vector:
         """To divide by, so a household with no weight has an infinite one."""
-        sums = self.over_members(np.add, start)
+        sums = run_sums(start, self.edges)
         return np.where(sums == 0, np.inf, sums)

@@ -91,7 +91,7 @@ class Reply(Mergeable):
     """What some units give for the totals of every column of weights, end to end."""
 
     totals: Vector
-    slopes: Sparse
+    slopes: Sparse | None
     least: Annotated[float, min]
     most: Annotated[float, max]
     """These two are the extremes of the first column's factors."""
@@ -99,17 +99,17 @@ class Reply(Mergeable):
     """The strata in which some unit has no factor within its bounds."""
 
 
-def reply(units: Units, link: Link, multipliers: Matrix) -> Reply:
+def reply(units: Units, link: Link, multipliers: Matrix, with_slopes: bool = True) -> Reply:
     totals, blocks, used = [], [], None
     for start, own in zip(units.starts, multipliers.reshape(-1, units.totals), strict=True):
         factors, rates = link.of_units(units, start, own)
         factors = units.in_rows(factors)
         used = factors[start > 0] if used is None else used
         totals.append(units.sums(start * factors))
-        blocks.append(units.slopes(start, rates))
+        blocks += [units.slopes(start, rates)] if with_slopes else []
     assert used is not None
     extremes = float(used.min(initial=np.inf)), float(used.max(initial=-np.inf))
-    slopes = scipy.sparse.block_diag(blocks, "csr") if blocks[1:] else blocks[0]
+    slopes = scipy.sparse.block_diag(blocks, "csr") if blocks[1:] else next(iter(blocks), None)
     stuck = units.cell[:0]
     if link.bounds_weights:
         stuck = units.cell[units.in_rows(np.subtract(*link.limits(units))) > 0]

@@ -59,13 +59,17 @@ def identities(column: pa.ChunkedArray, as_text: bool = False) -> Matrix:
 
 def crossed(columns: Iterable[Coded], rows: int) -> tuple[Integers, Integers]:
     """A row of each distinct combination of values, and each row's combination."""
-    keys, size = [np.zeros(rows)], 1
+    keys, size = [np.zeros(rows, np.int64)], 1
     for labels, places in columns:
         if (size := size * len(labels)) > 2**53:  # A float would no longer tell them apart.
-            keys, size = [*keys, np.zeros(rows)], len(labels)
+            keys, size = [*keys, np.zeros(rows, np.int64)], len(labels)
         keys[-1] *= len(labels)
         keys[-1] += places
-    firsts, cell = group_identical(np.array(keys))
+    if len(keys) == 1 and size <= rows:  # Looking up is quicker than hashing.
+        examples = np.full(size, -1)
+        examples[keys[0]] = np.arange(rows)
+        return examples[examples >= 0], ((examples >= 0).cumsum() - 1).take(keys[0])
+    firsts, cell = group_identical(np.array(keys, np.float64))
     return firsts.astype(np.int64), cell.astype(np.int64)
 
 

@@ -36,6 +36,7 @@ from distcal.weighting.survey import RowReader, SurveyRows
 MOST_SUMS = 100_000_000  # cells × columns of weights, which one process holds
 _ROWS_JUDGED = 4_000  # to tell whole replicate weights from multipliers
 _MULTIPLIERS_SLACK, _FEW_PIECES = 4, 4
+_BUCKETS_A_PIECE = 32
 
 
 @dataclass(frozen=True)
@@ -286,10 +287,12 @@ def take_census(
 def bucket_of(rows: SurveyRows, buckets: int) -> Positions:
     """A household's members fall in one bucket. Bad rows are spread over all of them."""
     assert rows.households is not None
-    found = (hash_rows(rows.households) >> np.uint64(32)).astype(np.uint32)
+    # Buckets follow the hashes' order, as groups do, so grouping a bin stays within the cache.
+    half = np.uint64(32)
+    found = ((hash_rows(rows.households) >> half) * np.uint64(buckets) >> half).astype(np.uint32)
     if rows.bad is not None:
-        found[rows.bad] = np.flatnonzero(rows.bad)
-    return found % np.uint32(buckets)
+        found[rows.bad] = np.flatnonzero(rows.bad) % buckets
+    return found
 
 
 def _units(rows: SurveyRows) -> Units:
@@ -320,7 +323,8 @@ def _count(
     hashes += hash_rows(units.x) if len(units.x) else 0
     buckets = None
     if rows.households is not None:
-        buckets = np.bincount(bucket_of(rows, pieces), minlength=pieces)
+        count = _BUCKETS_A_PIECE * pieces
+        buckets = np.bincount(bucket_of(rows, count), minlength=count)
         hashes += hash_rows(rows.households)
     return _Count(
         _within_limits(Pooled.of(levels[:, kept > 0], np.array([kept, *sums])[:, kept > 0])),

@@ -150,8 +150,12 @@ def gather(census: Census, answers: Partitions[Matrix] | None) -> tuple[Census, 
         numeric=numeric,
         scheme=census.design.scheme if census.design else None,
     )
-    buckets, limits = census.rows.view(bucket_of, len(sizes)), table.limits
-    grouping = ShuffledGrouping(buckets, sizes, replace(limits, one_task_rows=most), table.cache)
+    buckets, limits = (
+        census.rows.view(bucket_of, len(sizes)),
+        replace(table.limits, one_task_rows=most),
+    )
+    limits = replace(limits, partition_rows=max(table.sizes))
+    grouping = ShuffledGrouping(buckets, sizes, limits, table.cache)
     arrived = grouping.gather(census.rows.view(layout.packed, answers))
     members = table.cache.keep(arrived.view(layout.members))
     found = members.sum(_count, numeric).get()

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Vector
+from distcal.kernels.sums import sums_by
 from distcal.solvers.weighting import Link
 from distcal.weighting.survey import SurveyRows
 
@@ -13,6 +14,7 @@ BINS = 30
 NEAR_A_BOUND = 0.01  # of the way back to a factor of 1
 # A float's leading bits number its size, in 64 steps for each doubling. These run from 2⁻²⁰ to 2²⁰.
 _SHIFT, _FIRST_SIZE, _SIZES = 46, (1023 - 20) * 64, 40 * 64
+_ROWS_SIZED = 50_000  # of a large piece, evenly spaced
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Weighed(Mergeable):
 
     @property
     def median(self) -> float:
-        """Of those relative sizes, within 1%."""
+        """Of those relative sizes, to about 1%."""
         middle = np.searchsorted(self.sizes.cumsum(), self.sizes.sum() / 2)
         return float(np.int64((2 * (middle + _FIRST_SIZE) + 1) << (_SHIFT - 1)).view(np.float64))
 
@@ -71,7 +73,10 @@ def weigh(rows: SurveyRows, weights: Matrix, typical: Vector, link: Link, edges:
 
     cells, main = units.levels.shape[1], weights[0]
     terms = (term for own in (units.start[0], main) for term in (own != 0, own * own))
-    kish = [np.bincount(units.levels[0], np.bincount(units.cell, t, cells), strata) for t in terms]
+    if strata == 1:
+        kish = [np.array([term.sum()], np.float64) for term in terms]
+    else:
+        kish = [sums_by(units.levels[0], strata, sums_by(units.cell, cells, t)) for t in terms]
     of_cells, largest = np.zeros(cells), np.zeros(units.totals)
     np.maximum.at(of_cells, units.cell, main)
     np.maximum.at(largest, units.levels.ravel(), np.tile(of_cells, len(units.levels)))
@@ -83,9 +88,10 @@ def weigh(rows: SurveyRows, weights: Matrix, typical: Vector, link: Link, edges:
     if link.bounds_weights:
         low, high = link.lightest * (1 + 1e-12), link.heaviest * (1 - 1e-12)
         at_bounds[2:] = np.count_nonzero(main[used] <= low), np.count_nonzero(main >= high)
-    relative = main / (typical[units.levels[0]][units.cell] if strata > 1 else typical[0])
+    step = (len(main) // _ROWS_SIZED) | 1
+    relative = main[::step] / typical[units.levels[0]][units.cell[::step]]
     sizes = ((relative.view(np.int64) >> _SHIFT) - _FIRST_SIZE).clip(0, _SIZES - 1)
-    sizes = np.bincount(sizes, minlength=_SIZES)
+    sizes = step * np.bincount(sizes, minlength=_SIZES)
     sizes[0] = 0  # It holds every weight of 0 or less.
     return Weighed(
         totals=np.array([units.sums(own) for own in weights]),

@@ -29,6 +29,7 @@ from distcal.weighting.survey import SurveyRows
 _TOL_SHARE = 0.1
 _CLEAR_MISS = 1e-7  # A smaller one may be rounding, and is left for the measurement to judge.
 _LEAST_SPREAD = 1e-6  # of a column's size, below which its variance is lost to rounding
+_SMALL_STEP = 3e-3
 _UNBOUNDED = [-np.inf, np.inf]
 
 
@@ -72,8 +73,8 @@ class Basis:
         low, high = (low - shift) / spread, (high - shift) / spread
         return TotalLimits(low, high, scale / spread, stratum, parts).freed(self.shut)
 
-    def reply(self, units: Units, link: Link, multipliers: Matrix) -> Reply:
-        return reply(self.units(units), link, multipliers)
+    def reply(self, units: Units, link: Link, multipliers: Matrix, with_slopes: bool) -> Reply:
+        return reply(self.units(units), link, multipliers, with_slopes)
 
 
 @dataclass(frozen=True)
@@ -140,9 +141,19 @@ def solve(
         multipliers = np.vstack([own.multipliers for own in fits])
         return Calibration(basis, link, multipliers, written, fits[0].span, steps, 0)
 
+    slopes, taken_at = None, np.inf * np.ones(1)
+
     def ask(trial: Matrix) -> Reply:
+        nonlocal slopes, taken_at
         observe(Progress("solving the households" if census.households else "solving the rows"))
-        return census.units.sum(basis.reply, link, trial).get()
+        # The slopes cost most of a pass. After a small step, those of a smooth link still serve.
+        is_smooth = link.method == "logit" or link.high == np.inf
+        is_near = np.abs(trial - taken_at).max() < _SMALL_STEP
+        anew = link.bounds_weights or not (is_smooth and is_near)
+        found = census.units.sum(basis.reply, link, trial, anew).get()
+        if anew:
+            slopes, taken_at = found.slopes, trial
+        return replace(found, slopes=slopes)
 
     fit = fit_together(ask, limits, np.vstack([own.duals for own in fits]), goal, census.signed)
     failure.explain(fit.errors, 0)

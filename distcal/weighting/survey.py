@@ -109,9 +109,9 @@ class RowReader:
         levels, unlisted, missing = self._levels(cells, [own[firsts] for own in skipped])
 
         known = {name: identities(table[name]) for name in self._identified(table)}
-        finite = np.isfinite(start).all(axis=0) & np.isfinite(x).all(axis=0)
-        for words in known.values():
-            finite &= ~np.isnan(words[0])
+        finite = np.isfinite(start[0])
+        for values in *start[1:], *x, *(words[0] for words in known.values()):
+            finite &= np.isfinite(values)
         refused = np.any([*unlisted, *self.refused(missing).values()], axis=0)
         bad = None
         if refused.any() or not finite.all() or start[0].min() < 0:
