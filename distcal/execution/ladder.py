@@ -28,8 +28,8 @@ Attempt = Callable[[Setting, Flags, str], Solved]
 """Solves the chosen strata, saving any state under a name. Other strata's results are unused."""
 
 _SCREENED_VALUES, _SAMPLE_VALUES, _LEAST_SAMPLE_ROWS = 40_000, 10_000, 1_000
-_SAMPLE_GAPS = 0.99, 0.01  # The first takes the affine table, which is often harmless already.
-_ROWS_PER_SAMPLED, _MOST_GROWTH = 100, 8
+_AFFINE_GAP, _SAMPLE_GAP = 0.99, 0.01  # The affine table meets the first.
+_ROWS_PER_SAMPLED, _GROWTH, _MOST_SAMPLE_VALUES = 100, 4, 500_000
 _DOUBT = 0.15  # In the smallest sample, only harm so far past the tolerance spares the solve.
 
 
@@ -120,11 +120,16 @@ class _Judge:
         end = None if self._ends is None else int(self._ends[stratum])
         span = slice(None) if end is None else slice(end - rows, end)
         least = max(_SAMPLE_VALUES // classes, _LEAST_SAMPLE_ROWS)
-        size = min(max(rows // _ROWS_PER_SAMPLED, least), _MOST_GROWTH * least)
-        rate, tolerance = size / rows, TOLERANCE * (1 + _DOUBT * (least / size) ** 2)
-        seed = rung.options.seed
-        parts = scores.sum(_drawn, self._truth, scores.numbers(), span, rate, seed)
-        return scores.runner.call(_harm_to_sample, parts, rung, tolerance).get()
+        size = min(max(rows // _ROWS_PER_SAMPLED, least), 2 * _GROWTH * least)
+        while True:
+            tolerance = TOLERANCE * (1 + _DOUBT * (least / size) ** 2)
+            drawn = self._truth, scores.numbers(), span, size / rows, rung.options.seed
+            task = scores.sum(_drawn, *drawn), rung, tolerance
+            if (harm := scores.runner.call(_harm_to_sample, *task).get()) is not None:
+                return harm
+            size *= _GROWTH
+            if size > rows // _GROWTH**2 or size * classes > _MOST_SAMPLE_VALUES:
+                return Harm.NONE
 
 
 def _of_the_scores(scores: Scores, raked: Matrix, ends: Integers | None) -> Forecast:
@@ -140,8 +145,10 @@ def _drawn(
     return [(scores.select(rows), truth.take(rows, axis=1))]
 
 
-def _harm_to_sample(parts: list[tuple[Scores, Matrix]], rung: Setting, tolerance: float) -> int:
-    """The sample's totals are those of its rows in the raked table."""
+def _harm_to_sample(
+    parts: list[tuple[Scores, Matrix]], rung: Setting, tolerance: float
+) -> int | None:
+    """None if a larger sample might show harm. Its totals are its rows' in the raked table."""
     sample = Scores.concatenate(list(map(itemgetter(0), parts)))
     truth, weight = np.hstack(list(map(itemgetter(1), parts))), sample.weight
     if not weight.sum() ** 2 > _LEAST_SAMPLE_ROWS / 10 * (weight**2).sum():
@@ -150,13 +157,17 @@ def _harm_to_sample(parts: list[tuple[Scores, Matrix]], rung: Setting, tolerance
     extent = Extent(len(weight), float(weight.sum()), len(weight))
     raked = Solved(scores.like([truth]), np.zeros(1, EVIDENCE), [])
     judge = _Judge(scores, np.array([len(weight)]), raked, True, rung.options.min_spread)
-    for gap in _SAMPLE_GAPS:
+
+    def harm_at(gap: float) -> int:
         options = replace(rung.options, gap=gap, partition_rows=None)
         setting = replace(rung, options=options, is_brief=True)
         found = placement.solve(scores, extent, totals / totals.sum(), setting, Store(), ignore)
-        if (harm := int(judge.harms(found, tolerance)[0])) in (Harm.NONE, Harm.CONVERGENCE):
-            return Harm.NONE
-    return harm
+        return int(judge.harms(found, tolerance)[0])
+
+    if harm_at(_AFFINE_GAP) == Harm.NONE or (harm := harm_at(_SAMPLE_GAP)) == Harm.CONVERGENCE:
+        return Harm.NONE
+    # With more rows, the best table in strict order comes nearer to the affine one.
+    return None if harm == Harm.NONE and rung.options.promise == "strict" else harm
 
 
 def _merged(
