@@ -67,7 +67,9 @@ def plan_bins(sizes: Integers, limits: Limits) -> list[Bin]:
 class Grouping:
     """A table of one stratum, whose chunks are its slices as they stand."""
 
-    cache, stores_bins = DiskCache(), False
+    cache = DiskCache()
+    stored: Sequence[int] = ()
+    """The bins that are written to scratch. Any other is rebuilt from its packets on each read."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
         starts = accumulate(sizes[:-1], initial=0)
@@ -116,15 +118,17 @@ class ShuffledGrouping(Grouping):
     ) -> None:
         self.bins, self._strata = plan_bins(sizes, limits), strata
         self.cache = cache or DiskCache()
-        self.stores_bins = many_passes or bool(self.sliced())
-        """Whether bins are written to scratch. If not, each read rebuilds one from its packets."""
+        self.stored = [i for i, b in enumerate(self.bins) if many_passes or b.is_slice]
 
     def gather(self, values: Partitions[Values]) -> Partitions[Values]:
         departing = self._departures.view(_departing, self._strata, values)
         packets = self._exchange(departing, len(self.bins), lambda: self._used)
         self._arrivals = self._held(packets.view(_arrival))
-        bins = self._arrivals.view(_arranged, packets)
-        return self.cache.keep(bins) if self.stores_bins else self._held(bins)
+        bins = self._held(self._arrivals.view(_arranged, packets))
+        stored = dict(
+            zip(self.stored, self.cache.keep(bins.subset(self.stored)).parts, strict=True)
+        )
+        return bins.like(stored.get(i, part) for i, part in enumerate(bins.parts))
 
     def scatter(self, values: Partitions[Matrix]) -> Partitions[Matrix]:
         """Some values must have been gathered first."""

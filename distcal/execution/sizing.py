@@ -64,9 +64,9 @@ def cluster_memory(resources: Resources) -> float:
     return resources.workers * max(0.7 * resources.memory - IDLE_WORKER, 0)
 
 
-def shuffle_bytes(rows: int, classes: int, stores_bins: bool) -> int:
+def shuffle_bytes(rows: int, stored_rows: int, classes: int, by_row: bool) -> int:
     """The rows in their packets and in any stored bins, and results that go back by row."""
-    return rows * ((8 * classes + 12) * (1 + stores_bins) + 16 * classes)
+    return (rows + stored_rows) * (8 * classes + 12) + rows * 16 * classes * by_row
 
 
 def sweeps_fit_in_memory(values: int, resources: Resources) -> bool:

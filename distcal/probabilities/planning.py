@@ -52,7 +52,9 @@ def make_plan(matched: MatchedTable, files: Files) -> Plan:
     steps, certain, possible = _steps(matched, setting, profiles, merging)
     memory = sizing.cluster_memory(resources)
     grouping = matched.strata.grouping
-    shuffled = sizing.shuffle_bytes(rows, classes, grouping.stores_bins) * bool(matched.columns.by)
+    stored_rows = sum(sum(grouping.bins[i].sizes) for i in grouping.stored)
+    by_row = classes > 2 and setting.options.promise in ("strict", "slack")
+    shuffled = sizing.shuffle_bytes(rows, stored_rows, classes, by_row) * bool(matched.columns.by)
     on_disk, held = (shuffled, 0) if grouping.cache.is_on_disk else (0, shuffled)
     spilled, may_spill = (
         int(on_disk + max(held + per_value * values - memory, 0))
