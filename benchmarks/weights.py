@@ -143,6 +143,8 @@ def copies(sizes: tuple[int, ...], jobs: tuple[str, ...], runs: int, data: Path 
             _seconds(job, warm, output, client)
         for rows in sizes:
             table, medians = _saved((data or folder) / str(rows), rows), {}
+            for part in table.iterdir():  # No job should wait for the disk.
+                part.read_bytes()
             for job in *jobs, "copy":
                 Usage(client)  # It forgets the peak so far.
                 medians[job] = median(_seconds(job, table, output, client) for _ in range(runs))
