@@ -4,6 +4,7 @@ Only plain tasks are used. Scattered data and actors would lose their state with
 task pinned to a worker would hang when that worker died.
 """
 
+import asyncio
 import itertools
 import threading
 import time
@@ -12,6 +13,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent import futures
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -125,10 +127,10 @@ class DaskRunner(Runner):
             ):
                 # A table from memory travels in the graph on purpose, to survive a lost worker.
                 warnings.filterwarnings("ignore", "Sending large graph")
-                futures = self.client.get(graph, [*wanted, *idle], sync=False)
-            for ref, future in zip(wanted.values(), futures, strict=False):
+                sent = self.client.get(graph, [*wanted, *idle], sync=False)
+            for ref, future in zip(wanted.values(), sent, strict=False):
                 ref.submitted = future
-            self._placeholders.update(zip(idle, futures[len(wanted) :], strict=True))
+            self._placeholders.update(zip(idle, sent[len(wanted) :], strict=True))
         self._inputs.clear()
 
     @contextmanager
@@ -148,21 +150,28 @@ class DaskRunner(Runner):
 
     def finish(self, future: "Future[T]") -> T:
         """Wait for a result, but not for ever on a cluster that cannot work."""
+        if self.client.status == "closed":
+            raise ResourceError(_LOST)
+        # A timeout in `future.result` would cancel a fetch under way, and break the next one.
+        fetch = asyncio.run_coroutine_threadsafe(_fetched(future), self.client.loop.asyncio_loop)
+        try:
+            self._wait_for(fetch)
+            return fetch.result()
+        finally:
+            fetch.cancel()
+
+    def _wait_for(self, fetch: "futures.Future[Any]") -> None:
         idle_since = None
-        while True:
-            if self._stopped.is_set():
-                raise CancelledError
-            try:
-                return future.result(timeout=_SECONDS_BETWEEN_CHECKS)
-            except TimeoutError:
-                if future.status == "error":  # the task's own
-                    raise
-                trouble = self._trouble()
+        while not self._stopped.is_set():
+            if futures.wait([fetch], _SECONDS_BETWEEN_CHECKS).done or fetch.cancelled():
+                return
+            trouble = self._trouble()
             if self.heartbeat is not None:
                 self.heartbeat()
             idle_since = None if trouble is None else idle_since or time.monotonic()
             if idle_since is not None and time.monotonic() - idle_since > self._timeout:
                 raise ResourceError(f"For {self._timeout:g} s, {trouble}")
+        raise CancelledError
 
     def _trouble(self) -> str | None:
         if self.client.status != "running":
@@ -234,6 +243,11 @@ def cluster_errors() -> Iterator[None]:
         ) from error
     except (CancelledError, CommClosedError, ClosedClientError) as error:
         raise ResourceError(_LOST) from error
+
+
+async def _fetched(future: "Future[T]") -> T:
+    result: T = await future
+    return result
 
 
 def _evaluate_on(wanted: str, on_compile: Observer, plan: Any, *inputs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from functools import partial
 from operator import attrgetter
 
@@ -149,3 +150,16 @@ def test_a_failure_stops_the_jobs_beside_it(client, monkeypatch):
     monkeypatch.setattr(dask_runner, "_WORKERS_PER_JOB", 1)
     with pytest.raises(ZeroDivisionError):
         list(DaskRunner(client).each([lambda runner: 1 / 0, endless]))
+
+
+class SlowToSend:
+    def __reduce__(self):
+        time.sleep(0.2)
+        return str, ("arrived",)
+
+
+def test_a_result_arrives_even_if_its_fetch_outlasts_a_check(client, monkeypatch):
+    monkeypatch.setattr(dask_runner, "_SECONDS_BETWEEN_CHECKS", 0.02)
+    runner, beats = DaskRunner(client), []
+    runner.heartbeat = lambda: beats.append(None) or len(beats) < 500 or pytest.fail("no result")
+    assert runner.call(SlowToSend).get() == "arrived"
