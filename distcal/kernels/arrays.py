@@ -41,13 +41,6 @@ def shared(function: Function) -> Function:
     return cast(Function, register_jitable(error_model="numpy")(function))
 
 
-@shared
-def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
-    """`target[:] = source`, which takes Numba seconds to compile for each pair of types."""
-    for index in np.ndindex(source.shape):
-        target[index] = source[index]
-
-
 class Mergeable:
     """A dataclass that summarises a chunk. Two add field by field, to summarise both chunks.
 
