@@ -153,7 +153,8 @@ class DaskRunner(Runner):
         if self.client.status == "closed":
             raise ResourceError(_LOST)
         # A timeout in `future.result` would cancel a fetch under way, and break the next one.
-        fetch = asyncio.run_coroutine_threadsafe(_fetched(future), self.client.loop.asyncio_loop)
+        loop: Any = self.client.loop
+        fetch = asyncio.run_coroutine_threadsafe(_fetched(future), loop.asyncio_loop)
         try:
             self._wait_for(fetch)
             return fetch.result()

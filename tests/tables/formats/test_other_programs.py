@@ -316,7 +316,9 @@ def test_spss_codes_for_missing_are_missing_levels(codes):
         return found["calibrated_weight"]
 
     with pytest.raises(InputError, match="3 rows with a missing value of 'g'"):
-        weights({a: 10, b: 20})
+        weights({a: 10, b: 20}, on_missing="refuse")
+    first, second, *gaps = weights({a: 10, b: 20})
+    assert (second, sum(gaps)) == pytest.approx((2 * first, 30 - 3 * first))
     assert weights({a: 10, b: 20}, on_bad_row="skip") == pytest.approx([10, 20, None, None, None])
     assert weights({a: 10, b: 20, None: 9}) == pytest.approx([10, 20, 3, 3, 3])
     assert weights({a: 10, b: 20, unsure: 7, None: 8}) == pytest.approx([10, 20, 7, 4, 4])
