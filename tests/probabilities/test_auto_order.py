@@ -67,9 +67,9 @@ def test_the_closing_lines_and_the_report_give_each_promise_and_its_reason(cli, 
     assert "not promised for 25.0% of the rows" in closing
     for text in closing, page:
         assert "between bands was expected to be less accurate than the scores for 25.0%" in text
-    assert (
-        "50.0% keep strict order, 25.0% keep the order between 10 bands and 25.0% keep no" in page
-    )
+    assert "50.0% of the rows kept strict order" in page
+    assert "25.0% of the rows kept the order between 10 bands" in page
+    assert "25.0% of the rows kept no promised order" in page
 
 
 @pytest.mark.parametrize("output", ["out.parquet", "out.csv", "out", "out --partition-by g"])
