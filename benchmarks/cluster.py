@@ -57,7 +57,10 @@ class Usage:
 
     def kill_a_worker(self) -> None:
         self._peak = max(self._client.run(_peak_bytes).values())
-        os.kill(min(self._client.run(os.getpid).values()), signal.SIGKILL)
+        address, process = min(self._client.run(os.getpid).items())
+        tasks, sent = self._counts([address])  # Its successor counts from 0.
+        self._tasks, self._sent = self._tasks - tasks, self._sent - sent
+        os.kill(process, signal.SIGKILL)
 
     def __str__(self) -> str:
         tasks, sent = self._counts()
@@ -67,11 +70,11 @@ class Usage:
             f"{time.process_time() - self._seconds:.1f} s and {_peak_bytes() / 1e6:,.0f} MB"
         )
 
-    def _counts(self) -> tuple[int, int]:
+    def _counts(self, among: list[str] | None = None) -> tuple[int, int]:
         def own(dask_worker: Any) -> tuple[int, int]:
             return dask_worker.state.executed_count, dask_worker.transfer_outgoing_bytes_total
 
-        tasks, sent = zip(*self._client.run(own).values(), strict=True)
+        tasks, sent = zip(*self._client.run(own, workers=among).values(), strict=True)
         return sum(tasks), sum(sent)
 
 
