@@ -110,7 +110,9 @@ def shuffle() -> None:
         def theirs() -> None:
             frame = dd.read_parquet(files, columns=["stratum", *names])
             bins = frame.shuffle("stratum", npartitions=32, shuffle_method="p2p")
-            bins.map_partitions(lambda own: len(own.sort_values("stratum"))).compute()
+            bins.map_partitions(lambda own: len(own.sort_values("stratum"))).compute(
+                scheduler=client
+            )
 
         for way in ours, theirs:
             print(f"{way.__name__}: {statistics.median(timed(way)[0] for _ in range(3)):.1f} s")
