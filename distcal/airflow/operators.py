@@ -21,6 +21,7 @@ from distcal.cli.job_file import Settings
 from distcal.errors import DistcalError, InputError, ResourceError
 from distcal.storage.leftovers import discard_idle
 from distcal.storage.paths import Location, PathName, discard, locate, shown
+from distcal.storage.records import LONG_LISTS
 from distcal.tables.output.destination import Destination
 
 _WORTH_A_RETRY = {ResourceError.exit_status, 128 + signal.SIGINT, 128 + signal.SIGTERM}
@@ -31,7 +32,7 @@ _RESUMABLE = {3, ResourceError.exit_status}
 _CHECKPOINT_NAME = re.compile(r"\.distcal-[0-9a-f]{16}")
 _DAYS_KEPT = 7
 # An XCom is a row of Airflow's database, and there may be a million strata.
-_LONG_LISTS = {"strata", "levels", "output_parts"}
+_LONG_LISTS = {*LONG_LISTS, "output_parts"}
 
 
 class _DistcalOperator(BaseOperator):

@@ -49,6 +49,10 @@ class Partitions(Chunked[T_co]):
     def kept(self) -> "Partitions[T_co]":
         return self if all(isinstance(part, Ref) for part in self.parts) else self.map(_keep)
 
+    def shared(self, value: Any) -> Any:
+        """An argument for many tasks, which is sent once and not with each."""
+        return self.runner.call(_keep, value)
+
     def collect(self, function: Callable[..., T], *args: Any) -> list[T]:
         """Bring a result for each partition to this process."""
         return self.runner.call(list, self.map(function, *args).parts).get()

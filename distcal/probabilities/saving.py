@@ -123,7 +123,7 @@ class Mapper:
         """Measure how closely the map gives these results, unless it has failed already."""
         if self._shortfall:
             return
-        (sent,) = matched.scores.like([self._model.map]).kept().parts  # once, not with every task
+        sent = matched.scores.shared(self._model.map)
         errors = matched.scores.sum(_errors, matched.raw, q, sent, self._unit).get()
         self._model.fidelity["largest_error"] = float(errors.largest.max())
         self._model.fidelity["rms_error"] = float(

@@ -17,7 +17,15 @@ import pyarrow.parquet as pq
 
 from distcal.errors import InputError
 from distcal.storage.folders import publish_bytes, temporary_folder
-from distcal.storage.paths import Location, PathName, clipped, inherit_access, locate, shown
+from distcal.storage.paths import (
+    Location,
+    PathName,
+    clipped,
+    inherit_access,
+    locate,
+    shown,
+    write_bytes,
+)
 
 T = TypeVar("T")
 Fields = dict[str, Any]
@@ -87,7 +95,7 @@ def written_on_success(path: Location, record: Fields) -> Iterator[None]:
     if isinstance(path, Path):
         with temporary_folder(path.parent, ".summary") as drafts:
             for name, data in files.items():
-                publish_bytes(drafts / name, data)
+                write_bytes(drafts / name, data)
                 inherit_access(drafts / name, path)
             yield
             for name in files:

@@ -249,7 +249,7 @@ def test_no_output_appears_if_its_summary_cannot_be_written(cli, table, monkeypa
     def full_disk(*args, **settings):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("distcal.storage.records.publish_bytes", full_disk)
+    monkeypatch.setattr("distcal.storage.records.write_bytes", full_disk)
     assert cli(f"{RUN} --output out.parquet").status == 5
     assert listing() == FILES
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
 
 import pyarrow as pa
 
@@ -72,10 +71,7 @@ def check(
     inputs, kind = table.pieces.view(read_piece, columns.inputs), options.input_kind
     notes = coded("file_layout", tag(table.schema, "notes", []))
 
-    @cache
-    def sent(index: StratumIndex) -> Any:
-        """Once, and not with every task."""
-        return inputs.like([index]).kept().parts[0]
+    sent = cache(inputs.shared)
 
     def as_numbers(index: StratumIndex) -> Partitions[Raw]:
         raw = inputs.view(as_raw, columns, sent(index), kind)
