@@ -1,6 +1,8 @@
 """One task's strata: the small ones solved together, and the others one by one."""
 
 import zlib
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,8 @@ from distcal.kernels.strata import numbers_of, rows_of, sizes_of
 from distcal.kernels.sums import sums_by
 from distcal.orders import order_for
 from distcal.problem import DISTANCES
-from distcal.problem.chunks import Scores
-from distcal.problem.formula import Formula
+from distcal.problem.chunks import Chunked, Scores
+from distcal.problem.formula import Form, Formula
 from distcal.problem.problem import Problem
 from distcal.problem.strata_maps import MapPart, StrataMaps
 from distcal.progress import Observer
@@ -33,53 +35,81 @@ from distcal.storage.journals import BatchJournal, Store
 _MOST_VALUES = 500_000  # that sweep together
 
 
+class _Results:
+    """Some strata's results, which are put together only if they are wanted, and then once."""
+
+    def __init__(self, scores: Scores, ends: Integers) -> None:
+        self._p, self._ends = scores.p, ends
+        self._parts: list[tuple[Integers, Chunked[Matrix]]] = []
+
+    def add(self, strata: Integers, q: Chunked[Matrix]) -> None:
+        self._parts.append((strata, q))
+
+    @cached_property
+    def table(self) -> Matrix:
+        """The other strata keep their scores."""
+        q, sizes = self._p.copy(), sizes_of(self._ends)
+        while self._parts:
+            strata, own = self._parts.pop()
+            rows: Any = slice(self._ends[strata[0]] - sizes[strata[0]], self._ends[strata[-1]])
+            if strata[-1] - strata[0] >= len(strata):
+                rows = rows_of(np.isin(np.arange(len(sizes)), strata), self._ends)
+            q[:, rows] = own.sum(np.asarray).get()
+        return q
+
+
 def solve_batch(
     scores: Scores, batch: Bin, shares: Matrix, ladder: Ladder, store: Store, observe: Observer
-) -> tuple[Matrix, PerStratum, StrataMaps]:
-    here, sizes = _here(scores), np.array(batch.sizes)
+) -> tuple[Matrix | None, PerStratum, StrataMaps]:
+    """The results come only if the maps cannot give them again."""
+    sizes = np.array(batch.sizes)
 
     def solve(setting: Setting, chosen: Flags, name: str) -> Solved:
-        rows, strata = rows_of(chosen, sizes.cumsum()), np.flatnonzero(chosen)
         # A saved batch fits only the same strata, and another --max-iter may leave others.
         name = f"{name}-{zlib.crc32(chosen.tobytes()):08x}" if name or not chosen.all() else ""
-        task = sizes[chosen], shares[chosen], setting, store.beside(name), observe
-        q, evidence = scores.p.copy(), np.zeros(len(sizes), EVIDENCE)
-        q[:, rows], evidence[chosen], parts = _solve_each(scores.select(rows), *task)
-        return Solved(here.like([q]), evidence, [(strata[at], own) for at, own in parts])
+        return _solve_each(scores, sizes, chosen, shares, setting, store.beside(name), observe)
 
-    found = ladder.descend(here, sizes, shares.shape[1], solve)
-    return found.q.collect(np.asarray)[0], found.evidence, StrataMaps.of(found.maps, len(sizes))
+    found = ladder.descend(_here(scores), sizes, shares.shape[1], solve)
+    maps = StrataMaps.of(found.maps, len(sizes))
+    by_row = (maps.forms == Form.BY_ROW).any()
+    return found.q.sum(np.asarray).get() if by_row else None, found.evidence, maps
 
 
 def _solve_each(
     scores: Scores,
     sizes: Integers,
+    chosen: Flags,
     shares: Matrix,
     setting: Setting,
     store: Store,
     observe: Observer,
-) -> tuple[Matrix, PerStratum, list[MapPart]]:
-    members = len(sizes) + (setting.batched_rows > 0)  # The last is for the small strata.
-    if members == 2 and sizes[0] > setting.batched_rows > 0:  # Alone, it can be saved part-way.
-        store, members = store.beside("alone"), 1
+) -> Solved:
+    strata, ends, is_small = np.flatnonzero(chosen), sizes.cumsum(), sizes <= setting.batched_rows
+    members = len(strata) + (setting.batched_rows > 0)  # The last is for the small strata.
+    if members == 2 and setting.batched_rows and not is_small[strata[0]]:
+        store, members = store.beside("alone"), 1  # Alone, it can be saved part-way.
     journals = BatchJournal(store, _here(None), members)
-    q, evidence, maps = np.empty_like(scores.p), np.zeros(len(sizes), EVIDENCE), []
-    ends = sizes.cumsum()
-    if (small := sizes <= setting.batched_rows).any():
-        rows, task = rows_of(small, ends), (setting, journals.members[-1], observe)
-        found = _solve_together(scores.select(rows), sizes[small], shares[small], *task)
-        q[:, rows], evidence[small], parts = found
-        maps += [(np.flatnonzero(small)[at], own) for at, own in parts]
-    for k in np.flatnonzero(~small):
-        own = scores.select(rows := np.arange(ends[k] - sizes[k], ends[k]))
-        extent = Extent(len(rows), float(own.weight.sum()), len(rows))
-        alone = placement.solve(
-            _here(own), extent, shares[k], setting, journals.members[k], observe
+    q, evidence, maps = _Results(scores, ends), np.zeros(len(sizes), EVIDENCE), []
+    if len(small := np.flatnonzero(chosen & is_small)):
+        own = (
+            scores if len(small) == len(sizes) else scores.select(rows_of(chosen & is_small, ends))
         )
-        (q[:, rows[0] : ends[k]],), (evidence[k],) = alone.q.collect(np.asarray), alone.evidence
-        maps += [(at + k, part) for at, part in alone.maps]
+        task = sizes[small], shares[small], setting, journals.members[-1], observe
+        table, evidence[small], parts = _solve_together(own, *task)
+        q.add(small, _here(table))
+        maps += [(small[at], part) for at, part in parts]
+    for k in np.flatnonzero(~is_small[strata]):
+        s = strata[k]
+        own = scores.between(ends[s] - sizes[s], ends[s])
+        extent = Extent(len(own.weight), float(own.weight.sum()), len(own.weight))
+        alone = placement.solve(
+            _here(own), extent, shares[s], setting, journals.members[k], observe
+        )
+        q.add(strata[[k]], alone.q)
+        (evidence[s],) = alone.evidence
+        maps += [(at + s, part) for at, part in alone.maps]
     journals.save()
-    return q, evidence, maps
+    return Solved(_here(q).view(attrgetter("table")), evidence, maps)
 
 
 def _solve_together(

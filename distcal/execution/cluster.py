@@ -25,6 +25,9 @@ _LOOPBACK = "127.0.0.1"
 _IGNORE_INTERRUPT = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 # Dask's default has glibc hand every freed array back at once, and fault the next one in afresh.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 1 << 24, "MALLOC_TRIM_THRESHOLD_": 1 << 26}
+# A worker with room keeps even a partition's arrays in one heap, and so seldom faults at all.
+_ROOMY_ALLOCATOR = {"MALLOC_MMAP_MAX_": 0, "MALLOC_ARENA_MAX": 1, "MALLOC_TRIM_THRESHOLD_": 1 << 28}
+_ROOMY_BYTES = 2_000_000_000
 # These only feed the dashboard, which is off, and they slow short tasks.
 _UNWATCHED = {
     "distributed.worker.profile.enabled": False,
@@ -127,7 +130,9 @@ def _start(workers: int, memory: int | None, scratch: Path | None, stack: ExitSt
     from distributed import Client, LocalCluster
     from distributed.system import MEMORY_LIMIT
 
-    environment = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **_ALLOCATOR}
+    memory = memory or MEMORY_LIMIT // workers
+    allocator = _ROOMY_ALLOCATOR if memory >= _ROOMY_BYTES else _ALLOCATOR
+    environment = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **allocator}
     settings = {"distributed.nanny.pre-spawn-environ": environment, **_UNWATCHED}
     if scratch is not None:
         settings["temporary-directory"] = str(scratch)
@@ -135,7 +140,7 @@ def _start(workers: int, memory: int | None, scratch: Path | None, stack: ExitSt
     cluster = LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
-        memory_limit=memory or MEMORY_LIMIT // workers,
+        memory_limit=memory,
         host=_LOOPBACK,
         dashboard_address=f"{_LOOPBACK}:0",
         scheduler_kwargs={"dashboard": False},

@@ -16,6 +16,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -78,8 +79,8 @@ class DaskRunner(Runner):
         key = (group, next(self._serial))
         inputs: dict[Any, int] = {}
         plan = self._planned(Recipe(function, *args), inputs, {})
-        evaluate_on = partial(_evaluate_on, build.BUILD, self._on_compile)
-        self._graph[key] = Task(key, evaluate_on, plan, *map(TaskRef, inputs))
+        work = _Work(key, plan, build.BUILD, self._on_compile)
+        self._graph[key] = Task(key, work, *map(TaskRef, inputs))
         ref = self._unsent[key] = DaskRef(self, key)
         return ref
 
@@ -251,15 +252,29 @@ async def _fetched(future: "Future[T]") -> T:
     return result
 
 
-def _evaluate_on(wanted: str, on_compile: Observer, plan: Any, *inputs: Any) -> Any:
-    """A worker may have joined, or restarted after an upgrade, since the cluster was checked."""
-    if wanted != build.BUILD:
-        raise InputError(
-            f"The worker {get_worker().address} has distcal build {build.BUILD}, but the job has "
-            f"distcal build {wanted}. Install the same distcal on both, and restart them."
-        )
-    with compiling.reported_to(on_compile):
-        return evaluate(plan, *inputs)
+@dataclass(frozen=True, eq=False, repr=False)
+class _Work:
+    """What a task does with its inputs."""
+
+    key: Any
+    plan: Recipe[Any]
+    build: str
+    on_compile: Observer
+
+    def __call__(self, *inputs: Any) -> Any:
+        # A worker may have joined, or restarted after an upgrade, since the cluster was checked.
+        if self.build != build.BUILD:
+            raise InputError(
+                f"The worker {get_worker().address} has distcal build {build.BUILD}, but the job "
+                f"has distcal build {self.build}. Install the same distcal on both, and restart "
+                "them."
+            )
+        with compiling.reported_to(self.on_compile):
+            return evaluate(self.plan, *inputs)
+
+    def __dask_tokenize__(self) -> Any:
+        """The key is unique. Dask would otherwise pickle the plan several times, to hash it."""
+        return self.key
 
 
 def _priority(deferred: dict[Any, int], key: Any) -> int:

@@ -51,7 +51,7 @@ class SortedColumns:
         self.count = count = len(scores)
         sizes = scores.collect(_row_count)
         self.is_light = sum(sizes) * scores.subset([0]).sum(_classes).get() <= _MOST_LIGHT_VALUES
-        """Whether to spare tasks, by sending each one whole chunks to pick from."""
+        """Whether to spare tasks, by sending each one whole chunks to pick from and unpack."""
         first_rows = scores.like(np.cumsum([0, *sizes[:-1]]).tolist())
         ranks = scores.map(_ranks)
         samples = scores.map(_sample, ranks, first_rows, count, seed)
@@ -96,7 +96,8 @@ class SortedColumns:
         if cuts is None:
             cuts = np.tile([-np.inf, np.inf], (*self.levels.shape, 1))
         packets = self._exchange(self.layouts.view(_split_by_source, values))
-        return self._routes.map(_unpack, packets, cuts)
+        rows = self._routes.view(_unpack, packets, cuts)
+        return rows if self.is_light else rows.kept()
 
     def _exchange(self, packets: Partitions[list[Vector]]) -> Partitions[list[Vector]]:
         if self.is_light:

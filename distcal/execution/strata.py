@@ -153,9 +153,8 @@ def solve(strata: Strata, ladder: Ladder, store: Store, observe: Observer) -> Fi
 
 
 def _solve_batch(cache: DiskCache, *task: Any) -> tuple[Any, PerStratum, StrataMaps]:
-    """The results are kept only if the maps cannot give them again."""
     q, evidence, maps = solve_batch(*task)
-    return cache.stashed(q) if (maps.forms == Form.BY_ROW).any() else None, evidence, maps
+    return None if q is None else cache.stashed(q), evidence, maps
 
 
 def _batch_results(scores: Scores, batch: Bin, solved: tuple[Any, Any, StrataMaps]) -> Matrix:

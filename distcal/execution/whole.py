@@ -14,7 +14,7 @@ from distcal.kernels import threads
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.bands import Bands, KnownBands
 from distcal.kernels.bins import stratum_bands
-from distcal.kernels.chains import Chain, chain_of, chain_of_strata
+from distcal.kernels.chains import Chain, chain_of, chain_of_strata, sorted_in_strata
 from distcal.kernels.disorder import Disorder, measure
 from distcal.kernels.hinge import pull_taut
 from distcal.kernels.isotonic import fit_chain, fit_strata, fit_ties
@@ -117,8 +117,8 @@ def banded_strata(scores: Scores, ends: Integers, count: int) -> Bands:
     """Every value's band within its stratum, as `find_bands` would give it."""
     bands = np.empty(scores.keys.shape, np.uint16)
     for keys, own in zip(scores.keys, bands, strict=True):
-        order = chain_of_strata(keys, "free", ends).order
-        own[order] = stratum_bands(keys[order], scores.weight[order], ends, count)
+        order, ranked = sorted_in_strata(keys, ends)
+        own[order] = stratum_bands(ranked, scores.weight[order], ends, count)
     return bands
 
 

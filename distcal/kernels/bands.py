@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from distcal.kernels.arrays import Matrix, Vector, compiled
 from distcal.kernels.bins import Marks
 from distcal.kernels.isotonic import pool_above
+from distcal.kernels.sums import TILE
 
 Bands = NDArray[np.uint16]
 """(classes, rows): each value's band, from 0."""
@@ -23,6 +24,8 @@ Where there may be several strata, those come along a first axis.
 """
 Crossings = NDArray[np.float64]
 """(classes, bands + 1, 2): the mass and the total of the values on the wrong side of each cut."""
+
+_MOST_COUNTED = 32  # With so few edges, comparing a key with all is quicker than searching.
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,9 @@ class Banding:
     def of(self, keys: Matrix) -> Bands:
         bands = np.zeros(keys.shape, np.uint16)
         for j, marks in enumerate(self.edges[: len(keys)]):
-            if marks is not None:
+            if marks is not None and len(marks.keys) <= _MOST_COUNTED:
+                _count_below(marks.keys, np.ascontiguousarray(keys[j]), bands[j])
+            elif marks is not None:
                 bands[j] = marks.bins_of(keys[j]) >> 1
         return bands
 
@@ -59,6 +64,15 @@ class KnownBands(Banding):
 
     def of(self, keys: Matrix) -> Bands:
         return self.bands
+
+
+@compiled
+def _count_below(edges: Vector, keys: Vector, counts: NDArray[np.uint16]) -> None:
+    for start in range(0, len(keys), TILE):
+        own, below = keys[start : start + TILE], counts[start : start + TILE]
+        for edge in edges:
+            for i in range(len(own)):
+                below[i] += edge < own[i]
 
 
 @compiled

@@ -3,10 +3,15 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Flags, Integers, Positions, Vector, compiled
-from distcal.kernels.strata import numbers_of
+from distcal.kernels.strata import one_stratum, span
 from distcal.options import Ties
+
+Words = NDArray[np.uint64]
+
+_SIGN = np.uint64(1 << 63)
 
 
 class Chain(NamedTuple):
@@ -42,41 +47,79 @@ class Chain(NamedTuple):
 
 
 def stable_argsort(keys: Vector) -> Positions:
-    order = np.argsort(keys)  # Several times faster than a stable sort, and the same without ties.
-    ranked = keys[order]
-    if (ranked[1:] == ranked[:-1]).any():
-        order = np.argsort(keys, kind="stable")
-    return order.astype(np.uint32)
+    return sorted_in_strata(keys, one_stratum(keys))[0]
 
 
 def chain_of(keys: Vector, ties: Ties) -> Chain:
-    order = stable_argsort(keys)
-    return Chain(order, tie_groups_of(keys[order]), ties)
+    return chain_of_strata(keys, ties, one_stratum(keys))
 
 
 def chain_of_strata(keys: Vector, ties: Ties, ends: Integers) -> Chain:
     """Through each stratum in turn. No group of ties spans two."""
-    order, strata = stable_argsort(keys), numbers_of(ends)
-    if len(strata):
-        order = order[counting_argsort(strata[order])]
-    return Chain(order, tie_groups_in(keys[order], ends), ties)
+    order, ranked = sorted_in_strata(keys, ends)
+    return Chain(order, tie_groups_in(ranked, ends), ties)
 
 
-def tie_groups_in(ranked: Vector, ends: Integers) -> Integers:
-    changes = np.append(0, ranked[1:] != ranked[:-1])
-    changes[ends[:-1]] = 1
-    return tie_groups_of(changes.cumsum(dtype=np.float64))
+def sorted_in_strata(keys: Vector, ends: Integers) -> tuple[Positions, Vector]:
+    """The positions by stratum, key and position, and the keys in that order.
+
+    NumPy sorts numbers several times faster than it finds their order. So each row becomes one
+    number, which holds its stratum, as much of its key as fits, and its position.
+    """
+    keys, place_bits = np.ascontiguousarray(keys, np.float64), len(keys).bit_length()
+    words = _packed(keys.view(np.int64), ends, (len(ends) - 1).bit_length(), place_bits)
+    words.sort()
+    order, ranked, is_sorted = _unpacked(words, keys, place_bits)
+    if is_sorted:
+        return order, ranked
+    finer = np.lexsort((ranked, words >> np.uint64(place_bits)))
+    return order[finer], ranked[finer]
 
 
 @compiled
-def tie_groups_of(ranked: Vector) -> Integers:
-    groups, count, start = np.empty((len(ranked) // 2, 2), np.int64), 0, 0
-    for k in range(1, len(ranked) + 1):
-        if k == len(ranked) or ranked[k] != ranked[start]:
-            if k - start > 1:
-                groups[count, 0], groups[count, 1] = start, k
-                count += 1
-            start = k
+def _packed(bits: Integers, ends: Integers, stratum_bits: int, place_bits: int) -> Words:
+    words, dropped = np.empty(len(bits), np.uint64), np.uint64(stratum_bits + place_bits)
+    for s in range(len(ends)):
+        first, last = span(ends, s)
+        head = np.uint64(s) << np.uint64(63 - stratum_bits) << np.uint64(1)
+        for i in range(np.uint64(first), np.uint64(last)):
+            # A float is a sign and a size. Unsigned, these rise as it does, and −0 is 0.
+            size = np.uint64(bits[i]) & ~_SIGN
+            rising = _SIGN - size if bits[i] < 0 else _SIGN + size
+            words[i] = head | (rising >> dropped << np.uint64(place_bits)) | i
+    return words
+
+
+@compiled
+def _unpacked(words: Words, keys: Vector, place_bits: int) -> tuple[Positions, Vector, bool]:
+    """Keys that were cut to the same bits are sorted by insertion, unless that takes too long."""
+    order, ranked = np.empty(len(words), np.uint32), np.empty(len(words))
+    mask, moves_left = (np.uint64(1) << np.uint64(place_bits)) - np.uint64(1), 4 * len(words)
+    for k in range(len(words)):
+        order[k] = words[k] & mask
+        ranked[k] = keys[order[k]]
+    for k in range(1, len(words)):
+        at = k
+        while at and words[at - 1] ^ words[k] <= mask and ranked[at - 1] > ranked[at]:
+            order[at - 1], order[at] = order[at], order[at - 1]
+            ranked[at - 1], ranked[at] = ranked[at], ranked[at - 1]
+            at, moves_left = at - 1, moves_left - 1
+        if moves_left < 0:
+            break
+    return order, ranked, moves_left >= 0
+
+
+@compiled
+def tie_groups_in(ranked: Vector, ends: Integers) -> Integers:
+    groups, count = np.empty((len(ranked) // 2, 2), np.int64), 0
+    for s in range(len(ends)):
+        start, last = span(ends, s)
+        for k in range(start + 1, last + 1):
+            if k == last or ranked[k] != ranked[start]:
+                if k - start > 1:
+                    groups[count, 0], groups[count, 1] = start, k
+                    count += 1
+                start = k
     return groups[:count].copy()
 
 

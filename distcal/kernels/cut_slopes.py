@@ -8,10 +8,12 @@ import numpy as np
 from distcal.kernels import boxes
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Vector, compiled
 from distcal.kernels.bands import Bands, Cuts
-from distcal.kernels.factors import FLOOR
+from distcal.kernels.factors import FLOOR, divergence, log_in_place, tile_dot
 from distcal.kernels.strata import one_stratum
+from distcal.kernels.sums import half_squares
 
-_AS_FLOAT = np.array([0.0, 1.0])  # Looking up leaves no branch to mispredict.
+_BLOCK_VALUES = 1 << 15  # Temporaries stay in the cache.
+_FREE = 1e-13  # A value that its cuts pull by less is free.
 
 
 @dataclass(frozen=True)
@@ -25,93 +27,112 @@ class Expansion(Mergeable):
 
 
 def expand(
-    p: Matrix,
-    linked: Matrix,
-    w: Vector,
-    sums: Vector,
-    bands: Bands,
-    cuts: Cuts,
-    c: Vector,
-    by_factors: bool,
+    p: Matrix, w: Vector, sums: Vector, bands: Bands, cuts: Cuts, c: Vector, by_factors: bool
 ) -> tuple[Expansion, Vector]:
-    """`linked` is link(p). The rows' multipliers come too."""
-    intervals = boxes.Intervals.between(cuts[None], bands, ends := one_stratum(w))
-    x, t = boxes.solve_rows(p, intervals, c[None], sums, by_factors)
-    theta, limits = boxes.row_multipliers(t, c[None], ends, by_factors), cuts
-    if by_factors:
-        limits = np.log(np.maximum(cuts, FLOOR**2))
-    cost, totals, gradient, half = _expand(p, linked, w, x, theta, bands, limits, c, by_factors)
-    return Expansion(cost, totals, gradient, half + half.T), w * theta
+    """The rows' multipliers come too."""
+    size = cuts.size + len(c)
+    half, by_unknown, u, cost = np.zeros((size, size)), np.zeros((size, 3)), np.empty(len(w)), 0.0
+    for start in range(0, len(w), length := max(_BLOCK_VALUES // len(c), 1)):
+        rows = slice(start, start + length)
+        own, places = np.ascontiguousarray(p[:, rows]), np.ascontiguousarray(bands[:, rows])
+        intervals = boxes.Intervals.between(cuts[None], places, ends := one_stratum(own))
+        x, t = boxes.solve_rows(own, intervals, c[None], sums[rows], by_factors)
+        theta = boxes.row_multipliers(t, c[None], ends, by_factors)
+        _add_rows(w[rows], x, *_pulls(own, x, theta, c, by_factors), places, by_unknown, half)
+        cost += (divergence if by_factors else half_squares)(own, x, w[rows], ends).item()
+        u[rows] = w[rows] * theta
+    totals, gradient = _add_unknowns(by_unknown, half, len(c), by_factors)
+    return Expansion(cost, totals, gradient, half + half.T), u
 
 
 @compiled
-def _expand(
-    p: Matrix,
-    linked: Matrix,
-    w: Vector,
-    x: Matrix,
-    theta: Vector,
-    bands: Bands,
-    limits: Cuts,
-    c: Vector,
-    by_factors: bool,
-) -> tuple[float, Vector, Vector, Matrix]:
+def _pulls(p: Matrix, x: Matrix, theta: Vector, c: Vector, by_factors: bool) -> tuple[Matrix, ...]:
+    """How far its cuts move each value, on the scale of the link, and its rate if it is free.
+
+    In a row with none free, `theta` moves to where the first would come free.
+    """
+    pulls, rates, least = np.empty(x.shape), np.empty(x.shape), np.full(len(theta), np.inf)
+    for j in range(len(c)):
+        before, after, pull, shift = p[j], x[j], pulls[j], c[j]
+        if by_factors:
+            for i in range(len(theta)):
+                pull[i] = max(after[i], FLOOR**2) / max(before[i], FLOOR)
+            log_in_place(pull, len(theta))
+        for i in range(len(theta)):
+            own = (pull[i] if by_factors else after[i] - before[i]) - (shift + theta[i])
+            pull[i], least[i] = own, own if abs(own) < abs(least[i]) else least[i]
+    for i in range(len(theta)):
+        theta[i] += least[i]
+    for j in range(len(c)):
+        after, pull, rate = x[j], pulls[j], rates[j]
+        for i in range(len(theta)):
+            own = pull[i] - least[i]
+            is_free = abs(own) < _FREE
+            pull[i], rate[i] = 0.0 if is_free else own, is_free * (after[i] if by_factors else 1.0)
+    return pulls, rates
+
+
+@compiled
+def _add_rows(
+    w: Vector, x: Matrix, pulls: Matrix, rates: Matrix, bands: Bands, sums: Matrix, half: Matrix
+) -> None:
     """A value at a cut follows that cut. The free ones follow c, and share what the row lacks.
 
-    In a row with none free, `theta` moves to where the first would come free. The Hessian is the
-    last result plus its transpose.
+    Each unknown has the `sums` of its values' weights, values and pulls. The Hessian is `half` plus
+    its transpose. Most values are free, and those add up by class.
     """
-    classes, width = limits.shape
-    size = limits.size + classes
-    half, by_unknown = np.zeros((size, size)), np.zeros((size, 4))
-    unknown, rate, pull = np.empty(classes, np.uint64), np.empty(classes), np.empty(classes)
-    cost, choices = 0.0, np.empty(2, np.uint64)
+    classes, cuts = len(x), len(half) - len(x)
+    share, part, held = np.zeros(len(w)), np.empty(len(w)), np.empty(len(w) + 1, np.uint32)
+    unknowns, beside = np.empty(x.shape, np.uint32), np.empty(x.shape)
+    for j in range(classes):
+        pull, rate, band, lowest = pulls[j], rates[j], bands[j], j * (cuts // classes)
+        for i in range(len(w)):
+            share[i] += rate[i]
+            unknowns[j, i] = cuts + j if pull[i] == 0 else lowest + band[i] + (pull[i] < 0)
+            beside[j, i] = rate[i] + 0.5 * (pull[i] != 0)  # Two held values meet twice below.
     for i in range(len(w)):
-        for _ in range(2):
-            free = 0.0
-            for j in range(classes):
-                band, wanted = np.uint64(bands[j, i]), linked[j, i] + c[j] + theta[i]
-                pull[j] = min(max(wanted, limits[j, band]), limits[j, band + np.uint64(1)]) - wanted
-                is_inside = np.uint64(abs(pull[j]) < 1e-13)
-                inside, cut = _AS_FLOAT[is_inside], np.uint64(j * width) + band
-                choices[0], choices[1] = cut + np.uint64(pull[j] < 0), limits.size + j
-                unknown[j] = choices[is_inside]
-                rate[j] = inside * x[j, i] + (1 - inside) if by_factors else 1.0
-                free += inside * rate[j]
-            if free > 0:
-                break
-            nearest = np.inf
-            for own in pull:
-                nearest = own if abs(own) < abs(nearest) else nearest
-            theta[i] += nearest
-        share, own_cost = w[i] / max(free, FLOOR), 0.0
-        for j in range(classes):
-            value, at, part = x[j, i], unknown[j], share * rate[j]
-            if by_factors:
-                own_cost += value * (c[j] + theta[i] + pull[j] - 1) + p[j, i]
-            else:
-                own_cost += (value - p[j, i]) ** 2 / 2
-            by_unknown[at, 0] += w[i]
-            by_unknown[at, 1] += w[i] * value
-            by_unknown[at, 2] += w[i] * pull[j]
-            by_unknown[at, 3] += part * rate[j]
-            for k in range(j):
-                half[at, unknown[k]] += part * rate[k]
-        cost += w[i] * own_cost
-    totals, gradient = np.zeros(classes), np.zeros(limits.size)
+        share[i] = w[i] / max(share[i], FLOOR)
+    for j in range(classes):
+        pull, rate, count = pulls[j], rates[j], np.uint64(0)
+        for i in range(len(w)):
+            part[i] = w[i] * (pull[i] == 0)
+        sums[cuts + j, 0] += tile_dot(w, rate)
+        sums[cuts + j, 1] += tile_dot(part, x[j])
+        for i in range(len(w)):
+            part[i] = share[i] * rate[i]
+        for k in range(j + 1):
+            half[cuts + j, cuts + k] += tile_dot(part, rates[k]) / (2 if k == j else 1)
+        for i in range(len(w)):  # with no branch
+            held[count] = i
+            count += np.uint64(pull[i] != 0)
+        for i in held[:count]:
+            at, weight, own = unknowns[j, i], w[i], share[i]
+            sums[at, 0] += weight
+            sums[at, 1] += weight * x[j, i]
+            sums[at, 2] += weight * pull[i]
+            for k in range(classes):
+                half[at, unknowns[k, i]] += own * beside[k, i]
+
+
+@compiled
+def _add_unknowns(
+    by_unknown: Matrix, half: Matrix, classes: int, by_factors: bool
+) -> tuple[Vector, Vector]:
+    """Finish `half`, and give the totals and the gradient."""
+    size, cuts = len(half), len(half) - classes
+    totals, gradient = np.zeros(classes), np.zeros(cuts)
     for at in range(size):
         mass, total = by_unknown[at, 0], by_unknown[at, 1]
-        j = at // width if at < limits.size else at - limits.size
+        j = at // (cuts // classes) if at < cuts else at - cuts
         mobility = max(total, FLOOR * mass) if by_factors else mass
         totals[j] += total
-        half[at, at] += by_unknown[at, 3] / 2
-        if at >= limits.size:
+        if at >= cuts:
             half[at, at] -= mobility / 2
         elif mass > 0:
             gradient[at] = by_unknown[at, 2]
             half[at, at] += mass * (mass / mobility) / 2
-            half[at, limits.size + j] -= mass
-    return cost, totals, gradient, half
+            half[at, cuts + j] -= mass
+    return totals, gradient
 
 
 class Blocking(NamedTuple):

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Matrix, Positions, Vector, compiled, shared
 from distcal.kernels.newton import Response
-from distcal.kernels.strata import numbers_of, span, stratum_of
-from distcal.kernels.sums import TILE, drained, stratum_totals
+from distcal.kernels.strata import span, stratum_of
+from distcal.kernels.sums import TILE, drained
 
 FLOOR = 1e-15
 """A score counts as at least this in the divergence, so that every total can be reached."""
@@ -16,6 +16,8 @@ LOG_CEILING = 1e-4
 """No value can pass its row's sum. Saying so keeps a wild multiplier from overflowing."""
 _LOG2_E, _LOG_2_HEAD, _LOG_2_TAIL = 1 / math.log(2), 0.693145751953125, 1.4286068203094173e-06
 _TAYLOR = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
+_ARTANH = tuple(2 / k for k in range(21, 0, -2))
+_ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 
 
 def factors_from(logs: Matrix) -> Matrix:
@@ -48,37 +50,75 @@ def raked_response(
     p: Matrix, weight: Vector, ends: Integers, factors: Matrix, floor: float
 ) -> Response:
     """Each stratum's raked totals, and their slopes in the logarithms of its factors."""
-    q = raked(np.ascontiguousarray(p), factors, np.full(len(ends), floor), numbers_of(ends))[0]
-    return Response(stratum_totals(q, weight, ends), softmax_slopes(q, weight, ends))
+    return Response(*_raked_response(np.ascontiguousarray(p), weight, ends, factors, floor))
+
+
+@compiled
+def _raked_response(
+    p: Matrix, weight: Vector, ends: Integers, factors: Matrix, floor: float
+) -> tuple[Matrix, NDArray[np.float64]]:
+    """A tile at a time, as `raked` would give it, so that the table is read once."""
+    classes, totals = len(p), np.zeros(factors.shape)
+    slopes, q = np.zeros((len(ends), classes, classes)), np.empty((classes, TILE))
+    sums = np.empty(TILE)
+    for s in range(len(ends)):
+        first, last = span(ends, s)
+        for start in range(np.uint64(first), np.uint64(last), np.uint64(TILE)):
+            size = min(np.uint64(TILE), np.uint64(last) - start)
+            for i in range(size):
+                sums[i] = 0.0
+            for j in range(classes):
+                factor = factors[s, j]
+                for i in range(size):
+                    q[j, i] = max(p[j, start + i], floor) * factor
+                    sums[i] += q[j, i]
+            for j in range(classes):
+                for i in range(size):
+                    q[j, i] = q[j, i] / sums[i] if sums[i] > 0 else p[j, start + i]
+            _add_slopes(q, np.int64(0), weight[start : start + size], sums, totals[s], slopes[s])
+    return totals, slopes
 
 
 @compiled
 def softmax_slopes(q: Matrix, weight: Vector, ends: Integers) -> NDArray[np.float64]:
     """Σ weight·(diag q − q qᵀ) in each stratum: how its totals follow the log factors."""
     classes = len(q)
-    result, pulled = np.zeros((len(ends), classes, classes)), np.empty(TILE)
+    slopes, pulled, unused = (
+        np.zeros((len(ends), classes, classes)),
+        np.empty(TILE),
+        np.zeros(classes),
+    )
     for s in range(len(ends)):
-        (first, last), slopes = span(ends, s), result[s]
+        first, last = span(ends, s)
         for start in range(first, last, TILE):
-            tile = slice(start, min(start + TILE, last))
-            weights = weight[tile]
-            for j in range(classes):
-                own = q[j, tile]
-                for i in range(len(weights)):
-                    pulled[i] = weights[i] * own[i]
-                for k in range(j):
-                    overlap = _tile_dot(pulled[: len(weights)], q[k, tile])
-                    # The diagonal is built from these too, since q − q² cancels when q is near 1.
-                    slopes[j, k] = slopes[k, j] = slopes[j, k] - overlap
-                    slopes[j, j] += overlap
-                    slopes[k, k] += overlap
-    return result
+            _add_slopes(
+                q, start, weight[start : min(start + TILE, last)], pulled, unused, slopes[s]
+            )
+    return slopes
+
+
+@shared
+def _add_slopes(
+    q: Matrix, start: int, weights: Vector, pulled: Vector, totals: Vector, slopes: Matrix
+) -> None:
+    """For the tile of rows from `start`. `pulled` is scratch."""
+    for j in range(len(q)):
+        own = q[j, start:]
+        totals[j] += tile_dot(weights, own)
+        for i in range(len(weights)):
+            pulled[i] = weights[i] * own[i]
+        for k in range(j):
+            overlap = tile_dot(pulled[: len(weights)], q[k, start:])
+            # The diagonal is built from these too, since q − q² cancels when q is near 1.
+            slopes[j, k] = slopes[k, j] = slopes[j, k] - overlap
+            slopes[j, j] += overlap
+            slopes[k, k] += overlap
 
 
 @compiled
 def divergence(p: Matrix, q: Matrix, weight: Vector, ends: Integers) -> Vector:
     """Σ weight·(q·log(q / p) − q + p) in each stratum."""
-    totals, lanes = np.empty(len(ends)), np.zeros(TILE)
+    totals, lanes, logs = np.empty(len(ends)), np.zeros(TILE), np.empty(TILE)
     for s in range(len(ends)):
         first, last = span(ends, s)
         for j in range(len(p)):
@@ -86,15 +126,32 @@ def divergence(p: Matrix, q: Matrix, weight: Vector, ends: Integers) -> Vector:
                 tile = slice(start, min(start + TILE, last))
                 before, after, weights = p[j, tile], q[j, tile], weight[tile]
                 for i in range(len(weights)):
-                    ratio = after[i] / max(before[i], FLOOR)
-                    gain = after[i] * math.log(ratio) if after[i] > 0 else 0.0
-                    lanes[i] += weights[i] * (gain + (before[i] - after[i]))
+                    logs[i] = after[i] / max(before[i], FLOOR) if after[i] > 0 else 1.0
+                log_in_place(logs, len(weights))
+                for i in range(len(weights)):
+                    lanes[i] += weights[i] * (after[i] * logs[i] + (before[i] - after[i]))
         totals[s] = drained(lanes, last - first)
     return totals
 
 
+@compiled
+def log_in_place(values: Vector, count: int) -> None:
+    """log, of the first `count` numbers, which are positive. It is vectorised, as exp is below.
+
+    The number is 2ᵏ·m, with m near 1, and log(m) = 2·artanh((m − 1) / (m + 1)) has a quick series.
+    """
+    for i in range(count):
+        bits = np.float64(values[i]).view(np.int64)
+        k = (bits - _ROOT_HALF_BITS) >> 52
+        m = np.int64(bits - (k << 52)).view(np.float64)
+        ratio, series, power = (m - 1) / (m + 1), 0.0, np.float64(np.int32(k))
+        for term in _ARTANH:
+            series = series * (ratio * ratio) + term
+        values[i] = power * _LOG_2_HEAD + (ratio * series + power * _LOG_2_TAIL)
+
+
 @shared
-def _tile_dot(left: Vector, right: Vector) -> float:
+def tile_dot(left: Vector, right: Vector) -> float:
     """In four strands, which do not wait for each other."""
     a = b = c = d = 0.0
     for i in range(len(left) // 4):
@@ -163,8 +220,10 @@ def normalised(
                 total[i] += scaled[i]
         for i in range(size):
             total[i] = own_sums[i] / total[i]
-        for i in range(size if as_logs else 0):
-            top[i] = math.log(total[i]) - top[i]
+        if as_logs:
+            log_in_place(total, size)
+            for i in range(size):
+                top[i] = total[i] - top[i]
         for j in range(len(x)):
             y = out[j, tile]
             for i in range(size):

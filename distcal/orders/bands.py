@@ -71,11 +71,14 @@ class BandProjection:
         assert engine.banding is not None
         self._bands, self._count = engine.bands, engine.banding.count
         self._mass, self._exact = engine.keep(mass, self), use is not Use.SWEEP
+        self._engine, self._is_for_bound = engine, use is Use.BOUND
         self._cuts: Cuts | None = None
         """Each call begins at the last one's cuts."""
 
     def __call__(self, given: Chunked[Matrix]) -> Chunked[Matrix]:
-        values, own = given.kept(), (self._bands, self._mass)
+        # A bound is taken once and may be of any size, so it holds nothing in memory.
+        values = self._engine.keep(given, self) if self._is_for_bound else given.kept()
+        own = self._bands, self._mass
         exact, cuts = self._exact or self._cuts is None, self._cuts
         if cuts is None:
             cuts = first_cuts(values.sum(band_sums, *own, self._count).get())
@@ -88,7 +91,8 @@ class BandProjection:
                 )
             search = search.advanced(values.sum(_crossings, *own, search.trial).get())
         self._cuts = search.trial
-        return values.map(_clipped, self._bands, self._cuts)
+        clipped = values.view(_clipped, self._bands, self._cuts)
+        return clipped if self._is_for_bound and len(clipped) > 1 else clipped.kept()
 
 
 def _crossings(values: Matrix, bands: Bands, mass: Vector, cuts: Cuts) -> Crossings:

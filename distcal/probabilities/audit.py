@@ -186,8 +186,11 @@ class _Auditor:
         ends, orders = sizes.cumsum(), list(map(order_for, self.rungs))
         audits = self._records(batch.strata, shares, *self._sums(scores, q, ends, rungs))
         for k in np.flatnonzero(sizes > _SORTED_TOGETHER):
-            own = np.arange(ends[k] - sizes[k], ends[k])
-            rows, values = here.like([scores.select(own)]), here.like([q.take(own, axis=1)])
+            start, stop = ends[k] - sizes[k], ends[k]
+            rows, values = (
+                here.like([scores.between(start, stop)]),
+                here.like([q[:, start:stop].copy()]),
+            )
             order = orders[rungs[k]].fitted_to(rows)
             # Bands are few, so their ranges show the order with no sort.
             compared = self._written(order.compared(rows.parts[0])).keys

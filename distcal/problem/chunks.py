@@ -31,6 +31,11 @@ class Scores(NamedTuple):
         keys = p if self.keys is self.p else self.keys.take(rows, axis=1)
         return Scores(p, keys, self.weight.take(rows))
 
+    def between(self, start: int, stop: int) -> "Scores":
+        p = np.ascontiguousarray(self.p[:, start:stop])
+        keys = p if self.keys is self.p else np.ascontiguousarray(self.keys[:, start:stop])
+        return Scores(p, keys, self.weight[start:stop])
+
     @staticmethod
     def concatenate(chunks: "list[Scores]") -> "Scores":
         p = np.hstack([chunk.p for chunk in chunks])

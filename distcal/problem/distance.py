@@ -13,11 +13,8 @@ from distcal.kernels.sums import Moments
 from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.maps import AffineMap
 
-RowStep = Callable[[Chunked[Iterate], Chunked[Matrix]], Chunked[Iterate]]
-"""From ADMM's state and a column step's result to the next state."""
-
-RELAXATION = 1.8
-"""ADMM's row step starts from 1.8·x − 0.8·z."""
+RowStep = Callable[[Chunked[Iterate], Chunked[Matrix], float], Chunked[Iterate]]
+"""From ADMM's state, a column step's result and the relaxation to the next state."""
 
 
 class Distance(ABC):
@@ -31,8 +28,8 @@ class Distance(ABC):
     """The most that a row of weight 1 can cost."""
     largest_step: ClassVar[float] = 0.05
     """In the class multipliers of rows between cuts."""
-    longest_part: ClassVar[float] = 1.0
-    """Of the way to a limit, for one step of the cuts."""
+    longest_part: ClassVar[float] = 0.99
+    """Of the way to a limit, for one step of the cuts. At the limit, the cost has a kink."""
 
     @abstractmethod
     def cost(self, rows: Rows, q: Matrix) -> Vector:
@@ -68,6 +65,7 @@ class Distance(ABC):
     def row_step(self, totals: Matrix, rows: Chunked[Rows], m: Chunked[Vector]) -> RowStep:
         """ADMM's projection onto the row sums and totals, under the penalties m.
 
-        It adds one number to each row, and w/m times one number to each class. The same two
-        numbers update the multipliers u and c.
+        It starts from x, or with a relaxation over 1, from beyond x as seen from z. It adds one
+        number to each row, and w/m times one number to each class. The same two numbers update the
+        multipliers u and c.
         """

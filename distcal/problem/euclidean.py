@@ -14,7 +14,7 @@ from distcal.kernels.sums import (
 )
 from distcal.kernels.threads import spread
 from distcal.problem.chunks import Chunked, Iterate, Rows
-from distcal.problem.distance import RELAXATION, Distance, RowStep
+from distcal.problem.distance import Distance, RowStep
 from distcal.problem.maps import AffineMap
 
 SHIFT_STEPS = 60
@@ -53,8 +53,8 @@ class Euclidean(Distance):
 
     def row_step(self, totals: Matrix, rows: Chunked[Rows], m: Chunked[Vector]) -> RowStep:
         mobility = rows.sum(_mobility, m)
-        return lambda state, fit: rows.map(
-            _row_step, state, fit, m, rows.sum(_positive_totals, fit), totals, mobility
+        return lambda state, fit, relaxation: rows.map(
+            _row_step, state, fit, m, rows.sum(_positive_totals, fit), totals, mobility, relaxation
         )
 
 
@@ -85,14 +85,17 @@ def _row_step(
     totals: Matrix,
     targets: Matrix,
     mobility: Vector,
+    relaxation: float,
 ) -> Iterate:
     # The old z meets the totals, so what x misses alone gives the step. Rounding in z dies away.
-    missing = RELAXATION * (targets - totals)
+    missing = relaxation * (targets - totals)
     shifts = (missing - missing.sum(axis=1, keepdims=True) / len(fit)) / mobility[:, None]
     z, u = np.empty_like(fit), np.empty_like(m)
 
     def project(i: slice) -> None:
-        _relax_and_project(rows, fit, state.z, state.u, shifts, m, i.start, i.stop, z, u)
+        _relax_and_project(
+            rows, fit, state.z, state.u, relaxation, shifts, m, i.start, i.stop, z, u
+        )
 
     spread(project, len(u), z.size)
     return Iterate(z, u, state.c + shifts, state.u_sum + u)
@@ -104,6 +107,7 @@ def _relax_and_project(
     fit: Matrix,
     z: Matrix,
     u: Vector,
+    relaxation: float,
     shifts: Matrix,
     m: Vector,
     start: int,
@@ -123,7 +127,7 @@ def _relax_and_project(
         for j in range(classes):
             x, old, new = fit[j, tile], z[j, tile], new_z[j, tile]
             for i in range(size):
-                new[i] = RELAXATION * max(x[i], 0.0) + (1 - RELAXATION) * old[i]
+                new[i] = relaxation * max(x[i], 0.0) + (1 - relaxation) * old[i]
                 step[i] -= new[i]
         for i in range(size):
             step[i] /= classes

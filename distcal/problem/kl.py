@@ -16,7 +16,7 @@ from distcal.kernels.newton import newton_steps
 from distcal.kernels.strata import by_row, numbers_of, reduced
 from distcal.kernels.sums import Moments, mass_and_total_above, stratum_totals
 from distcal.problem.chunks import Chunked, Iterate, Rows
-from distcal.problem.distance import RELAXATION, Distance, RowStep
+from distcal.problem.distance import Distance, RowStep
 from distcal.problem.euclidean import SHIFT_STEPS
 from distcal.problem.maps import AffineMap
 
@@ -66,9 +66,14 @@ class KullbackLeibler(Distance):
     def row_step(self, totals: Matrix, rows: Chunked[Rows], m: Chunked[Vector]) -> RowStep:
         """Its class numbers come from one Newton step, which later sweeps refine."""
         totals = _reachable(totals)
-        return lambda state, x: rows.map(
-            _row_step, state, x, m, rows.sum(_RowResponse.of, state, x, m), totals
-        )
+
+        def step(
+            state: Chunked[Iterate], x: Chunked[Matrix], relaxation: float
+        ) -> Chunked[Iterate]:
+            own = state, x, m, relaxation
+            return rows.map(_row_step, *own, rows.sum(_RowResponse.of, *own), totals)
+
+        return step
 
     def settled(self, rows: Rows, q: Matrix, shares: Matrix, negligible: float) -> Matrix:
         """Zeros, and classes with no total, are written as 0 if the floor is all that they hold."""
@@ -87,8 +92,10 @@ class _RowResponse(Mergeable):
     """The furthest that a row moves for a unit step in a class's multiplier."""
 
     @classmethod
-    def of(cls, rows: Rows, state: Iterate, x: Matrix, m: Vector) -> "_RowResponse":
-        q, reach = _normalised(rows, state, x, m, 0 * state.c, False)[0], rows.w / m
+    def of(
+        cls, rows: Rows, state: Iterate, x: Matrix, m: Vector, relaxation: float
+    ) -> "_RowResponse":
+        q, reach = _normalised(rows, state, x, m, relaxation, 0 * state.c, False)[0], rows.w / m
         slopes = factors.softmax_slopes(q, rows.w * reach, rows.ends)
         furthest = reduced(np.maximum, reach, rows.ends, 0.0)
         return cls(stratum_totals(q, rows.w, rows.ends), slopes, furthest)
@@ -108,22 +115,34 @@ def _free_and_capped(rows: Rows, y: Matrix, shifts: Matrix) -> NDArray[np.float6
 
 
 def _normalised(
-    rows: Rows, state: Iterate, x: Matrix, m: Vector, shifts: Matrix, as_logs: bool
+    rows: Rows,
+    state: Iterate,
+    x: Matrix,
+    m: Vector,
+    relaxation: float,
+    shifts: Matrix,
+    as_logs: bool,
 ) -> tuple[Matrix, Vector]:
     strata = numbers_of(rows.ends)
     return factors.normalised(
-        x, state.z, RELAXATION, shifts, rows.w / m, rows.sums, strata, as_logs
+        x, state.z, relaxation, shifts, rows.w / m, rows.sums, strata, as_logs
     )
 
 
 def _row_step(
-    rows: Rows, state: Iterate, x: Matrix, m: Vector, found: _RowResponse, totals: Matrix
+    rows: Rows,
+    state: Iterate,
+    x: Matrix,
+    m: Vector,
+    relaxation: float,
+    found: _RowResponse,
+    totals: Matrix,
 ) -> Iterate:
     reach, unlimited = found.reach[:, None], np.full(len(totals), np.inf)
     scale = np.maximum(totals, found.totals) * reach
     shifts = newton_steps(found.slopes, totals - found.totals, scale, unlimited)
     # No logarithm moves by more than 1.
     shifts /= np.maximum(1.0, np.abs(shifts).max(axis=1, keepdims=True) * reach)
-    z, step = _normalised(rows, state, x, m, shifts, True)
+    z, step = _normalised(rows, state, x, m, relaxation, shifts, True)
     u = state.u + m * step
     return Iterate(z, u, state.c + shifts, state.u_sum + u)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distcal.kernels.arrays import Flags, Integers, Matrix, Positions, Vector, compiled
-from distcal.kernels.strata import NO_NUMBERS, stratum_of
+from distcal.kernels.strata import NO_NUMBERS, by_row, stratum_of
 from distcal.kernels.sums import Moments
 
 
@@ -31,6 +31,16 @@ class AffineMap:
 
     def apply(self, p: Matrix, strata: Positions = NO_NUMBERS) -> Matrix:
         return _affine(np.ascontiguousarray(p), self.slopes, self.means, self.shares, strata)
+
+    @property
+    def offsets(self) -> Vector:
+        offsets: Vector = (self.shares - self.slopes[:, None] * self.means).sum(axis=1)
+        return offsets
+
+    def row_sums(self, p: Matrix, ends: Integers) -> Vector:
+        """Of the table that `apply` would give."""
+        sums: Vector = by_row(self.slopes, ends) * p.sum(axis=0) + by_row(self.offsets, ends)
+        return sums
 
     def select(self, chosen: Flags) -> "AffineMap":
         return AffineMap(self.slopes[chosen], self.means[chosen], self.shares[chosen])

@@ -138,7 +138,7 @@ def _filled(table: Matrix, rows: Rows, classes: Flags, value: Matrix) -> Matrix:
 def as_rows(scores: Scores, ends: Integers, affine: AffineMap) -> Rows:
     # Asking noisy rows for exactly 1 can flatten every column: a row that is above another in all
     # classes would have to equal it. The affine table's sums are always attainable.
-    return Rows(scores.p, scores.weight, affine.apply(scores.p, numbers_of(ends)).sum(axis=0), ends)
+    return Rows(scores.p, scores.weight, affine.row_sums(scores.p, ends), ends)
 
 
 def row_shortfall(rows: Rows, q: Matrix) -> Vector:

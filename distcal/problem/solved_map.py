@@ -84,7 +84,7 @@ class SolvedMap:
         slopes, means = affine.slopes, affine.means
         is_shifted = (forms == Form.SHIFTED) | (forms == Form.SHIFTED_FLOORED)
         numbers = np.where((shares > 0) | is_shifted[:, None], numbers, -np.inf)
-        offsets, knots = (shares - slopes[:, None] * means).sum(axis=1), Knots.none(shares.size)
+        offsets, knots = affine.offsets, Knots.none(shares.size)
         if keys is not None:
             used = (keys.lowest < np.inf) & (forms == Form.KNOTS)[:, None, None]
             limits = np.stack([cuts[..., :-1][used], cuts[..., 1:][used]], axis=1).ravel()

@@ -15,6 +15,9 @@ from distcal.problem.distance import RowStep
 from distcal.problem.engine import Projection, Use
 from distcal.problem.problem import Problem, emptied
 
+RELAXATION = 1.8
+"""The row step starts from 1.8·x − 0.8·z."""
+
 
 def admm_iteration(
     rows: Chunked[Rows],
@@ -23,6 +26,7 @@ def admm_iteration(
     m: Chunked[Vector],
     column_step: Projection,
     row_step: RowStep,
+    relaxation: float,
 ) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
     """One sweep under the per-row penalties m. Tables are on the scale of the distance's link."""
     # The Q-update: (w·(p + c) + u + m·z) / (w + m), which weighs the distance against z.
@@ -30,7 +34,7 @@ def admm_iteration(
     # The S-update: Algorithm 2's isotonic regression, in the norm w + m.
     x = column_step(y)
     # The R-update, which finds z from x, and the update of the multipliers u and c.
-    return row_step(state, x), x
+    return row_step(state, x, relaxation), x
 
 
 def run_sweeps(
@@ -40,10 +44,12 @@ def run_sweeps(
     m: Chunked[Vector],
     count: int,
     falls: Chunked[Matrix] | None = None,
+    plain: int = 0,
 ) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
     """The state after `count` sweeps that stay `near` a table's link, and the last x as values.
 
-    Given `falls`, x may fall only as that table does, in place of the problem's order.
+    Given `falls`, x may fall only as that table does, in place of the problem's order. The last
+    `plain` sweeps have no relaxation.
     """
     rows, engine, mass = problem.rows, problem.engine, problem.rows.view(_metric, m)
     fit = engine.column_step(mass, Use.SWEEP) if falls is None else engine.falling_as(falls, mass)
@@ -51,9 +57,10 @@ def run_sweeps(
         lambda y: emptied(fit(y), rows, problem.shares, problem.distance),
         problem.distance.row_step(problem.totals, rows, m),
     )
-    for _ in range(count - 1):  # A handle on x would keep it alive through the next sweep.
-        state = admm_iteration(rows, near, state, m, *steps)[0]
-    state, x = admm_iteration(rows, near, state, m, *steps)
+    relaxations = ([RELAXATION] * count + [1.0] * plain)[-count:]
+    for relaxation in relaxations[:-1]:  # A handle on x would keep it through the next sweep.
+        state = admm_iteration(rows, near, state, m, *steps, relaxation)[0]
+    state, x = admm_iteration(rows, near, state, m, *steps, relaxations[-1])
     return state, emptied(x.view(problem.distance.inverse_link), rows, problem.shares)
 
 

@@ -7,7 +7,7 @@ becomes a constraint only once a step has broken it. The multipliers of those co
 the rows' own, and the usual bound then certifies the result.
 """
 
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -18,46 +18,52 @@ from distcal.kernels.cut_slopes import Blocking, Expansion, blocking_rows, expan
 from distcal.kernels.factors import FLOOR
 from distcal.kernels.quadratic import inverse_root, least_within, product
 from distcal.kernels.sums import dot
-from distcal.problem.chunks import Rows
+from distcal.problem.chunks import Chunked, Rows
 from distcal.problem.problem import Problem
 from distcal.progress import Observer, Progress
-from distcal.solvers.fixed_cuts import FixedCuts, cuts_of
+from distcal.solvers.fixed_cuts import FixedCuts, cuts_of, solve_rows
 from distcal.solvers.incumbent import Incumbent
 from distcal.solvers.sampling import row_ids
 
+_Banded = tuple[Matrix, Vector, Vector, Bands]
+"""A chunk's scores, weights, row sums and bands."""
+
+_SAMPLE_ROWS, _LEAST_STRIDE = 50_000, 4
 _MOST_PASSES, _TOTAL_PASSES, _HALVINGS, _ROUNDS = 50, 10, 4, 30
 _FIRST_DAMPING = 1e-3  # the part of a band's weight that holds a cut which no value touches
 _RIDGE = 3e-3  # likewise for a class's multiplier, when none of its values is free
 _LAST_DAMPING, _LAST_RIDGE = 1.0, 1e-7  # while only the totals are sought
+_ERROR_GROWTH = 1_000  # A step leaves at most about this times the square of the totals' error.
 
 
 def solve(best: Incumbent, observe: Observer) -> None:
     """Offer `best` tables and bounds, from the affine table's cuts onward."""
     problem, link = best.problem, best.problem.distance.link
-    problem.keep_rows()
+    if len(problem.rows) == 1:  # For so few passes, a larger table is read again.
+        problem.keep_rows()
     observe(Progress("moving the cuts"))
     cuts, tol = cuts_of(problem, problem.mapped(problem.affine)), best.goal.working_tol / 2
     last = best.passes + min(_MOST_PASSES, best.sweeps_left.item())
-    point = _Point(best, FixedCuts(cuts, link(problem.shares) - link(problem.affine.means)))
     constraints, longest = _CutLimits(problem, cuts[0], tol), problem.distance.longest_part
-    aim, damping = best.goal.gap, _FIRST_DAMPING
+    sample = _sample(problem)
+    start = FixedCuts(cuts, link(problem.shares) - link(problem.affine.means))
+    point, aim, damping = _Point(best, start, sample), best.goal.gap, _FIRST_DAMPING
     while best.passes < last and (step := point.step(constraints, damping)) is not None:
-        if (unsettled := abs(step.gain) + point.correction) <= aim * point.cost:
-            best.offer_multipliers(point.u.map(_with_excess, problem.rows.numbers(), *step.excess))
-            close = (
-                not best.certified
-                and best.gap_at(np.array([point.cost - step.gain])) <= best.goal.gap
-            )
-            if close and (
-                met := _meeting_totals(best, point.along(step, longest), constraints, tol)
-            ):
-                table = met.solve_rows(problem, problem.engine.bands)[0]
-                best.offer_table(table, met.formula(problem))
+        is_settled = (unsettled := abs(step.gain) + point.correction) <= aim * point.cost
+        if sample and (is_settled or best.passes > last - _MOST_PASSES // 2):
+            point, sample = _Point(best, point.along(step, longest)), None
+            continue
+        if is_settled:
+            u = point.u.view(_with_excess, problem.rows.numbers(), *step.excess)
+            best.offer_multipliers(problem.engine.keep(u))
+            likely_gap = best.gap_at(np.array([point.cost - step.gain]))
+            if not best.certified and likely_gap <= best.goal.gap:
+                _offer(best, point.along(step, longest), constraints, tol)
             if best.certified:
                 return
             aim = unsettled / max(point.cost, FLOOR) / 3
         for halvings in range(min(_HALVINGS, best.steps_left.item())):
-            trial = _Point(best, point.along(step, longest / 2**halvings))
+            trial = _Point(best, point.along(step, longest / 2**halvings), sample)
             if trial.cost + trial.correction <= (point.cost + point.correction) * (1 + 1e-12):
                 point, damping = trial, damping * (2**halvings if halvings else 1 / 3)
                 break
@@ -66,18 +72,27 @@ def solve(best: Incumbent, observe: Observer) -> None:
         observe(Progress("moving the cuts", best.passes.item(), best.gap.item()))
 
 
-def _meeting_totals(
-    best: Incumbent, fixed: FixedCuts, constraints: "_CutLimits", tol: float
-) -> FixedCuts | None:
-    """The cuts move too, because a class that shrinks much has all its values at cuts."""
+def _sample(problem: Problem) -> Chunked[_Banded] | None:
+    """Evenly spaced rows of a large table, on which to take the first steps."""
+    if (stride := problem.row_count.item() // _SAMPLE_ROWS) < _LEAST_STRIDE:
+        return None
+    return problem.engine.keep(problem.rows.view(_banded, problem.engine.bands, stride))
+
+
+def _offer(best: Incumbent, fixed: FixedCuts, constraints: "_CutLimits", tol: float) -> None:
+    """Meet the totals. The cuts move too, since a class that shrinks much has no free values."""
+    problem, cost = best.problem, best.cost
     for _ in range(min(_TOTAL_PASSES, best.steps_left.item())):
-        point = _Point(best, fixed, _LAST_RIDGE)
-        if point.share_error <= tol:
-            return fixed
-        if (step := point.step(constraints, _LAST_DAMPING, descending=False)) is None:
-            break
-        fixed = point.along(step, 1.0)
-    return None
+        point = _Point(best, fixed, ridge=_LAST_RIDGE)
+        if not (is_met := point.share_error <= tol):
+            if (step := point.step(constraints, _LAST_DAMPING, descending=False)) is None:
+                return
+            fixed = point.along(step, 1.0)
+        if is_met or _ERROR_GROWTH * point.share_error**2 <= tol:
+            solved = problem.rows.view(solve_rows, problem.engine.bands, fixed, problem.distance)
+            best.offer_table(solved.view(itemgetter(0)), fixed.formula(problem))
+        if is_met or best.cost < cost:
+            return
 
 
 class _Step(NamedTuple):
@@ -93,14 +108,22 @@ class _Step(NamedTuple):
 class _Point:
     """The cost near some cuts, from one pass. The class multipliers are eliminated from it."""
 
-    def __init__(self, best: Incumbent, fixed: FixedCuts, ridge: float = _RIDGE) -> None:
+    def __init__(
+        self,
+        best: Incumbent,
+        fixed: FixedCuts,
+        sample: Chunked[_Banded] | None = None,
+        ridge: float = _RIDGE,
+    ) -> None:
         best.passes += 1
         problem, ((self._cuts,), (self._c,)) = best.problem, fixed
-        (weight,), (totals,), size = problem.total_weight, problem.totals, self._cuts.size
-        by_factors, bands = problem.distance.by_factors, problem.engine.bands
-        found = problem.rows.map(_expand, problem.linked_p, bands, fixed, by_factors)
+        by_factors, size = problem.distance.by_factors, self._cuts.size
+        rows = sample or problem.rows.view(_banded, problem.engine.bands, 1)
+        found = problem.engine.keep(rows.view(_expand, fixed, by_factors), self)
         self.u = found.view(itemgetter(1))
         self._expansion: Expansion = found.sum(itemgetter(0)).get()
+        weight = float(self._expansion.totals.sum() if sample else problem.total_weight[0])
+        totals = weight * problem.shares[0]
         missing = totals - self._expansion.totals
         self.share_error = float(np.abs(missing).max()) / weight
         scale = np.maximum(totals, 1e-12 * weight if by_factors else weight)
@@ -142,7 +165,8 @@ class _CutLimits:
     """Constraints Σ by·cuts[at] ≤ most: the cuts' own order, and then the rows found so far."""
 
     def __init__(self, problem: Problem, cuts: Cuts, tol: float) -> None:
-        self._problem, self._tol = problem, tol
+        self._bands, self._tol = problem.engine.bands, tol
+        self._sums = problem.engine.keep(problem.rows.view(attrgetter("sums")), self)
         self._moves = (
             np.isfinite(cuts) & (np.arange(cuts.shape[1]) > 0) & (cuts[:, -1:] > 0)
         ).ravel()
@@ -157,7 +181,7 @@ class _CutLimits:
         self, cuts: Cuts, root: Matrix, move: Vector
     ) -> tuple[Cuts, tuple[Integers, Vector]] | None:
         """The allowed cuts nearest to this move from `cuts`, and a `_Step`'s `excess`."""
-        rows, bands, count = self._problem.rows, self._problem.engine.bands, len(self.moving)
+        sums, count = self._sums, len(self.moving)
         places = (self._moves.cumsum() - 1).clip(0)
         for _ in range(_ROUNDS if count else 0):
             at, by = self._at, self._by
@@ -170,7 +194,7 @@ class _CutLimits:
             moved = cuts.copy()
             moved.ravel()[self.moving] += allowed
             moved = np.maximum.accumulate(moved, axis=1)  # against rounding
-            blocking = rows.sum(_blocking, bands, rows.numbers(), moved, self._tol).get()
+            blocking = sums.sum(_blocking, self._bands, sums.numbers(), moved, self._tol).get()
             if not blocking.lacking.any():
                 return moved, (self._ids, -(multipliers * by[:, 0])[count:])
             self._add(blocking)
@@ -190,14 +214,17 @@ def _times(left: Matrix, right: Matrix) -> Matrix:
     return product(np.ascontiguousarray(left.T), np.ascontiguousarray(right))
 
 
-def _expand(
-    rows: Rows, linked: Matrix, bands: Bands, fixed: FixedCuts, by_factors: bool
-) -> tuple[Expansion, Vector]:
-    return expand(rows.p, linked, rows.w, rows.sums, bands, fixed.cuts[0], fixed.c[0], by_factors)
+def _banded(rows: Rows, bands: Bands, stride: int) -> _Banded:
+    p, w, sums, own = (np.ascontiguousarray(x[..., ::stride]) for x in (*rows[:3], bands))
+    return p, w, sums, own
 
 
-def _blocking(rows: Rows, bands: Bands, chunk: int, cuts: Cuts, tol: float) -> Blocking:
-    return blocking_rows(bands, cuts, rows.sums, int(row_ids(chunk, np.array(0))), tol)
+def _expand(rows: _Banded, fixed: FixedCuts, by_factors: bool) -> tuple[Expansion, Vector]:
+    return expand(*rows, fixed.cuts[0], fixed.c[0], by_factors)
+
+
+def _blocking(sums: Vector, bands: Bands, chunk: int, cuts: Cuts, tol: float) -> Blocking:
+    return blocking_rows(bands, cuts, sums, int(row_ids(chunk, np.array(0))), tol)
 
 
 def _with_excess(u: Vector, chunk: int, ids: Integers, excess: Vector) -> Vector:

@@ -23,6 +23,8 @@ from distcal.solvers.journal import as_parts, from_parts
 from distcal.solvers.schedule import FEASIBILITY_PENALTY, Pace, first_step_inside, stalled
 
 _STILL_ZERO, _TRIES_KEEPING_ZEROS = 1e-9, 2  # Under KL, the step lifts zeros only as a last resort.
+# Once nothing is pooled, relaxed sweeps leave 0.8 of the error each, and plain ones leave none.
+_PLAIN_SWEEPS = 3
 
 
 class _Tries(NamedTuple):
@@ -71,7 +73,9 @@ def make_feasible(
             problem, sweeps = best.problem, min(pace.sweeps, int(best.steps_left.min()))
             rho = np.full(problem.strata, FEASIBILITY_PENALTY)
             m = penalties(problem, state.view(attrgetter("u")), rho)
-            state, x = run_sweeps(problem, state.view(attrgetter("z")), state, m, sweeps, falls)
+            state, x = run_sweeps(
+                problem, state.view(attrgetter("z")), state, m, sweeps, falls, _PLAIN_SWEEPS
+            )
             best.feasibility_sweeps += sweeps
             error = problem.error(problem.residuals(x))
             observe(best.progress("making feasible", error))

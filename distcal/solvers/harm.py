@@ -4,7 +4,6 @@ The raked table meets the same totals and keeps no order, so it stands in for th
 then has a Brier score and a log loss that it can expect.
 """
 
-import math
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated
@@ -13,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Vector, compiled
+from distcal.kernels.factors import log_in_place
 from distcal.kernels.measuring import StratumSums, stratum_sums
-from distcal.kernels.sums import spread_ratio
+from distcal.kernels.strata import span
+from distcal.kernels.sums import TILE, drained, spread_ratio
 from distcal.problem.chunks import Scores
 
 TOLERANCE = 0.02
@@ -62,13 +63,20 @@ class Forecast(Mergeable):
 
 @compiled
 def _expected_losses(q: Matrix, truth: Matrix, w: Vector, ends: Integers) -> Matrix:
-    losses = np.zeros((len(ends), 2))
+    losses, logs = np.empty((len(ends), 2)), np.empty(TILE)
+    brier, log_loss = np.zeros(TILE), np.zeros(TILE)
     for s in range(len(ends)):
-        brier = log_loss = 0.0
+        first, last = span(ends, s)
         for j in range(len(q)):
-            for i in range(ends[s - 1] if s else 0, ends[s]):
-                value, chance = q[j, i], truth[j, i]
-                brier += w[i] * ((value - chance) ** 2 + chance * (1 - chance))
-                log_loss -= w[i] * chance * math.log(max(value, _LEAST_PROBABILITY))
-        losses[s, 0], losses[s, 1] = brier, log_loss
+            for start in range(first, last, TILE):
+                tile = slice(start, min(start + TILE, last))
+                values, chances, weights = q[j, tile], truth[j, tile], w[tile]
+                for i in range(len(weights)):
+                    logs[i] = max(values[i], _LEAST_PROBABILITY)
+                log_in_place(logs, len(weights))
+                for i in range(len(weights)):
+                    chance = chances[i]
+                    brier[i] += weights[i] * ((values[i] - chance) ** 2 + chance * (1 - chance))
+                    log_loss[i] -= weights[i] * chance * logs[i]
+        losses[s, 0], losses[s, 1] = drained(brier, last - first), drained(log_loss, last - first)
     return losses

@@ -33,6 +33,9 @@ class Journal:
     must go on from those, and drop all others, because a call discards what the last one stored.
     """
 
+    outlasts_job = True
+    """False if it serves only to spare a lost worker the replay."""
+
     def load(self) -> Snapshot | None:
         return None
 

@@ -8,8 +8,8 @@ from distcal.kernels.arrays import Flags, Integers, Matrix, Vector
 from distcal.kernels.strata import by_row
 from distcal.kernels.sums import dots, stratum_totals
 from distcal.problem.chunks import Iterate, Rows
-from distcal.problem.distance import RELAXATION
 from distcal.problem.problem import row_shortfall
+from distcal.solvers.admm import RELAXATION
 from distcal.solvers.certificate import relative_gap
 
 FIRST_RHO = 3.0

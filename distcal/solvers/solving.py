@@ -193,5 +193,7 @@ def _try_in_turn(best: Incumbent, profile: Profile, journal: Journal, observe: O
             break
         best.path = [*finished, solver.name]
         solver.run(best, profile, observe)
+        if done() and best.formula.forms != Form.BY_ROW and not journal.outlasts_job:
+            continue  # A lost worker needs no table saved, as the map gives it again.
         if best.warm_start is None and best.sweeps_left:  # At the limit, its own state must stay.
             best.save()

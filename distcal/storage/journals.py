@@ -54,7 +54,11 @@ class Store:
         folder = self.checkpoint or (self.scratch if remote else None)
         if folder is None:
             return Journal()
-        return _FolderJournal(folder, chunks, remote, 0.0 if remote else self.seconds_between_saves)
+        found = _FolderJournal(
+            folder, chunks, remote, 0.0 if remote else self.seconds_between_saves
+        )
+        found.outlasts_job = self.checkpoint is not None
+        return found
 
 
 class _FolderJournal(Journal):

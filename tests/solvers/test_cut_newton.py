@@ -51,8 +51,7 @@ def test_the_expansion_has_the_slopes_of_its_own_values(by_factors):
 
     def at(move):
         fixed = cuts + move[:12].reshape(3, 4), c + move[12:]
-        linked = np.log(p) if by_factors else p
-        found = expand(p, linked, w, np.ones(200), bands, *fixed, by_factors)[0]
+        found = expand(p, w, np.ones(200), bands, *fixed, by_factors)[0]
         value = found.cost - fixed[1] @ found.totals
         return value, np.append(found.gradient, -found.totals), found.hessian
 
