@@ -20,6 +20,7 @@ from distcal.options import Options
 from distcal.progress import Observer, Progress, ignore
 from distcal.report.weights import weights_page
 from distcal.storage.paths import PathName, locate, storage_errors
+from distcal.storage.records import LONG_LISTS
 from distcal.storage.single_file import side_file
 from distcal.totals.arguments import TotalsArguments
 from distcal.totals.margin import Margin
@@ -147,7 +148,7 @@ def weights(
     if page:
         page.write(weights_page(NAME, record.to_dict()).encode())
     if isinstance(joined, pd.DataFrame):  # pandas copies these at every step, so they stay small.
-        brief = {k: v for k, v in record.to_dict().items() if k not in ("levels", "strata")}
+        brief = {k: v for k, v in record.to_dict().items() if k not in LONG_LISTS}
         joined.attrs = input.attrs | {"distcal": brief}
     return joined
 

@@ -110,8 +110,7 @@ class MappedRows:
             logs += np.pad(margin.logs, [(0, 1), (0, 0)])[levels[self._unseen]]
         strata = np.where(self._unseen, len(model.map.forms) + self._unseen.cumsum() - 1, strata)
 
-        # Sent once, and not with every task.
-        (sent,) = checked.scores.like([(model.map.with_raked(logs), strata)]).kept().parts
+        sent = checked.scores.shared((model.map.with_raked(logs), strata))
         unit = key_unit(options, model.order_source)
         mapped = checked.scores.view(_mapped, checked.raw, sent, unit)
         mapped = mapped.kept() if keep else mapped

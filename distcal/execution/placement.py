@@ -31,7 +31,7 @@ from distcal.solvers.methods import Profile, default_gap, shifts_logits
 from distcal.solvers.solving import Solution
 from distcal.storage.journals import Store
 
-_ALWAYS_MERGED_VALUES = 25_000  # Up to here, the count of distinct rows chooses the solver.
+_ALWAYS_MERGED_VALUES = 25_000
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,9 @@ def merging_pays(extent: Extent, classes: int, setting: Setting) -> bool:
     """A shuffle costs more than the few passes that certify a huge table, but less than sweeps."""
     if not merges(setting.options, classes):
         return False
-    if setting.rows_differ and extent.rows * classes > _ALWAYS_MERGED_VALUES:
+    # Up to a size, the count of distinct rows chooses the gap, and whether to use `qp`.
+    decides = setting.gap is None or DISTANCES[setting.options.distance].is_quadratic
+    if setting.rows_differ and not (decides and extent.rows * classes <= _ALWAYS_MERGED_VALUES):
         return False
     if extent.rows * classes <= ONE_TASK_VALUES:
         return True

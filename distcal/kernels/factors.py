@@ -22,7 +22,8 @@ _ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 
 def factors_from(logs: Matrix) -> Matrix:
     """With 1 as each stratum's largest. If all its logarithms are −inf, all its factors are 0."""
-    shifted = logs - np.nan_to_num(logs.max(axis=1, keepdims=True), neginf=0)
+    largest = logs.max(axis=1, keepdims=True)
+    shifted = logs - np.where(largest > -np.inf, largest, 0.0)
     factors = shifted.flatten()
     _exp_in_place(factors, np.empty(len(factors), np.int64))
     return np.where(shifted > -np.inf, factors.reshape(logs.shape), 0.0)

@@ -16,7 +16,7 @@ from distcal.kernels.strata import stratum_of
 
 COARSE_STEP = 1e-3
 """A thinned curve leaves out scores only between knots whose results are this close."""
-_SCANNED = np.uint64(12)
+_TILE = 256
 _ONE = np.uint64(1)
 _STEPS_PER_LOG = 4  # Small results also get a knot each time that they grow by a quarter.
 
@@ -57,21 +57,31 @@ def locate(knots: Knots, keys: Matrix, strata: Integers, snap: bool) -> tuple[In
 
 @compiled
 def locate_bands(knots: Knots, keys: Matrix, strata: Positions) -> NDArray[np.uint16]:
-    """For curves with two knots to a band, the place of each key's first knot within its curve."""
+    """For curves with two knots to a band, the place of each key's first knot within its curve.
+
+    A tile of rows takes each step of the search together, so that their cache misses overlap.
+    """
     places, (starts, marks, _) = np.empty(keys.shape, np.uint16), knots
-    for j in range(len(keys)):
-        for i in range(keys.shape[1]):
-            curve = stratum_of(strata, i) * len(keys) + j
-            at, key = np.uint64(starts[curve]), keys[j, i]
-            span = np.uint64(starts[curve + 1] - starts[curve]) >> _ONE
-            while span > _SCANNED:  # with no branch to predict
-                half = span >> _ONE
-                at += (half << _ONE) * np.uint64(marks[at + (half << _ONE) - _ONE] < key)
-                span -= half
-            passed, edge, end = np.uint64(0), at + _ONE, at + (span << _ONE) - _ONE
-            while span and edge < end:  # Unlike a search's steps, these do not wait for each other.
-                passed, edge = passed + np.uint64(marks[edge] < key), edge + _ONE + _ONE
-            places[j, i] = at + (passed << _ONE) - np.uint64(starts[curve])
+    first, at = np.empty(_TILE, np.uint64), np.empty(_TILE, np.uint64)
+    spans = np.empty(_TILE, np.uint64)
+    for start in range(0, keys.shape[1], _TILE):
+        for j in range(len(keys)):
+            tile, widest = slice(start, start + _TILE), np.uint64(0)
+            own, found, own_strata = keys[j, tile], places[j, tile], strata[tile]
+            for i in range(len(own)):
+                curve = np.uint64(stratum_of(own_strata, i) * len(keys) + j)
+                first[i] = at[i] = starts[curve]
+                spans[i] = np.uint64(starts[curve + _ONE] - starts[curve]) >> _ONE
+                widest = max(widest, spans[i])
+            while widest > _ONE:
+                for i in range(len(own)):  # with no branch to predict
+                    half = spans[i] >> _ONE
+                    edge = marks[max(at[i] + (half << _ONE), _ONE) - _ONE]
+                    at[i] += (half << _ONE) * np.uint64(edge < own[i])
+                    spans[i] -= half
+                widest -= widest >> _ONE
+            for i in range(len(own)):
+                found[i] = at[i] - first[i]
     return places
 
 

@@ -25,8 +25,11 @@ def inverse_root(matrix: Matrix) -> Matrix:
             rest[k, m] *= scale
             root[k, m] *= scale
         for j in range(k + 1, count):
-            _subtract(rest[j, j:], rest[k, j], rest[k, j:])
-            _subtract(root[j, : k + 1], rest[k, j], root[k, : k + 1])
+            times = rest[k, j]
+            for m in range(np.uint64(j), np.uint64(count)):
+                rest[j, m] -= times * rest[k, m]
+            for m in range(k + 1):
+                root[j, m] -= times * root[k, m]
     return root
 
 
@@ -36,7 +39,9 @@ def product(left: Matrix, right: Matrix) -> Matrix:
     out = np.zeros((left.shape[1], right.shape[1]))
     for k in range(len(left)):
         for j in range(len(out)):
-            _subtract(out[j], -left[k, j], right[k])
+            times = left[k, j]
+            for m in range(right.shape[1] if times else 0):
+                out[j, m] += times * right[k, m]
     return out
 
 

@@ -128,7 +128,8 @@ def match_table(
         if weightless.any():
             own = scores.sum(_totals_by_stratum, numbers, len(targets)).get()
             wanted = np.where(targets.any(axis=1, keepdims=True), targets, own)
-        shares[:] = wanted / np.array([[math.fsum(row) or 1.0] for row in wanted.tolist()])
+        sums = np.array(list(map(math.fsum, zip(*wanted.T.tolist(), strict=True))))
+        shares[:] = wanted / np.where(sums > 0, sums, 1.0)[:, None]
     reading = [note for margin in totals.margins for note in margin.notes]
     notes = [*reading, *checked.notes, *settled.notes, *notes]
     inherited: dict[str, Any] = vars(checked) | {"scores": scores, "notes": notes}

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from distcal.garbage import collection_paused
 from distcal.kernels.arrays import Matrix, PerStratum, Vector
 from distcal.kernels.sums import spread_ratio
 from distcal.notes import Note, coded
@@ -21,6 +22,7 @@ from distcal.solvers.evidence import as_path
 from distcal.solvers.harm import Harm
 
 
+@collection_paused()
 def summarise(
     matched: MatchedTable, evidence: PerStratum, audits: PerStratum, pairs_kept: float | None
 ) -> Summary:
@@ -84,11 +86,12 @@ def summarise(
 
 def guarantees(matched: MatchedTable, audits: PerStratum) -> dict[str, Any]:
     """The fields that a summary and a verification share."""
-    counted = audits[counts(matched, audits)]
-    alike = {name: audits[audits["order_promise"] == name] for name in get_args(Promise)}
-    shares = {name: float(own["rows"].sum() / audits["rows"].sum()) for name, own in alike.items()}
-    used = [name for name, own in alike.items() if len(own)]
-    before, after = counted["scatters"].sum(axis=0)
+    counted = counts(matched, audits)
+    rows, violations = audits["rows"], audits["order_violations"]
+    alike = {name: audits["order_promise"] == name for name in get_args(Promise)}
+    shares = {name: float(rows[own].sum() / rows.sum()) for name, own in alike.items()}
+    used = [name for name, own in alike.items() if own.any()]
+    before, after = audits["scatters"][counted].sum(axis=0)
     errors = {
         n: float(audits[n].max()) for n in ("max_row_error", "max_share_error", "allowed_error")
     }
@@ -99,11 +102,11 @@ def guarantees(matched: MatchedTable, audits: PerStratum) -> dict[str, Any]:
         "rows": matched.scan.rows,
         "order_promise": used[-1],
         "order_shares": {name: share for name, share in shares.items() if share or name != "slack"},
-        "order_violations_by_promise": {n: int(alike[n]["order_violations"].sum()) for n in used},
+        "order_violations_by_promise": {n: int(violations[alike[n]].sum()) for n in used},
         "largest_reversal": _largest(audits["largest_reversal"]),
-        "order_violations": int(audits["order_violations"].sum()),
+        "order_violations": int(violations.sum()),
         "order_check": ", ".join(sorted(set(audits["order_check"].tolist()))),
-        "spread_kept": float(spread_ratio(after, before, counted["weight"].sum())),
+        "spread_kept": float(spread_ratio(after, before, audits["weight"][counted].sum())),
     }
 
 
@@ -128,7 +131,6 @@ def _strata(
         return list(map(dict, map(zip, repeat(names), rows)))
 
     def by_class(table: Matrix) -> list[dict[str, Any]]:
-        # A list for each stratum would keep the garbage collector busy for seconds.
         return named(matched.columns.classes, zip(*table.T.tolist(), strict=True))
 
     paths = evidence["path"].tolist()

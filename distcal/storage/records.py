@@ -7,8 +7,9 @@ then replaces the whole record at once.
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distcal.errors import InputError
+from distcal.garbage import collection_paused
 from distcal.storage.folders import publish_bytes, temporary_folder
 from distcal.storage.paths import (
     Location,
@@ -132,13 +134,15 @@ def _with_tables(stored: Fields, path: Location) -> Fields:
     return stored | lists
 
 
+@collection_paused()
 def _as_parquet(rows: list[Fields]) -> bytes:
-    table = pa.table({name: _column([row[name] for row in rows]) for name in rows[0]})
+    columns = zip(*map(itemgetter(*rows[0]), rows), strict=True)
+    table = pa.table(dict(zip(rows[0], map(_column, columns), strict=True)))
     pq.write_table(table, file := pa.BufferOutputStream(), use_dictionary=False)
     return bytes(file.getvalue())
 
 
-def _column(values: list[Any]) -> pa.Array:
+def _column(values: Sequence[Any]) -> pa.Array:
     """Objects become a struct if they all have the same keys, and a map otherwise."""
     column = pa.array(values)
     if not pa.types.is_struct(column.type) or 0 < column.type.num_fields == min(map(len, values)):
@@ -147,6 +151,7 @@ def _column(values: list[Any]) -> pa.Array:
     return pa.array(values, pa.map_(pa.string(), items.type))
 
 
+@collection_paused()
 def _as_rows(table: pa.Table) -> list[Fields]:
     columns = [
         map(dict, column.to_pylist()) if pa.types.is_map(column.type) else column.to_pylist()

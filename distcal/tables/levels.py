@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from distcal.errors import InputError
+from distcal.garbage import collection_paused
 from distcal.kernels.arrays import Integers, Positions
 from distcal.notes import MOST_NAMED
 from distcal.tables.formats.level_text import (
@@ -56,6 +58,7 @@ class StratumIndex:
     Values match as spelled, until `respelled` has seen them all.
     """
 
+    @collection_paused()
     def __init__(
         self, levels: Levels | None, table: str, schema: pa.Schema, by: Sequence[str]
     ) -> None:
@@ -87,9 +90,11 @@ class StratumIndex:
             return np.zeros(len(table), np.uint32)
         crossed: Any = 0
         for name, known, size in zip(self.by, self._codes, self._shape, strict=True):
-            labels, indices = as_labels(table[name])
-            labels = self.without_missing_codes(name, labels)
-            codes = np.array([known.get(label, size - 1) for label in labels])
+            texts, indices = _as_texts(table[name])
+            places = pc.index_in(texts, pa.array(known.keys(), texts.type)).fill_null(-1).to_numpy()
+            codes, others = np.fromiter([*known.values(), 0], np.int64)[places], places < 0
+            labels = self.without_missing_codes(name, _stripped(texts.filter(others)))
+            codes[others] = [known.get(label, size - 1) for label in labels]
             crossed = crossed * size + codes.take(indices)
         if (count := math.prod(self._shape)) < len(table):  # Looking up is quicker than searching.
             return np.asarray(self._search(np.arange(count)).take(crossed))
@@ -184,11 +189,20 @@ class StratumIndex:
 
 def as_labels(column: pa.ChunkedArray) -> tuple[list[str], Integers]:
     """The distinct values as text, with a missing one as "", and each row's place among them."""
+    texts, indices = _as_texts(column)
+    return _stripped(texts), indices
+
+
+def _as_texts(column: pa.ChunkedArray) -> tuple[pa.Array, Integers]:
     values = with_levels_as_text(column).combine_chunks()
     if not pa.types.is_dictionary(values.type):
         values = values.dictionary_encode()
-    labels = [(text or "").strip() for text in values.dictionary.cast("large_string").to_pylist()]
-    return [*labels, ""], values.indices.cast("int64").fill_null(len(labels)).to_numpy()
+    texts = [values.dictionary.cast("large_string"), pa.array([""], "large_string")]
+    return pa.concat_arrays(texts), values.indices.cast("int64").fill_null(len(texts[0])).to_numpy()
+
+
+def _stripped(texts: pa.Array) -> list[str]:
+    return [(text or "").strip() for text in texts.to_pylist()]
 
 
 def _all_printed(labels: list[str], kind: pa.DataType) -> list[str]:
