@@ -26,7 +26,7 @@ _IGNORE_INTERRUPT = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)
 # Dask's default has glibc hand every freed array back at once, and fault the next one in afresh.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 1 << 24, "MALLOC_TRIM_THRESHOLD_": 1 << 26}
 # A worker with room keeps even a partition's arrays in one heap, and so seldom faults at all.
-_ROOMY_ALLOCATOR = {"MALLOC_MMAP_MAX_": 0, "MALLOC_ARENA_MAX": 1, "MALLOC_TRIM_THRESHOLD_": 1 << 28}
+_ROOMY_ALLOCATOR = {"MALLOC_MMAP_MAX_": 0, "MALLOC_ARENA_MAX": 1, "MALLOC_TRIM_THRESHOLD_": 1 << 27}
 _ROOMY_BYTES = 2_000_000_000
 # These only feed the dashboard, which is off, and they slow short tasks.
 _UNWATCHED = {

@@ -46,7 +46,9 @@ def expand(
 
 
 @compiled
-def _pulls(p: Matrix, x: Matrix, theta: Vector, c: Vector, by_factors: bool) -> tuple[Matrix, ...]:
+def _pulls(
+    p: Matrix, x: Matrix, theta: Vector, c: Vector, by_factors: bool
+) -> tuple[Matrix, Matrix]:
     """How far its cuts move each value, on the scale of the link, and its rate if it is free.
 
     In a row with none free, `theta` moves to where the first would come free.

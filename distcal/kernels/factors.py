@@ -100,7 +100,12 @@ def softmax_slopes(q: Matrix, weight: Vector, ends: Integers) -> NDArray[np.floa
 
 @shared
 def _add_slopes(
-    q: Matrix, start: int, weights: Vector, pulled: Vector, totals: Vector, slopes: Matrix
+    q: Matrix,
+    start: int | np.int64,
+    weights: Vector,
+    pulled: Vector,
+    totals: Vector,
+    slopes: Matrix,
 ) -> None:
     """For the tile of rows from `start`. `pulled` is scratch."""
     for j in range(len(q)):

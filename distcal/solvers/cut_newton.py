@@ -54,8 +54,8 @@ def solve(best: Incumbent, observe: Observer) -> None:
             point, sample = _Point(best, point.along(step, longest)), None
             continue
         if is_settled:
-            u = point.u.view(_with_excess, problem.rows.numbers(), *step.excess)
-            best.offer_multipliers(problem.engine.keep(u))
+            excess = problem.rows.numbers(), *step.excess
+            best.offer_multipliers(problem.engine.keep(point.u.view(_with_excess, *excess)))
             likely_gap = best.gap_at(np.array([point.cost - step.gain]))
             if not best.certified and likely_gap <= best.goal.gap:
                 _offer(best, point.along(step, longest), constraints, tol)
@@ -215,8 +215,8 @@ def _times(left: Matrix, right: Matrix) -> Matrix:
 
 
 def _banded(rows: Rows, bands: Bands, stride: int) -> _Banded:
-    p, w, sums, own = (np.ascontiguousarray(x[..., ::stride]) for x in (*rows[:3], bands))
-    return p, w, sums, own
+    p, w, sums = (np.ascontiguousarray(own[..., ::stride]) for own in rows[:3])
+    return p, w, sums, np.ascontiguousarray(bands[:, ::stride])
 
 
 def _expand(rows: _Banded, fixed: FixedCuts, by_factors: bool) -> tuple[Expansion, Vector]:

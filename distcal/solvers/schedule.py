@@ -70,7 +70,7 @@ def epoch_length(start: int, pace: Pace) -> int:
 
 def first_rho(rows: Integers, slopes: Vector, pace: Pace) -> Vector:
     """The cost pulls on the slope in proportion to 1 − slope, and it can give about rows^−0.8."""
-    rho: Vector = np.maximum(pace.near_affine * 1.5 * (1 - slopes) * rows**0.8, FIRST_RHO)
+    rho: Vector = np.maximum(pace.near_affine * (1 - slopes) * rows**0.8, FIRST_RHO)
     return rho
 
 

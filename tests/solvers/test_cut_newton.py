@@ -91,6 +91,38 @@ def test_a_partitioned_table_needs_no_sweep_and_no_sort(monkeypatch, distance, d
     assert max(apart.lower_bound, whole.lower_bound) <= min(apart.cost, whole.cost)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_it_does_not_stall_where_rows_limit_the_cuts(seed):
+    p, w = samples.softmax(9_000, seed=seed), samples.weights(9_000, seed)
+    assert (
+        distcal.calibrate(p, HARD, w, bands=10, distance="euclidean", gap=1e-4).solver == "newton"
+    )
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("distance", DISTANCES)
+def test_a_large_table_takes_its_first_steps_on_a_sample(monkeypatch, distance, is_sorted):
+    p, w, sizes = samples.softmax(24_000), samples.weights(24_000), []
+    p = p[np.argsort(p[:, 0])] if is_sorted else p
+    whole = distcal.calibrate(p, HARD, w, bands=10, distance=distance)
+    monkeypatch.setattr(cut_newton, "_SAMPLE_ROWS", 4_000)
+    monkeypatch.setattr(cut_newton, "expand", lambda *a: sizes.append(len(a[1])) or expand(*a))
+    found = distcal.calibrate(p, HARD, w, bands=10, distance=distance)
+    assert (found.status, found.solver) == ("converged", "newton")
+    assert sizes[0] == 4_000
+    assert 0 < sizes.count(24_000) < whole.iterations
+    assert max(found.lower_bound, whole.lower_bound) <= min(found.cost, whole.cost)
+
+
+def test_state_on_disk_gives_the_bytes_of_state_in_memory(monkeypatch, tmp_path):
+    files, options = distcal.synth(tmp_path / "in", 9_000), {"bands": 10, "partition_rows": 3_000}
+    monkeypatch.setattr(placement, "ONE_TASK_VALUES", 0)
+    distcal.run(*files, tmp_path / "memory.csv", **options)
+    monkeypatch.setattr(placement, "sweeps_fit_in_memory", lambda *_: False)
+    assert distcal.run(*files, tmp_path / "disk.csv", **options).solver == "newton"
+    assert (tmp_path / "disk.csv").read_bytes() == (tmp_path / "memory.csv").read_bytes()
+
+
 def test_workers_give_the_bytes_of_one_process(monkeypatch, client):
     monkeypatch.setattr(placement, "ONE_TASK_VALUES", 0)
     p, options = samples.softmax(4_000), {"bands": 10, "partition_rows": 2_000}

@@ -125,3 +125,13 @@ def test_workers_give_the_bytes_of_one_process(client):
     there = distcal.calibrate(table, totals, client=client, **options)
     assert (here.engine, there.engine, there.path[0]) == ("local", "dask", "compiled")
     assert_frame_equal(there.q, here.q, check_exact=True)
+
+
+def test_the_last_phase_ends_once_nothing_is_pooled():
+    """With relaxed sweeps alone, the error only falls tenfold in every ten."""
+    results = [
+        distcal.calibrate(samples.softmax(50, seed=seed), samples.SHARES, solver="admm", gap=0.01)
+        for seed in range(20)
+    ]
+    assert all(result.converged for result in results)
+    assert np.median([result.feasibility_sweeps for result in results]) == 10
