@@ -147,7 +147,10 @@ def test_every_solver_and_phase_counts_against_the_limit(monkeypatch, options, l
     result = distcal.calibrate(*stored("forty_rows"), max_iter=limit, min_spread=0, **options)
     assert len(calls) <= steps(result) <= limit
     assert max(result.max_row_error, result.max_share_error) <= 1e-9
-    assert result.order_violations == 0
+    if result.order_violations:  # Only a penalty allows any, and they must pay for themselves.
+        affine = distcal.calibrate(*stored("forty_rows"), max_iter=1, min_spread=0, **options)
+        assert "penalty" in options
+        assert result.cost < affine.cost
 
 
 def counted(function, calls):

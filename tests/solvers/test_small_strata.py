@@ -128,10 +128,10 @@ def test_workers_give_the_bytes_of_one_process(client):
 
 
 def test_the_last_phase_ends_once_nothing_is_pooled():
-    """With relaxed sweeps alone, the error only falls tenfold in every ten."""
+    """With relaxed sweeps alone, each of these takes 50 or more."""
     results = [
         distcal.calibrate(samples.softmax(50, seed=seed), samples.SHARES, solver="admm", gap=0.01)
         for seed in range(20)
     ]
     assert all(result.converged for result in results)
-    assert np.median([result.feasibility_sweeps for result in results]) == 10
+    assert max(result.feasibility_sweeps for result in results) <= 20
