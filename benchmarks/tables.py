@@ -92,7 +92,6 @@ TABLES = {
     ),
     "nation": Table(100_000_000, {"stratum": Column(3_000)}),
     "largest": Table(500_000_000, {"stratum": Column(3_000)}, 3, is_compact=True),
-    "part-of-largest": Table(10_000_000, {"stratum": Column(60)}, 3, is_compact=True),
     "ten-classes": Table(1_000_000, classes=10),
     "hundred-classes": Table(100_000, classes=100),
 }
