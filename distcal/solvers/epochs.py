@@ -79,10 +79,10 @@ class AdmmSolver:
     def solve(self) -> None:
         """Improve `best` until it is certified or out of sweeps. Its table is always feasible."""
         going = ~self.best.certified & (self.best.sweeps_left > 0)
-        with ExitStack() as narrowed:
+        with ExitStack() as stack:
             while going.any():
-                self.best, self.state, self.u, self.schedule = narrowed.enter_context(
-                    self.best.within(going, self.state, self.u, self.schedule)
+                self.best, self.state, self.u, self.schedule = self.best.narrowed(
+                    stack, going, self.state, self.u, self.schedule
                 )
                 best, epoch = self.best, self.run_epoch()
                 if best.certified.all():

@@ -65,11 +65,9 @@ def make_feasible(
     tries = _Tries(step, none, np.empty((len(step), 0)), none if failures is None else failures, c)
     state = problem.rows.map(_stepped, z, interior, step, distance)
     going = best.steps_left > 0
-    with ExitStack() as narrowed:
+    with ExitStack() as stack:
         while going.any():
-            best, state, origin, tries = narrowed.enter_context(
-                best.within(going, state, origin, tries)
-            )
+            best, state, origin, tries = best.narrowed(stack, going, state, origin, tries)
             problem, sweeps = best.problem, min(pace.sweeps, int(best.steps_left.min()))
             rho = np.full(problem.strata, FEASIBILITY_PENALTY)
             m = penalties(problem, state.view(attrgetter("u")), rho)

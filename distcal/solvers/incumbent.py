@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -108,6 +108,14 @@ class Incumbent:
             self.formula = self.formula.placed(chosen, own.formula)
         if own.u is not u:
             self.u = (self.u or self.problem.rows.view(zero_per_row)).map(selection.placed, own.u)
+
+    def narrowed(self, stack: ExitStack, chosen: Flags, *values: Any) -> Any:
+        """As `within`, until the stack closes. It is for loops, so it keeps none of the values."""
+        own = stack.enter_context(self.within(chosen))[0]
+        if own is self:
+            return own, *values
+        selection = Selection.among(chosen, self.problem.row_count.cumsum())
+        return own, *map(selection.of, values)
 
     def resume(self, journal: Journal) -> None:
         """Save to this journal from now on, and go on from what it holds.
