@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,13 +11,14 @@ import numpy as np
 from distcal.execution.partitions import Partitions
 from distcal.execution.runner import InlineRunner, Ref, Runner
 from distcal.kernels import threads
-from distcal.kernels.arrays import Integers, Matrix, Vector
+from distcal.kernels.arrays import Flags, Integers, Matrix, Vector
 from distcal.kernels.bands import Bands, KnownBands
 from distcal.kernels.bins import stratum_bands
 from distcal.kernels.chains import Chain, chain_of, chain_of_strata, sorted_in_strata
 from distcal.kernels.disorder import Disorder, measure
 from distcal.kernels.hinge import pull_taut
 from distcal.kernels.isotonic import fit_chain, fit_strata, fit_ties
+from distcal.kernels.reflecting import reflect
 from distcal.kernels.slack import fit_raised, lower, running_fall
 from distcal.kernels.strata import sizes_of
 from distcal.options import Ties
@@ -52,6 +53,16 @@ class WholeEngine(Engine):
     def falling_as(self, values: Chunked[Matrix], mass: Chunked[Vector]) -> Projection:
         rises = values.map(_running_falls, self._chains)
         return self._projection(mass, partial(_fit_falling, True), rises)
+
+    def reflected(
+        self, values: Chunked[Matrix], mass: Chunked[Vector], most: Integers
+    ) -> tuple[Chunked[Matrix], Flags, Integers]:
+        if self.order.ties == "equal" and self._chains.sum(_have_ties).get():
+            return super().reflected(values, mass, most)
+        keys = self.scores.view(attrgetter("keys"))
+        found = values.map(reflect, keys, self._chains, mass, self.ends, most)
+        ordered, sweeps = found.sum(itemgetter(1, 2)).get()
+        return found.view(itemgetter(0)), ordered, sweeps
 
     def disorder(self, values: Chunked[Matrix], slack: float = 0.0) -> Disorder:
         return values.sum(_disorder, self._chains, slack).get()
@@ -147,6 +158,10 @@ def _chains(scores: Scores, ties: Ties) -> list[Chain]:
     return [chain_of(column, ties) for column in scores.keys]
 
 
+def _have_ties(chains: list[Chain]) -> bool:
+    return any(len(chain.tie_groups) for chain in chains)
+
+
 def _ranked(mass: Vector, chains: list[Chain]) -> list[Vector]:
     return [mass.take(chain.order) for chain in chains]
 
@@ -164,7 +179,8 @@ def _fit(values: Matrix, fit: Callable[..., object], *by_class: list[Any]) -> Ma
 
     def fit_classes(classes: slice) -> None:
         for j in range(classes.start, classes.stop):
-            fit(values[j], *(items[j] for items in by_class), out[j])
+            out[j] = values[j]  # The fit reads and writes at random, so it wants them in cache.
+            fit(out[j], *(items[j] for items in by_class), out[j])
 
     threads.spread(fit_classes, len(out), out.size)
     return out

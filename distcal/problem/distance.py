@@ -13,8 +13,10 @@ from distcal.kernels.sums import Moments
 from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.maps import AffineMap
 
-RowStep = Callable[[Chunked[Iterate], Chunked[Matrix], float], Chunked[Iterate]]
-"""From ADMM's state, a column step's result and the relaxation to the next state."""
+RowStep = Callable[
+    [Chunked[Iterate], Chunked[Matrix], float], tuple[Chunked[Iterate], Chunked[Matrix]]
+]
+"""From ADMM's state, a column step's result and the relaxation to the next state and x."""
 
 
 class Distance(ABC):

@@ -8,7 +8,9 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from distcal.kernels.arrays import Integers, Matrix, Vector
+import numpy as np
+
+from distcal.kernels.arrays import Flags, Integers, Matrix, Vector
 from distcal.kernels.bands import Banding, Bands
 from distcal.kernels.disorder import Disorder, KeyRanges
 from distcal.kernels.strata import one_stratum
@@ -129,6 +131,12 @@ class Engine(ABC):
     def keep(self, values: Chunked[T], owner: object = None) -> Chunked[T]:
         """Compute once what every sweep will read, for as long as its `owner` lives."""
         return values.kept()
+
+    def reflected(
+        self, values: Chunked[Matrix], mass: Chunked[Vector], most: Integers
+    ) -> tuple[Chunked[Matrix], Flags, Integers]:
+        """As `kernels.reflecting.reflect`. It does nothing unless the columns are at hand."""
+        return values, np.zeros(len(most), np.bool_), np.zeros_like(most)
 
     @abstractmethod
     def isotonic(self, mass: Chunked[Vector]) -> Projection:

@@ -13,9 +13,10 @@ from distcal.kernels.sums import (
     mass_and_total_above,
 )
 from distcal.kernels.threads import spread
-from distcal.problem.chunks import Chunked, Iterate, Rows
+from distcal.problem.chunks import Chunked, Iterate, Pending, Rows
 from distcal.problem.distance import Distance, RowStep
 from distcal.problem.maps import AffineMap
+from distcal.problem.stretching import Stretch, all_stretched, balanced, stretched
 
 SHIFT_STEPS = 60
 
@@ -52,10 +53,25 @@ class Euclidean(Distance):
         return shifts
 
     def row_step(self, totals: Matrix, rows: Chunked[Rows], m: Chunked[Vector]) -> RowStep:
-        mobility = rows.sum(_mobility, m)
-        return lambda state, fit, relaxation: rows.map(
-            _row_step, state, fit, m, rows.sum(_positive_totals, fit), totals, mobility, relaxation
-        )
+        return row_step(totals, rows, m, stretches=False)
+
+
+def row_step(totals: Matrix, rows: Chunked[Rows], m: Chunked[Vector], stretches: bool) -> RowStep:
+    """With `stretches`, x is first stretched until the forces on its slope balance."""
+    mobility, shares = rows.sum(_mobility, m), totals / totals.sum(axis=1, keepdims=True)
+
+    def step(
+        state: Chunked[Iterate], fit: Chunked[Matrix], relaxation: float
+    ) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
+        reached: Matrix | Pending[Matrix]
+        if stretches:
+            stretch, reached = balanced(rows, fit, m, shares)
+        else:
+            stretch, reached = Stretch(0 * shares[:, 0], shares), rows.sum(_positive_totals, fit)
+        x = rows.view(all_stretched, fit, stretch) if stretches else fit
+        return rows.map(_row_step, state, fit, stretch, m, reached, totals, mobility, relaxation), x
+
+    return step
 
 
 def _above(rows: Rows, y: Matrix, floors: Matrix) -> NDArray[np.float64]:
@@ -81,6 +97,7 @@ def _row_step(
     rows: Rows,
     state: Iterate,
     fit: Matrix,
+    stretch: Stretch,
     m: Vector,
     totals: Matrix,
     targets: Matrix,
@@ -94,7 +111,7 @@ def _row_step(
 
     def project(i: slice) -> None:
         _relax_and_project(
-            rows, fit, state.z, state.u, relaxation, shifts, m, i.start, i.stop, z, u
+            rows, fit, stretch, state.z, state.u, relaxation, shifts, m, i.start, i.stop, z, u
         )
 
     spread(project, len(u), z.size)
@@ -105,6 +122,7 @@ def _row_step(
 def _relax_and_project(
     rows: Rows,
     fit: Matrix,
+    stretch: Stretch,
     z: Matrix,
     u: Vector,
     relaxation: float,
@@ -126,8 +144,10 @@ def _relax_and_project(
             step[i], reach[i] = row_sums[i], weights[i] / penalty[i]
         for j in range(classes):
             x, old, new = fit[j, tile], z[j, tile], new_z[j, tile]
+            by, share = stretch.by[s], stretch.shares[s, j]
             for i in range(size):
-                new[i] = relaxation * max(x[i], 0.0) + (1 - relaxation) * old[i]
+                value = max(stretched(x[i], by, share), 0.0)
+                new[i] = relaxation * value + (1 - relaxation) * old[i]
                 step[i] -= new[i]
         for i in range(size):
             step[i] /= classes

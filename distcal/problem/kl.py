@@ -69,9 +69,9 @@ class KullbackLeibler(Distance):
 
         def step(
             state: Chunked[Iterate], x: Chunked[Matrix], relaxation: float
-        ) -> Chunked[Iterate]:
+        ) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
             own = state, x, m, relaxation
-            return rows.map(_row_step, *own, rows.sum(_RowResponse.of, *own), totals)
+            return rows.map(_row_step, *own, rows.sum(_RowResponse.of, *own), totals), x
 
         return step
 

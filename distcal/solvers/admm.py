@@ -10,6 +10,7 @@ import numpy as np
 from distcal.kernels.arrays import Matrix, Vector, compiled
 from distcal.kernels.strata import by_row, reduced, span
 from distcal.kernels.threads import spread
+from distcal.problem import euclidean
 from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.distance import RowStep
 from distcal.problem.engine import Projection, Use
@@ -34,7 +35,7 @@ def admm_iteration(
     # The S-update: Algorithm 2's isotonic regression, in the norm w + m.
     x = column_step(y)
     # The R-update, which finds z from x, and the update of the multipliers u and c.
-    return row_step(state, x, relaxation), x
+    return row_step(state, x, relaxation)
 
 
 def run_sweeps(
@@ -45,18 +46,20 @@ def run_sweeps(
     count: int,
     falls: Chunked[Matrix] | None = None,
     plain: int = 0,
+    stretches: bool = False,
 ) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
     """The state after `count` sweeps that stay `near` a table's link, and the last x as values.
 
     Given `falls`, x may fall only as that table does, in place of the problem's order. The last
-    `plain` sweeps have no relaxation.
+    `plain` sweeps have no relaxation. In squared distance, it may use `stretches`.
     """
     rows, engine, mass = problem.rows, problem.engine, problem.rows.view(_metric, m)
     fit = engine.column_step(mass, Use.SWEEP) if falls is None else engine.falling_as(falls, mass)
-    steps = (
-        lambda y: emptied(fit(y), rows, problem.shares, problem.distance),
-        problem.distance.row_step(problem.totals, rows, m),
-    )
+    if stretches:
+        row_step = euclidean.row_step(problem.totals, rows, m, stretches)
+    else:
+        row_step = problem.distance.row_step(problem.totals, rows, m)
+    steps = lambda y: emptied(fit(y), rows, problem.shares, problem.distance), row_step
     relaxations = ([RELAXATION] * count + [1.0] * plain)[-count:]
     for relaxation in relaxations[:-1]:  # A handle on x would keep it through the next sweep.
         state = admm_iteration(rows, near, state, m, *steps, relaxation)[0]

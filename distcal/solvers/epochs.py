@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from distcal.kernels.arrays import Flags, Integers, Matrix, Vector
-from distcal.kernels.strata import by_row
-from distcal.problem.chunks import Chunked, Iterate, Rows
+from distcal.problem.chunks import Chunked, Iterate
 from distcal.progress import Observer
 from distcal.solvers.admm import penalties, run_sweeps, start_at
 from distcal.solvers.certificate import zero_per_row
@@ -21,14 +20,12 @@ from distcal.solvers.journal import as_parts, from_parts
 from distcal.solvers.schedule import (
     EpochEnd,
     budget_inside,
-    damping,
     epoch_length,
-    first_aim,
     first_rho,
+    is_stretched,
     is_within,
     rebalanced,
     residual_costs,
-    slope_forces,
     smoothed,
 )
 
@@ -64,8 +61,7 @@ class AdmmSolver:
         elif start is None:
             rho = first_rho(problem.row_count, problem.affine.slopes, best.pace)
             start = WarmStart(best.table, problem.rows.view(zero_per_row), 0 * problem.shares, rho)
-        aim = first_aim(best.goal.gap, best.pace)
-        self.schedule = _Schedule.of(problem.strata, aim=aim, rho=start.rho)
+        self.schedule = _Schedule.of(problem.strata, aim=best.goal.gap / 2, rho=start.rho)
         self._epoch_start = self._sweeps
         self.state = start.z.view(problem.distance.link).view(start_at, start.c, start.u)
         self.u = start.u
@@ -102,7 +98,14 @@ class AdmmSolver:
         while True:
             count = min(int(end) - self._sweeps, _MOST_UNSAVED_SWEEPS)
             m = penalties(problem, self.u, self.schedule.rho)
-            self.state, x = run_sweeps(problem, problem.linked_p, self.state, m, count)
+            self.state, x = run_sweeps(
+                problem,
+                problem.linked_p,
+                self.state,
+                m,
+                count,
+                stretches=is_stretched(start, best.pace),
+            )
             best.sweeps += count
             if self._sweeps == end:
                 break
@@ -111,12 +114,9 @@ class AdmmSolver:
 
         self._epoch_start, count = self._sweeps, self._sweeps - start
         self.u = u = self.u.map(smoothed, self.state, count)
-        factor = np.ones(problem.strata)
-        if best.pace.near_affine:  # Damped multipliers swing little, so the latest are the best.
-            u, z = self.state.map(_mean_u, count), self.state.view(attrgetter("z"))
-            forces = problem.rows.sum(slope_forces, x, z, m, problem.affine.means).get()
-            factor = damping(forces, self._sweeps)
-        self.state = self.state.view(_next_epoch, problem.rows, factor)
+        if best.pace.near_affine:  # Multipliers then swing little, so the latest are the best.
+            u = self.state.map(_mean_u, count)
+        self.state = self.state.view(_next_epoch)
         residuals = problem.residuals(x)
         correction, infeasibility = problem.rows.sum(residual_costs, x, u, self.state).get()
         del x, m  # The bound needs their memory.
@@ -164,7 +164,8 @@ class AdmmSolver:
         )
         x = self.next_x() if best.problem.order.is_soft and best.steps_left.all() else None
         z = self.state.view(attrgetter("z")).view(best.problem.distance.as_values)
-        with best.within(tried, z, x, budget, schedule.failures, self.c) as (own, *task):
+        u = self.u if best.pace.near_affine else None
+        with best.within(tried, z, x, budget, schedule.failures, self.c, u) as (own, *task):
             make_feasible(own, self._observe, *task)
         schedule.failures[tried] += 1
         schedule.aim[tried] /= 3
@@ -196,5 +197,5 @@ def _mean_u(state: Iterate, sweeps: int) -> Vector:
     return state.u_sum / sweeps
 
 
-def _next_epoch(state: Iterate, rows: Rows, factor: Vector) -> Iterate:
-    return state._replace(u=by_row(factor, rows.ends) * state.u, u_sum=np.zeros_like(state.u))
+def _next_epoch(state: Iterate) -> Iterate:
+    return state._replace(u_sum=np.zeros_like(state.u))

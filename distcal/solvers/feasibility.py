@@ -10,7 +10,7 @@ from distcal.kernels.arrays import Flags, Integers, Matrix, Vector
 from distcal.kernels.bands import Bands
 from distcal.kernels.newton import MOST_PASSES
 from distcal.kernels.strata import by_row, numbers_of, where
-from distcal.kernels.sums import dots
+from distcal.kernels.sums import Moments, dots
 from distcal.problem.chunks import Chunked, Iterate, Rows
 from distcal.problem.distance import Distance
 from distcal.problem.maps import AffineMap
@@ -25,6 +25,8 @@ from distcal.solvers.schedule import FEASIBILITY_PENALTY, Pace, first_step_insid
 _STILL_ZERO, _TRIES_KEEPING_ZEROS = 1e-9, 2  # Under KL, the step lifts zeros only as a last resort.
 # Once nothing is pooled, relaxed sweeps leave 0.8 of the error each, and plain ones leave none.
 _PLAIN_SWEEPS = 3
+_MOST_REFLECTED_SWEEPS = 20
+_FEW_ROWS = 500  # Larger strata need a round of sweeps before reflections can succeed.
 
 
 class _Tries(NamedTuple):
@@ -47,6 +49,7 @@ def make_feasible(
     budget: Vector,
     failures: Integers | None = None,
     c: Matrix | None = None,
+    u: Chunked[Vector] | None = None,
 ) -> None:
     """Offer `best` a feasible table near z, which meets the sums and totals but not the order.
 
@@ -56,6 +59,7 @@ def make_feasible(
     Under a penalty, `x` must be a column step's result near z. Its falls are kept as limits, since
     the least disturbance of its level stretches would be charged for. Given `c`, the classes'
     multipliers, an order of cuts alone ends on the best table under the cuts that sweeps reach.
+    The rows' multipliers `u` set the first penalties.
     """
     problem, pace, none = best.problem, best.pace, np.zeros(best.problem.strata, np.int64)
     falls, origin, distance = x if problem.order.is_soft else None, z, problem.distance
@@ -64,13 +68,17 @@ def make_feasible(
     step = first_step_inside(slope, rise, budget)
     tries = _Tries(step, none, np.empty((len(step), 0)), none if failures is None else failures, c)
     state = problem.rows.map(_stepped, z, interior, step, distance)
-    going = best.steps_left > 0
+    going, u = best.steps_left > 0, u or state.view(attrgetter("u"))
     with ExitStack() as stack:
         while going.any():
-            best, state, origin, tries = best.narrowed(stack, going, state, origin, tries)
+            if pace.near_affine and (tries.errors.size or problem.row_count.mean() < _FEW_ROWS):
+                with best.within(going.copy(), state, u) as unfinished:
+                    going[going] = ~_offer_reflected(*unfinished)
+                if not (going := going & (best.steps_left > 0)).any():
+                    return
+            best, state, u, origin, tries = best.narrowed(stack, going, state, u, origin, tries)
             problem, sweeps = best.problem, min(pace.sweeps, int(best.steps_left.min()))
-            rho = np.full(problem.strata, FEASIBILITY_PENALTY)
-            m = penalties(problem, state.view(attrgetter("u")), rho)
+            m = penalties(problem, u, np.full(problem.strata, FEASIBILITY_PENALTY))
             state, x = run_sweeps(
                 problem, state.view(attrgetter("z")), state, m, sweeps, falls, _PLAIN_SWEEPS
             )
@@ -95,6 +103,25 @@ def make_feasible(
                 way = problem.affine, pace, distance, tries.count
                 interior = problem.rows.view(_interior, origin, *way)
                 state = problem.rows.map(_stepped_again, state, interior, step, distance, stuck)
+            u = state.view(attrgetter("u"))
+
+
+def _offer_reflected(best: Incumbent, state: Chunked[Iterate], u: Chunked[Vector]) -> Flags:
+    """Offer z with its order mended pair by pair, and say where that gave a feasible table."""
+    problem, z = best.problem, state.view(attrgetter("z"))
+    mass = penalties(problem, u, np.ones(problem.strata))
+    most = np.minimum(best.steps_left, _MOST_REFLECTED_SWEEPS)
+    table, ordered, sweeps = problem.engine.reflected(z, mass.view(np.add, 1.0), most)
+    best.feasibility_sweeps += sweeps
+    if not ordered.any():
+        return ordered
+    return best.offer_table(problem.rows.map(_at_totals, table, problem.shares), among=ordered)
+
+
+def _at_totals(rows: Rows, table: Matrix, shares: Matrix) -> Matrix:
+    """Reflections leave the totals a little off. The table's own affine table meets them."""
+    moments = Moments.of(table, rows.w, rows.ends)
+    return AffineMap.steepest(moments, shares).apply(table, numbers_of(rows.ends))
 
 
 def has_cuts(problem: Problem) -> bool:

@@ -190,7 +190,7 @@ class Incumbent:
         problem = self.problem
         strict = problem.order.promise == "strict" and not problem.distance.by_factors
         near_affine = strict and problem.engine.banding is None
-        return pace_for(self.goal.gap, len(problem.rows), problem.shares.shape[1], near_affine)
+        return pace_for(self.goal.gap, len(problem.rows), near_affine)
 
     @cached_property
     def raking(self) -> Raking:
@@ -245,12 +245,16 @@ class Incumbent:
 
     def offer_table(
         self, table: Chunked[Matrix], formula: Formula | None = None, among: Flags | bool = True
-    ) -> None:
-        """Keep an ordered, non-negative table wherever it measures feasible and cheaper."""
+    ) -> Flags:
+        """Keep an ordered, non-negative table wherever it measures feasible and cheaper.
+
+        Returns where it is feasible.
+        """
         table = emptied(table, self.problem.rows, self.problem.shares)
         residuals = self.problem.residuals(table)
-        feasible = self.problem.error(residuals) <= self.goal.working_tol
-        self._keep(table, formula, residuals.cost, among & feasible & (residuals.cost < self.cost))
+        feasible: Flags = among & (self.problem.error(residuals) <= self.goal.working_tol)
+        self._keep(table, formula, residuals.cost, feasible & (residuals.cost < self.cost))
+        return feasible
 
     def impose_table(
         self, table: Chunked[Matrix], formula: Formula | None = None, among: Flags | bool = True

@@ -5,11 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from distcal.kernels.arrays import Flags, Integers, Matrix, Vector
-from distcal.kernels.strata import by_row
-from distcal.kernels.sums import dots, stratum_totals
+from distcal.kernels.sums import dots
 from distcal.problem.chunks import Iterate, Rows
 from distcal.problem.problem import row_shortfall
-from distcal.solvers.admm import RELAXATION
 from distcal.solvers.certificate import relative_gap
 
 FIRST_RHO = 3.0
@@ -17,10 +15,8 @@ FEASIBILITY_PENALTY = 1e9  # so large that the objective plays no part
 _RHO_STEP = 1.5
 _RHO_RANGE = (1e-3, 1e9)  # Above it, cancellation in the multipliers spoils the bound.
 _PROGRESS = 0.3
-_LOOSE_GAP = 3e-3
-_HELD_SWEEPS, _DAMPED_SWEEPS = 200, 1_000  # After both, the iteration is plain ADMM.
-_DAMPING, _MOST_IMBALANCE = 0.8, 0.3
-_MOST_DAMPED_CLASSES = 20  # With more, damping takes more sweeps than it saves.
+_LOOSE_GAP, _SWEPT_GAP = 3e-3, 1e-3
+_HELD_SWEEPS, _STRETCHED_SWEEPS = 60, 1_000  # After both, the iteration is plain ADMM.
 
 
 class Pace(NamedTuple):
@@ -33,20 +29,20 @@ class Pace(NamedTuple):
     near_affine: bool = False
     """Whether sweeps are steered for strict order in squared distance.
 
-    The optimum is then the affine table at a slightly steeper slope, and finding that slope is
-    what takes the sweeps.
+    The optimum is then the affine table at a slightly steeper slope. Sweeps are `stretched` to find
+    that slope, and the last phase ends by reflections.
     """
 
 
 STEADY, BRISK = Pace(20, (_RHO_STEP, _RHO_STEP), 5), Pace(10, (1.0, 3.0), 2)
-DAMPED = Pace(10, (1.0, 1.25), 5, near_affine=True)
+STRETCHED = Pace(10, (1.0, 1.25), 5, near_affine=True)
 
 
-def pace_for(gap: float, chunks: int, classes: int, near_affine: bool) -> Pace:
-    """The quick paces suit a loose gap. Across chunks, their measuring costs too much."""
-    if gap < _LOOSE_GAP or chunks > 1 or (near_affine and classes > _MOST_DAMPED_CLASSES):
-        return STEADY
-    return DAMPED if near_affine else BRISK
+def pace_for(gap: float, chunks: int, near_affine: bool) -> Pace:
+    """Tight gaps need a steady pace. Across chunks, the brisk one's measuring costs too much."""
+    if near_affine and gap >= _SWEPT_GAP:
+        return STRETCHED
+    return STEADY if gap < _LOOSE_GAP or chunks > 1 else BRISK
 
 
 class EpochEnd(NamedTuple):
@@ -69,39 +65,20 @@ def epoch_length(start: int, pace: Pace) -> int:
 
 
 def first_rho(rows: Integers, slopes: Vector, pace: Pace) -> Vector:
-    """The cost pulls on the slope in proportion to 1 − slope, and it can give about rows^−0.8."""
-    rho: Vector = np.maximum(pace.near_affine * (1 - slopes) * rows**0.8, FIRST_RHO)
+    """The cost pulls on the slope in proportion to 1 − slope, and it can give about rows^−0.85."""
+    rho: Vector = np.maximum(
+        pace.near_affine * (1 - slopes) * np.minimum(3.5 * rows**0.85, 5e4), FIRST_RHO
+    )
     return rho
 
 
-def slope_forces(rows: Rows, x: Matrix, z: Matrix, m: Vector, means: Matrix) -> Matrix:
-    """The net force on the slope in the sweep that made x and z, and the cost's part in it."""
-    centred = rows.p - by_row(means, rows.ends)
-    net = stratum_totals((z - x) * centred, m, rows.ends) / (RELAXATION - 1)
-    of_cost = stratum_totals((rows.p - z) * centred, rows.w, rows.ends)
-    return np.array([net.sum(axis=1), of_cost.sum(axis=1)])
-
-
-def damping(forces: Matrix, sweeps: int) -> Vector:
-    """The factor for u that nearly balances the `slope_forces`.
-
-    Left alone, the slope and the size of u swing about their limits for hundreds of sweeps.
-    """
-    net, of_cost = forces
-    damped = (of_cost > 0) & (sweeps <= _DAMPED_SWEEPS)
-    imbalance = np.divide(net, of_cost, out=np.zeros(len(net)), where=damped)
-    factor: Vector = 1 + _DAMPING * imbalance.clip(-_MOST_IMBALANCE, _MOST_IMBALANCE)
-    return factor
-
-
-def first_aim(gap: float, pace: Pace) -> float:
-    """The gap, by estimate, at which to try for a feasible table."""
-    return gap / (3 if pace.near_affine else 2)
+def is_stretched(sweeps: int, pace: Pace) -> bool:
+    return pace.near_affine and sweeps < _STRETCHED_SWEEPS
 
 
 def budget_inside(gap: Vector, epoch: EpochEnd, bound: Vector, pace: Pace) -> Vector:
     """What the last phase's first step may cost. The further it goes, the fewer sweeps follow."""
-    spare = bound * (1 + 0.9 * gap) - epoch.cost if pace.near_affine else 0.0
+    spare = bound * (1 + 0.95 * gap) - epoch.cost if pace.near_affine else 0.0
     budget: Vector = np.maximum(gap * epoch.cost / 8, spare)
     return budget
 
@@ -124,7 +101,7 @@ def rebalanced(
 
     While infeasibility still grows, the multipliers are building up, and haste would overshoot.
     """
-    if pace.near_affine and sweeps < _HELD_SWEEPS:  # A change would set the slope swinging again.
+    if pace.near_affine and sweeps < _HELD_SWEEPS:  # A change would disturb the multipliers.
         return rho
     infeasibility = epoch.infeasibility
     suboptimality = np.maximum(epoch.cost + epoch.correction - epoch.bound, 0.0)

@@ -1,6 +1,5 @@
 """Each solver against an independent one, and the honesty of their statuses."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -168,25 +167,15 @@ def test_a_solver_that_breaks_the_order_is_not_believed(monkeypatch):
     assert not result.converged
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_damped_sweeps_keep_a_true_bound_and_are_fewer(monkeypatch, seed):
-    p, shares = samples.softmax(1_500, seed=seed), samples.shares(4, seed)
-    options = {"gap": 0.01, "min_spread": 0}
-    with warnings.catch_warnings(action="ignore", category=distcal.CalibrationWarning):
-        damped = distcal.calibrate(p, shares, order="strict", **options)
-        monkeypatch.setattr(schedule, "DAMPED", schedule.STEADY)
-        steady = distcal.calibrate(p, shares, order="strict", **options)
-    assert damped.converged
-    assert max(damped.lower_bound, steady.lower_bound) <= min(damped.cost, steady.cost)
-    sweeps = [found.iterations + found.feasibility_sweeps for found in (damped, steady)]
-    assert sweeps[0] < sweeps[1]
-
-
 @pytest.mark.filterwarnings("ignore::distcal.CalibrationWarning")
-def test_many_classes_take_fewer_sweeps_than_damping_would(monkeypatch):
-    p, shares = samples.softmax(1_000, 60), samples.shares(60, 0)
-    plain = distcal.calibrate(p, shares, gap=0.01, min_spread=0, order="strict")
-    monkeypatch.setattr(schedule, "STEADY", schedule.DAMPED)
-    damped = distcal.calibrate(p, shares, gap=0.01, min_spread=0, order="strict")
-    assert plain.converged
-    assert plain.iterations < damped.iterations
+@pytest.mark.parametrize(("classes", "gap"), [(3, 0.01), (4, 0.01), (4, 0.001), (20, 0.01)])
+def test_stretched_sweeps_keep_a_true_bound_and_are_fewer(monkeypatch, classes, gap):
+    p, shares = samples.softmax(1_500, classes), samples.shares(classes, 0)
+    options = {"order": "strict", "gap": gap, "min_spread": 0}
+    stretched = distcal.calibrate(p, shares, **options)
+    monkeypatch.setattr(schedule, "STRETCHED", schedule.STEADY)
+    steady = distcal.calibrate(p, shares, **options)
+    assert stretched.converged
+    assert max(stretched.lower_bound, steady.lower_bound) <= min(stretched.cost, steady.cost)
+    sweeps = [found.iterations + found.feasibility_sweeps for found in (stretched, steady)]
+    assert sweeps[0] < sweeps[1]
