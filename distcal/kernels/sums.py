@@ -40,11 +40,12 @@ def stratum_totals(values: Matrix, weight: Vector, ends: Integers) -> Matrix:
 @shared
 def drained(lanes: Vector, rows: int) -> float:
     """The sum of the lanes that so many rows used. They are left at 0."""
-    total = 0.0
-    for i in range(min(rows, TILE)):
-        total += lanes[i]
-        lanes[i] = 0.0
-    return total
+    a = b = c = d = 0.0  # Four sums overlap in time, where one would wait for itself.
+    for i in range(np.uint64(0), np.uint64(min(rows, TILE)), np.uint64(4)):
+        four = i, i + np.uint64(1), i + np.uint64(2), i + np.uint64(3)
+        a, b, c, d = a + lanes[four[0]], b + lanes[four[1]], c + lanes[four[2]], d + lanes[four[3]]
+        lanes[four[0]] = lanes[four[1]] = lanes[four[2]] = lanes[four[3]] = 0.0
+    return (a + b) + (c + d)
 
 
 @compiled

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.arrays import Flags, Matrix, Vector, compiled
+from distcal.kernels.strata import where
 from distcal.kernels.sums import (
     TILE,
     Moments,
@@ -53,22 +54,24 @@ class Euclidean(Distance):
         return shifts
 
     def row_step(self, totals: Matrix, rows: Chunked[Rows], m: Chunked[Vector]) -> RowStep:
-        return row_step(totals, rows, m, stretches=False)
+        return row_step(totals, rows, m, np.zeros(len(totals), np.bool_))
 
 
-def row_step(totals: Matrix, rows: Chunked[Rows], m: Chunked[Vector], stretches: bool) -> RowStep:
-    """With `stretches`, x is first stretched until the forces on its slope balance."""
+def row_step(totals: Matrix, rows: Chunked[Rows], m: Chunked[Vector], stretches: Flags) -> RowStep:
+    """In the strata that it `stretches`, x is first stretched until the forces on it balance."""
     mobility, shares = rows.sum(_mobility, m), totals / totals.sum(axis=1, keepdims=True)
 
     def step(
         state: Chunked[Iterate], fit: Chunked[Matrix], relaxation: float
     ) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
         reached: Matrix | Pending[Matrix]
-        if stretches:
-            stretch, reached = balanced(rows, fit, m, shares)
+        if stretches.any():
+            stretch, reached = balanced(rows, fit, m, shares, stretches)
+            if not stretches.all():
+                reached = where(stretches, reached, rows.sum(_positive_totals, fit).get())
         else:
-            stretch, reached = Stretch(0 * shares[:, 0], shares), rows.sum(_positive_totals, fit)
-        x = rows.view(all_stretched, fit, stretch) if stretches else fit
+            stretch, reached = Stretch(0.0 * stretches, shares), rows.sum(_positive_totals, fit)
+        x = rows.view(all_stretched, fit, stretch) if stretches.any() else fit
         return rows.map(_row_step, state, fit, stretch, m, reached, totals, mobility, relaxation), x
 
     return step

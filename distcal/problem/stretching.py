@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distcal.kernels.arrays import Flags, Matrix, Vector, compiled, shared
+from distcal.kernels.arrays import Flags, Integers, Matrix, Vector, compiled, shared
 from distcal.kernels.strata import span
 from distcal.kernels.sums import TILE, drained
 from distcal.problem.chunks import Chunked, Rows
@@ -33,35 +33,40 @@ def stretched(value: float, by: float, share: float) -> float:
 
 
 def balanced(
-    rows: Chunked[Rows], fit: Chunked[Matrix], m: Chunked[Vector], shares: Matrix
+    rows: Chunked[Rows], fit: Chunked[Matrix], m: Chunked[Vector], shares: Matrix, chosen: Flags
 ) -> tuple[Stretch, Matrix]:
-    """The stretch at which the forces cancel, and the class totals before its last small step.
+    """The stretch at which the forces cancel, and the class totals that it gives.
 
-    The net force falls in nearly straight pieces, so Newton's method seldom needs a second step.
+    Both are 0 in a stratum that is not chosen. The net force falls in nearly straight pieces, so
+    Newton's method seldom needs a second step.
     """
-    by, going = np.zeros(len(shares)), np.ones(len(shares), np.bool_)
-    found = np.empty((len(shares), 3 + shares.shape[1]))
+    by, totals, going = np.zeros(len(shares)), np.zeros(shares.shape), np.flatnonzero(chosen)
     for _ in range(_MOST_STEPS):
-        found[going] = rows.sum(_forces, fit, m, Stretch(by, shares), going).get()[going]
-        pull, push, rate = found.T[:3]
-        step = np.divide(pull - push, rate, out=0 * by, where=going & (rate > 0))
-        last, by = by, np.minimum(np.maximum(by + step, _LEAST), _MOST)
-        if not (going := (by != last) & (np.abs(pull - push) > _NEAR * np.abs(pull))).any():
+        found = rows.sum(_forces, fit, m, Stretch(by.copy(), shares), going).get()
+        (pull, push, rate), (reached, rises) = found.T[:3], np.hsplit(found[:, 3:], 2)
+        step = np.divide(pull - push, rate, out=0 * rate, where=rate > 0)
+        step = np.minimum(np.maximum(step, _LEAST - by[going]), _MOST - by[going])
+        by[going] += step
+        totals[going] = reached + step[:, None] * rises  # Stale totals can set the sweeps swinging.
+        going = going[(step != 0) & (np.abs(pull - push) > _NEAR * np.abs(pull))]
+        if not len(going):
             break
-    return Stretch(by, shares), found[:, 3:]
+    return Stretch(by, shares), totals
 
 
 @compiled
-def _forces(rows: Rows, fit: Matrix, m: Vector, stretch: Stretch, chosen: Flags) -> Matrix:
-    """For each stratum: the cost's pull, the floor's push, how fast they meet, and the totals."""
-    found = np.zeros((len(chosen), 3 + len(fit)))
-    pulls, pushes, rates, totals = np.zeros(TILE), np.zeros(TILE), np.zeros(TILE), np.zeros(TILE)
-    for s in range(len(chosen)):
-        if not chosen[s]:
-            continue
-        (first, last), by = span(rows.ends, s), stretch.by[s]
+def _forces(rows: Rows, fit: Matrix, m: Vector, stretch: Stretch, strata: Integers) -> Matrix:
+    """For each of the `strata`: the cost's pull, the floor's push, and how fast they meet.
+
+    Then come the class totals, and how fast those rise.
+    """
+    found = np.empty((len(strata), 3 + 2 * len(fit)))
+    pulls, pushes, rates = np.zeros(TILE), np.zeros(TILE), np.zeros(TILE)
+    totals, rises = np.zeros(TILE), np.zeros(TILE)
+    for at in range(len(strata)):
+        (first, last), by = span(rows.ends, strata[at]), stretch.by[strata[at]]
         for j in range(len(fit)):
-            share = stretch.shares[s, j]
+            share = stretch.shares[strata[at], j]
             for start in range(first, last, TILE):
                 tile = slice(start, min(start + TILE, last))
                 values, p, w, penalty = fit[j, tile], rows.p[j, tile], rows.w[tile], m[tile]
@@ -72,9 +77,11 @@ def _forces(rows: Rows, fit: Matrix, m: Vector, stretch: Stretch, chosen: Flags)
                     pushes[i] += share * mass * (x - y)
                     rates[i] += (x - share) * (values[i] - share) * mass
                     totals[i] += w[i] * x
-            found[s, 3 + j] = drained(totals, last - first)
+                    rises[i] += 0.0 if y < 0 else w[i] * (values[i] - share)
+            found[at, 3 + j] = drained(totals, last - first)
+            found[at, 3 + len(fit) + j] = drained(rises, last - first)
         for k, lanes in enumerate((pulls, pushes, rates)):
-            found[s, k] = drained(lanes, last - first)
+            found[at, k] = drained(lanes, last - first)
     return found
 
 

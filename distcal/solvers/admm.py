@@ -7,7 +7,7 @@ blocks, x and z, and needs only one multiplier for each row and one for each cla
 
 import numpy as np
 
-from distcal.kernels.arrays import Matrix, Vector, compiled
+from distcal.kernels.arrays import Flags, Matrix, Vector, compiled
 from distcal.kernels.strata import by_row, reduced, span
 from distcal.kernels.threads import spread
 from distcal.problem import euclidean
@@ -46,16 +46,16 @@ def run_sweeps(
     count: int,
     falls: Chunked[Matrix] | None = None,
     plain: int = 0,
-    stretches: bool = False,
+    stretches: Flags | None = None,
 ) -> tuple[Chunked[Iterate], Chunked[Matrix]]:
     """The state after `count` sweeps that stay `near` a table's link, and the last x as values.
 
     Given `falls`, x may fall only as that table does, in place of the problem's order. The last
-    `plain` sweeps have no relaxation. In squared distance, it may use `stretches`.
+    `plain` sweeps have no relaxation. It `stretches` x only under squared distance.
     """
     rows, engine, mass = problem.rows, problem.engine, problem.rows.view(_metric, m)
     fit = engine.column_step(mass, Use.SWEEP) if falls is None else engine.falling_as(falls, mass)
-    if stretches:
+    if stretches is not None and stretches.any():
         row_step = euclidean.row_step(problem.totals, rows, m, stretches)
     else:
         row_step = problem.distance.row_step(problem.totals, rows, m)

@@ -24,6 +24,7 @@ from distcal.solvers.schedule import (
     first_rho,
     is_stretched,
     is_within,
+    memory,
     rebalanced,
     residual_costs,
     smoothed,
@@ -104,7 +105,7 @@ class AdmmSolver:
                 self.state,
                 m,
                 count,
-                stretches=is_stretched(start, best.pace),
+                stretches=is_stretched(problem.row_count, start, best.pace),
             )
             best.sweeps += count
             if self._sweeps == end:
@@ -113,9 +114,7 @@ class AdmmSolver:
             self.save()
 
         self._epoch_start, count = self._sweeps, self._sweeps - start
-        self.u = u = self.u.map(smoothed, self.state, count)
-        if best.pace.near_affine:  # Multipliers then swing little, so the latest are the best.
-            u = self.state.map(_mean_u, count)
+        self.u = u = self.u.map(smoothed, self.state, count, memory(start, best.pace))
         self.state = self.state.view(_next_epoch)
         residuals = problem.residuals(x)
         correction, infeasibility = problem.rows.sum(residual_costs, x, u, self.state).get()
@@ -191,10 +190,6 @@ def _next_x(
     problem = best.problem
     best.passes += 1
     return run_sweeps(problem, problem.linked_p, state, penalties(problem, u, rho), 1)[1]
-
-
-def _mean_u(state: Iterate, sweeps: int) -> Vector:
-    return state.u_sum / sweeps
 
 
 def _next_epoch(state: Iterate) -> Iterate:

@@ -71,9 +71,10 @@ def make_feasible(
     going, u = best.steps_left > 0, u or state.view(attrgetter("u"))
     with ExitStack() as stack:
         while going.any():
-            if pace.near_affine and (tries.errors.size or problem.row_count.mean() < _FEW_ROWS):
-                with best.within(going.copy(), state, u) as unfinished:
-                    going[going] = ~_offer_reflected(*unfinished)
+            ready = going & ((problem.row_count < _FEW_ROWS) | (tries.errors.size > 0))
+            if pace.near_affine and ready.any():
+                with best.within(ready, state, u) as unfinished:
+                    going[ready] = ~_offer_reflected(*unfinished)
                 if not (going := going & (best.steps_left > 0)).any():
                     return
             best, state, u, origin, tries = best.narrowed(stack, going, state, u, origin, tries)

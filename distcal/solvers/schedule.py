@@ -16,7 +16,8 @@ _RHO_STEP = 1.5
 _RHO_RANGE = (1e-3, 1e9)  # Above it, cancellation in the multipliers spoils the bound.
 _PROGRESS = 0.3
 _LOOSE_GAP, _SWEPT_GAP = 3e-3, 1e-3
-_HELD_SWEEPS, _STRETCHED_SWEEPS = 60, 1_000  # After both, the iteration is plain ADMM.
+_WILD_SWEEPS, _HELD_SWEEPS, _STRETCHED_SWEEPS = 30, 60, 1_000  # Then the iteration is plain ADMM.
+_LEAST_STRETCHED_ROWS = 100  # With fewer, the slope settles as soon as the rest.
 
 
 class Pace(NamedTuple):
@@ -65,15 +66,18 @@ def epoch_length(start: int, pace: Pace) -> int:
 
 
 def first_rho(rows: Integers, slopes: Vector, pace: Pace) -> Vector:
-    """The cost pulls on the slope in proportion to 1 − slope, and it can give about rows^−0.85."""
-    rho: Vector = np.maximum(
-        pace.near_affine * (1 - slopes) * np.minimum(3.5 * rows**0.85, 5e4), FIRST_RHO
-    )
+    """The cost pulls on the slope in proportion to 1 − slope, and it can give about rows^−0.8.
+
+    Stretched sweeps bear heavier penalties, up to where the bound begins to lag.
+    """
+    heavy = np.minimum(3.5 * rows**0.85, 5e4)
+    scale = np.where(is_stretched(rows, 0, pace), heavy, pace.near_affine * rows**0.8)
+    rho: Vector = np.maximum((1 - slopes) * scale, FIRST_RHO)
     return rho
 
 
-def is_stretched(sweeps: int, pace: Pace) -> bool:
-    return pace.near_affine and sweeps < _STRETCHED_SWEEPS
+def is_stretched(rows: Integers, sweeps: int, pace: Pace) -> Flags:
+    return (rows >= _LEAST_STRETCHED_ROWS) & (pace.near_affine and sweeps < _STRETCHED_SWEEPS)
 
 
 def budget_inside(gap: Vector, epoch: EpochEnd, bound: Vector, pace: Pace) -> Vector:
@@ -83,9 +87,14 @@ def budget_inside(gap: Vector, epoch: EpochEnd, bound: Vector, pace: Pace) -> Ve
     return budget
 
 
-def smoothed(u: Vector, state: Iterate, sweeps: int) -> Vector:
+def memory(start: int, pace: Pace) -> float:
+    """The weight of earlier epochs. Under heavy penalties, the first ones' multipliers are wild."""
+    return 0.0 if pace.near_affine and start < _WILD_SWEEPS else 0.4
+
+
+def smoothed(u: Vector, state: Iterate, sweeps: int, memory: float) -> Vector:
     """Multipliers oscillate, and their running mean gives a much better bound than the last."""
-    return 0.4 * u + 0.6 * state.u_sum / sweeps
+    return memory * u + (1 - memory) * state.u_sum / sweeps
 
 
 def residual_costs(rows: Rows, x: Matrix, u: Vector, state: Iterate) -> Matrix:
