@@ -20,7 +20,7 @@ from distcal.execution.ladder import Ladder
 from distcal.execution.partitions import Partitions
 from distcal.execution.placement import Extent, Setting, Solved
 from distcal.execution.runner import Recipe, Ref, Runner
-from distcal.execution.sizing import Limits
+from distcal.execution.sizing import Limits, sweeps_fit_in_memory
 from distcal.kernels.arrays import Flags, Integers, Matrix, PerStratum, Positions, Vector
 from distcal.kernels.hashing import DistinctCounter, Hashes, hash_rows
 from distcal.options import Options
@@ -191,6 +191,14 @@ def _solve_large(
 ) -> Solved:
     scores = Partitions[Scores](runner, strata.binned.subset(slices).parts)
     is_all = len(slices) == len(strata.grouping.bins)
+    values, first = int(strata.sizes[stratum]) * strata.shares.shape[1], ladder.rungs[0].options
+    # A ladder, or bands, take a dozen passes or more. Those need not each decode the input.
+    if (
+        is_all
+        and (ladder.rungs[1:] or first.bands)
+        and sweeps_fit_in_memory(values, runner.resources)
+    ):
+        scores = scores.kept()
     distinct = strata.distinct_rows if is_all else scores.sum(_distinct_counter).get().estimate
     extent = Extent(int(strata.sizes[stratum]), float(strata.weights[stratum]), distinct)
     shares, store = strata.shares[stratum], store.within(strata.grouping.scope(stratum))

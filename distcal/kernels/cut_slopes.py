@@ -8,9 +8,9 @@ import numpy as np
 from distcal.kernels import boxes
 from distcal.kernels.arrays import Integers, Matrix, Mergeable, Vector, compiled
 from distcal.kernels.bands import Bands, Cuts
-from distcal.kernels.factors import FLOOR, divergence, log_in_place, tile_dot
+from distcal.kernels.factors import FLOOR, log_in_place, tile_dot
 from distcal.kernels.strata import one_stratum
-from distcal.kernels.sums import half_squares
+from distcal.kernels.sums import dot
 
 _BLOCK_VALUES = 1 << 15  # Temporaries stay in the cache.
 _FREE = 1e-13  # A value that its cuts pull by less is free.
@@ -38,8 +38,9 @@ def expand(
         intervals = boxes.Intervals.between(cuts[None], places, ends := one_stratum(own))
         x, t = boxes.solve_rows(own, intervals, c[None], sums[rows], by_factors)
         theta = boxes.row_multipliers(t, c[None], ends, by_factors)
-        _add_rows(w[rows], x, *_pulls(own, x, theta, c, by_factors), places, by_unknown, half)
-        cost += (divergence if by_factors else half_squares)(own, x, w[rows], ends).item()
+        pulls, rates, costs = _pulls(own, x, theta, c, by_factors)
+        _add_rows(w[rows], x, pulls, rates, places, by_unknown, half)
+        cost += dot(costs, w[rows])
         u[rows] = w[rows] * theta
     totals, gradient = _add_unknowns(by_unknown, half, len(c), by_factors)
     return Expansion(cost, totals, gradient, half + half.T), u
@@ -48,12 +49,14 @@ def expand(
 @compiled
 def _pulls(
     p: Matrix, x: Matrix, theta: Vector, c: Vector, by_factors: bool
-) -> tuple[Matrix, Matrix]:
+) -> tuple[Matrix, Matrix, Vector]:
     """How far its cuts move each value, on the scale of the link, and its rate if it is free.
 
-    In a row with none free, `theta` moves to where the first would come free.
+    Each row's cost comes too. In a row with none free, `theta` moves to where the first would
+    come free.
     """
     pulls, rates, least = np.empty(x.shape), np.empty(x.shape), np.full(len(theta), np.inf)
+    costs = np.zeros(len(theta))
     for j in range(len(c)):
         before, after, pull, shift = p[j], x[j], pulls[j], c[j]
         if by_factors:
@@ -61,7 +64,9 @@ def _pulls(
                 pull[i] = max(after[i], FLOOR**2) / max(before[i], FLOOR)
             log_in_place(pull, len(theta))
         for i in range(len(theta)):
-            own = (pull[i] if by_factors else after[i] - before[i]) - (shift + theta[i])
+            rise = after[i] - before[i]
+            costs[i] += after[i] * pull[i] - rise if by_factors else rise**2 / 2
+            own = (pull[i] if by_factors else rise) - (shift + theta[i])
             pull[i], least[i] = own, own if abs(own) < abs(least[i]) else least[i]
     for i in range(len(theta)):
         theta[i] += least[i]
@@ -71,7 +76,7 @@ def _pulls(
             own = pull[i] - least[i]
             is_free = abs(own) < _FREE
             pull[i], rate[i] = 0.0 if is_free else own, is_free * (after[i] if by_factors else 1.0)
-    return pulls, rates
+    return pulls, rates, costs
 
 
 @compiled

@@ -76,41 +76,30 @@ def _raked_response(
             for j in range(classes):
                 for i in range(size):
                     q[j, i] = q[j, i] / sums[i] if sums[i] > 0 else p[j, start + i]
-            _add_slopes(q, np.int64(0), weight[start : start + size], sums, totals[s], slopes[s])
+            for j in range(classes):
+                totals[s, j] += tile_dot(weight[start : start + size], q[j])
+            _add_slopes(q, np.int64(0), weight[start : start + size], sums, slopes[s])
     return totals, slopes
 
 
 @compiled
 def softmax_slopes(q: Matrix, weight: Vector, ends: Integers) -> NDArray[np.float64]:
     """Σ weight·(diag q − q qᵀ) in each stratum: how its totals follow the log factors."""
-    classes = len(q)
-    slopes, pulled, unused = (
-        np.zeros((len(ends), classes, classes)),
-        np.empty(TILE),
-        np.zeros(classes),
-    )
+    slopes, pulled = np.zeros((len(ends), len(q), len(q))), np.empty(TILE)
     for s in range(len(ends)):
         first, last = span(ends, s)
         for start in range(first, last, TILE):
-            _add_slopes(
-                q, start, weight[start : min(start + TILE, last)], pulled, unused, slopes[s]
-            )
+            _add_slopes(q, start, weight[start : min(start + TILE, last)], pulled, slopes[s])
     return slopes
 
 
 @shared
 def _add_slopes(
-    q: Matrix,
-    start: int | np.int64,
-    weights: Vector,
-    pulled: Vector,
-    totals: Vector,
-    slopes: Matrix,
+    q: Matrix, start: int | np.int64, weights: Vector, pulled: Vector, slopes: Matrix
 ) -> None:
     """For the tile of rows from `start`. `pulled` is scratch."""
     for j in range(len(q)):
         own = q[j, start:]
-        totals[j] += tile_dot(weights, own)
         for i in range(len(weights)):
             pulled[i] = weights[i] * own[i]
         for k in range(j):

@@ -70,7 +70,8 @@ def _reflect(
             row, head = queue[head], head + 1 if head + 1 < last else first
             waits[row], waiting, visits = False, waiting - 1, visits + 1
             for j in range(classes):
-                for low, high in (links[row, j, 0], row), (row, links[row, j, 1]):
+                for side in range(2):
+                    low, high = (row, links[row, j, 1]) if side else (links[row, j, 0], row)
                     if high < 0:
                         continue
                     fall = (table[low, j] if low >= 0 else 0.0) - table[high, j]

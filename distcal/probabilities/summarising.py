@@ -1,9 +1,8 @@
 """A job's summary, pooled from its strata's measurements."""
 
 import math
-from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from itertools import product, repeat
+from itertools import product
 from typing import Any, get_args
 
 import numpy as np
@@ -20,6 +19,7 @@ from distcal.probabilities.verdict import Verdict, cell_totals, counts, order_no
 from distcal.report.wording import percent
 from distcal.solvers.evidence import as_path
 from distcal.solvers.harm import Harm
+from distcal.storage.records import Listed
 
 
 @collection_paused()
@@ -127,12 +127,10 @@ def _strata(
     targets: Matrix,
     totals: Matrix,
 ) -> list[dict[str, Any]]:
-    def named(names: Sequence[str], rows: Iterable[Any]) -> list[dict[str, Any]]:
-        return list(map(dict, map(zip, repeat(names), rows)))
+    def by_class(table: Matrix) -> dict[str, list[float]]:
+        return dict(zip(matched.columns.classes, table.T.tolist(), strict=True))
 
-    def by_class(table: Matrix) -> list[dict[str, Any]]:
-        return named(matched.columns.classes, zip(*table.T.tolist(), strict=True))
-
+    keys = [matched.cells.keys[s] for s in audits["stratum"].tolist()]
     paths = evidence["path"].tolist()
     solvers = {bits: as_path(bits)[-1] for bits in set(paths)}
     orders = [rung.promise for rung in matched.rungs]
@@ -144,9 +142,7 @@ def _strata(
     }
     measured = "max_row_error", "max_share_error", "order_promise", "order_violations"
     columns = {
-        "stratum": named(
-            matched.cells.by, (matched.cells.keys[s] for s in audits["stratum"].tolist())
-        ),
+        "stratum": {name: [key[k] for key in keys] for k, name in enumerate(matched.cells.by)},
         "status": verdict.statuses.tolist(),
         "solver": [solvers[bits] for bits in paths],
         "partitions": evidence["partitions"].tolist(),
@@ -161,7 +157,7 @@ def _strata(
         "totals_before": by_class(totals[:, 0]),
         "totals_after": by_class(totals[:, 1]),
     }
-    return named(list(columns), zip(*columns.values(), strict=True))
+    return Listed(columns)
 
 
 def _largest(figures: Vector) -> float | None:

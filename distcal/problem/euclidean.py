@@ -70,7 +70,10 @@ def row_step(totals: Matrix, rows: Chunked[Rows], m: Chunked[Vector], stretches:
             if not stretches.all():
                 reached = where(stretches, reached, rows.sum(_positive_totals, fit).get())
         else:
-            stretch, reached = Stretch(0.0 * stretches, shares), rows.sum(_positive_totals, fit)
+            stretch, reached = (
+                Stretch(np.zeros(len(shares)), shares),
+                rows.sum(_positive_totals, fit),
+            )
         x = rows.view(all_stretched, fit, stretch) if stretches.any() else fit
         return rows.map(_row_step, state, fit, stretch, m, reached, totals, mobility, relaxation), x
 

@@ -28,7 +28,7 @@ from distcal.solvers.sampling import row_ids
 _Banded = tuple[Matrix, Vector, Vector, Bands]
 """A chunk's scores, weights, row sums and bands."""
 
-_SAMPLE_ROWS, _LEAST_STRIDE = 50_000, 4
+_SAMPLE_ROWS, _LEAST_STRIDE, _MOST_STRIDE = 5_000, 3, 200
 _MOST_PASSES, _TOTAL_PASSES, _HALVINGS, _ROUNDS = 50, 10, 4, 30
 _FIRST_DAMPING = 1e-3  # the part of a band's weight that holds a cut which no value touches
 _RIDGE = 3e-3  # likewise for a class's multiplier, when none of its values is free
@@ -76,7 +76,9 @@ def _sample(problem: Problem) -> Chunked[_Banded] | None:
     """Evenly spaced rows of a large table, on which to take the first steps."""
     if (stride := problem.row_count.item() // _SAMPLE_ROWS) < _LEAST_STRIDE:
         return None
-    return problem.engine.keep(problem.rows.view(_banded, problem.engine.bands, stride))
+    return problem.engine.keep(
+        problem.rows.view(_banded, problem.engine.bands, min(stride, _MOST_STRIDE))
+    )
 
 
 def _offer(best: Incumbent, fixed: FixedCuts, constraints: "_CutLimits", tol: float) -> None:

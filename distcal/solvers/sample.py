@@ -8,6 +8,7 @@ finds those means, and they then serve for any multipliers.
 
 from dataclasses import replace
 from functools import reduce
+from itertools import repeat
 from operator import add, attrgetter
 from typing import NamedTuple
 
@@ -15,12 +16,13 @@ import numpy as np
 
 from distcal.kernels.arrays import Integers, Matrix, Vector
 from distcal.kernels.bins import Marks
+from distcal.kernels.chains import counting_argsort
 from distcal.kernels.strata import one_stratum
 from distcal.orders.sorted import Strict
 from distcal.problem.chunks import Rows, Scores
 from distcal.problem.distance import Distance
 from distcal.problem.engine import Engine, OpenEngine, Order
-from distcal.problem.maps import AffineMap
+from distcal.problem.maps import AffineMap, limiting_classes
 from distcal.problem.problem import as_rows
 from distcal.progress import Observer, Progress, ignore
 from distcal.solvers.certificate import Bound, dual_bound, relative_gap
@@ -28,11 +30,14 @@ from distcal.solvers.epochs import AdmmSolver
 from distcal.solvers.incumbent import Incumbent, StoppingRule
 from distcal.solvers.sampling import Sample, sample_problem
 
-_FIRST_ROWS = 200_000
-_GROWTH = 4
-_GAP_EXPONENT = -0.8  # about the fastest that the gap falls with a sample's rows
+_FIRST_ROWS = 30_000
+_LOW_SHARE = 0.3  # of the drawn rows: so many more are the limiting class's lowest
+_USUAL_EXPONENT, _BEST_EXPONENT = -0.5, -0.8  # The gap falls with a sample's rows to this power.
+_AIM = 0.75  # of the goal, for the next sample's least gap
+_LEAST_GROWTH = 2
+_BLOCKS = 32  # along each of three classes
 _PATIENCE, _PROGRESS = 4, 0.95  # epochs in which the gap must fall to this part of what it was
-_LEAST_SWEEPS = 100  # Under large penalties, the first epochs' bounds are worth nothing.
+_FIRST_VERDICT, _LEAST_SWEEPS = 40, 100  # Under large penalties, the first epochs say little.
 
 
 class _WholeTable(NamedTuple):
@@ -47,7 +52,7 @@ class _WholeTable(NamedTuple):
 
 
 def certify(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> None:
-    """Offer `best` bounds from samples that grow while that may pay."""
+    """Offer `best` bounds from samples, each as large as the last suggests, while that may pay."""
     problem, engine, scores = best.problem, best.problem.engine, best.problem.scores
     # A bound that ignores the order within ties is also one for `stable`, which only adds to it.
     order = Strict("equal" if engine.order.ties == "equal" else "free")
@@ -55,24 +60,40 @@ def certify(best: Incumbent, most_rows: int, seed: int, observe: Observer) -> No
         problem.affine, best.cost, problem.total_weight, order, problem.distance, best.goal
     )
     count = problem.row_count.item()
-    most_rows = min(most_rows, max(count // 2, _FIRST_ROWS if count > _FIRST_ROWS else 0))
+    is_limiting = np.arange(problem.shares.size) == limiting_classes(
+        problem.moments, problem.shares
+    )
+    # Sweeps across partitions are so dear that even a large sample is worth a small hope.
+    part, exponent = (4, _USUAL_EXPONENT) if len(scores) == 1 else (2, _BEST_EXPONENT)
+    most_rows = min(most_rows, count // part)
     rows = min(_FIRST_ROWS, most_rows)
     while True:
         observe(Progress(f"sampling {rows:,} rows"))
-        rate = rows / problem.total_weight.item()
-        sample = scores.sum(Sample.draw, scores.numbers(), rate, [seed, rows])
+        rate, more = rows / problem.total_weight.item(), is_limiting * int(_LOW_SHARE * rows)
+        sample = scores.sum(Sample.draw, scores.numbers(), rate, [seed, rows], more)
+        sample = engine.alone(_in_blocks, observe, sample)
         marks = engine.alone(_marks, observe, sample)
         observe(Progress("summing the other rows"))
         histogram = scores.sum(_histogram, scores.numbers(), sample, marks, fan_in=3)
         whole = whole._replace(goal=replace(best.goal, max_iter=best.steps_left))
-        bound, sweeps = engine.alone(_solve, observe, sample, rate, marks, histogram, whole).get()
+        task = sample, rate, marks, histogram, whole
+        bound, least_gap, sweeps = engine.alone(_solve, observe, *task).get()
         best.offer_bound(bound)
         best.passes += sweeps
-        hope = best.gap * (most_rows / rows) ** _GAP_EXPONENT
-        if best.certified or hope > best.goal.gap or not best.steps_left:
-            best.sample_rows = rows
+        best.sample_rows, hope = rows, least_gap * (most_rows / rows) ** exponent
+        if best.certified or hope > best.goal.gap or rows == most_rows or not best.steps_left:
             return
-        rows = min(_GROWTH * rows, most_rows)
+        growth = (_AIM * best.goal.gap / least_gap) ** (1 / _USUAL_EXPONENT)
+        rows = min(int(rows * max(growth, _LEAST_GROWTH)), most_rows)
+
+
+def _in_blocks(open_engine: OpenEngine, observe: Observer, sample: Sample) -> Sample:
+    """Rows with like scores lie together, so that a sweep along a class stays in the cache."""
+    blocks = np.zeros(len(sample.row), np.uint32)
+    for keys in sample.scores.keys[:3]:
+        edges = np.quantile(keys[:: len(keys) // 1_000 + 1], np.arange(1, _BLOCKS) / _BLOCKS)
+        blocks = blocks * np.uint32(_BLOCKS) + np.searchsorted(edges, keys).astype(np.uint32)
+    return sample.select(counting_argsort(blocks))
 
 
 def _marks(open_engine: OpenEngine, observe: Observer, sample: Sample) -> list[Marks]:
@@ -95,8 +116,8 @@ def _solve(
     marks: list[Marks],
     histogram: Matrix,
     whole: _WholeTable,
-) -> tuple[Bound, Integers]:
-    """The table's bound, once it meets the goal or stops rising, and the sweeps that took."""
+) -> tuple[Bound, float, Integers]:
+    """The table's bound, about the least gap that this sample can prove, and the sweeps taken."""
     sums = as_rows(sample.scores, one_stratum(sample.row), whole.affine).sums / len(marks)
     bins = np.split(histogram, np.cumsum([2 * len(own.keys) + 1 for own in marks]))
     columns = [
@@ -114,18 +135,52 @@ def _solve(
 
     weighted = sample.scores._replace(weight=sample.design_weights(rate))
     problem = sample_problem(open_engine, weighted, whole.order, whole.distance, whole.affine)
-    admm = AdmmSolver(Incumbent(problem, whole.goal), ignore)
-    bound = bound_at(np.zeros_like(sums))
+    stood_for = np.stack(list(map(_stood_for, range(len(marks)), marks, bins, repeat(sample))), 1)
+    problem.linked_p = problem.rows.map(_near, stood_for / problem.weight_unit, whole.affine)
+    admm, goal = AdmmSolver(Incumbent(problem, whole.goal), ignore), whole.goal.gap
+    bound, cost = bound_at(np.zeros_like(sums)), admm.best.cost
     gaps = [relative_gap(whole.cost, bound.value, whole.weight).item()]
-    while min(gaps) > whole.goal.gap and admm.best.sweeps_left:
-        if admm.best.sweeps >= _LEAST_SWEEPS and has_stalled(gaps):
+    while min(gaps) > goal and admm.best.sweeps_left:
+        epoch, sweeps = admm.run_epoch(), admm.best.sweeps.item()
+        if sweeps >= _FIRST_VERDICT or not admm.best.sweeps_left:
+            found = bound_at(admm.u.sum(np.multiply, problem.weight_unit).get())
+            bound = bound.best(found)
+            gaps.append(relative_gap(whole.cost, found.value, whole.weight).item())
+            admm.rebalance(epoch._replace(bound=cost * (1 - gaps[-1])))
+        observe(Progress("solving the sample", sweeps, min(gaps)))
+        # The sample's own optimum shows how near to the affine table's cost its bound can come.
+        least = relative_gap(cost, epoch.cost + epoch.infeasibility, problem.total_weight).item()
+        if sweeps >= _FIRST_VERDICT and least > _AIM * goal and min(gaps) > 1.5 * goal:
+            return bound, min(least / _AIM, *gaps), admm.best.sweeps
+        if sweeps >= _LEAST_SWEEPS and has_stalled(gaps):
             break
-        admm.rebalance(admm.run_epoch())
-        found = bound_at(admm.u.sum(np.multiply, problem.weight_unit).get())
-        bound = bound.best(found)
-        gaps.append(relative_gap(whole.cost, found.value, whole.weight).item())
-        observe(Progress("solving the sample", admm.best.sweeps.item(), min(gaps)))
-    return bound, admm.best.sweeps
+    return bound, min(gaps), admm.best.sweeps
+
+
+def _stood_for(j: int, marks: Marks, bins: Matrix, sample: Sample) -> Matrix:
+    """Each sampled row's weight and total in class j, with half of the rows on either side."""
+    between, (p, keys, weight) = bins[::2], sample.scores
+    around = bins[1::2] + (between[:-1] + between[1:]) / 2
+    around[0] += between[0] / 2
+    around[-1] += between[-1] / 2
+    at = marks.bins_of(keys[j]) // 2
+    found: Matrix = around[at].T / np.bincount(at)[at] + [weight, weight * p[j]]
+    return found
+
+
+def _near(rows: Rows, stood_for: Matrix, affine: AffineMap) -> Matrix:
+    """Scores that pull each sampled value just as the rows that it stands for pull on theirs.
+
+    Under its own scores, chance in the sample would cost the bound more than the sample's size.
+    """
+    (means,), (shares,), (mass, total) = affine.means, affine.shares, stood_for
+    x = affine.apply(rows.p)
+    # The class multipliers at the affine table, where the floor of one class takes all the pull.
+    floors = np.arange(len(x)) == (x.min(axis=1) / np.where(shares > 0, shares, 1.0)).argmin()
+    pull = ((total - mass * x) * (x - shares[:, None])).sum() / mass[0].sum()
+    c = (shares - means + pull / max(shares[floors][0], 1e-12) * (1 / len(x) - floors))[:, None]
+    near: Matrix = x - c + (total + mass * (c - x)) / rows.w
+    return near
 
 
 def has_stalled(gaps: list[float]) -> bool:

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcal.kernels import boxes
-from distcal.kernels.arrays import Integers, Vector
+from distcal.kernels.arrays import Integers, Positions, Vector
 from distcal.kernels.bands import Bands, Cuts
 from distcal.kernels.boxes import Intervals
+from distcal.kernels.chains import stable_argsort
 from distcal.kernels.hashing import group_identical
 from distcal.kernels.sums import weighted_sums
 from distcal.problem.chunks import Rows, Scores
@@ -30,27 +31,36 @@ class Sample:
     row: Integers
     drawn: NDArray[np.bool_]
     """False for a row that is here only as an extreme."""
+    more: Integers
+    """How many more of each class's lowest rows count as extremes."""
 
     @classmethod
-    def draw(cls, scores: Scores, chunk: int, rate: float, seed: list[int]) -> "Sample":
+    def draw(
+        cls, scores: Scores, chunk: int, rate: float, seed: list[int], more: Integers | None = None
+    ) -> "Sample":
         """Each row is drawn with a chance of `rate` times its weight."""
         uniform = np.random.default_rng([*seed, chunk]).random(len(scores.weight))
         drawn = uniform < rate * scores.weight
-        rows = np.flatnonzero(drawn | _extreme(scores))
-        return cls(scores.select(rows), np.full(len(rows), chunk), rows, drawn[rows])
+        more = np.zeros(len(scores.p), np.int64) if more is None else more
+        rows = np.flatnonzero(drawn | _extreme(scores, more))
+        return cls(scores.select(rows), np.full(len(rows), chunk), rows, drawn[rows], more)
 
     def __add__(self, other: "Sample") -> "Sample":
         scores = Scores.concatenate([self.scores, other.scores])
         chunk = np.concatenate([self.chunk, other.chunk])
         row = np.concatenate([self.row, other.row])
         drawn = np.concatenate([self.drawn, other.drawn])
-        kept = np.flatnonzero(drawn | _extreme(scores))
-        return Sample(scores.select(kept), chunk[kept], row[kept], drawn[kept])
+        both = Sample(scores, chunk, row, drawn, self.more)
+        return both.select(np.flatnonzero(drawn | _extreme(scores, self.more)))
+
+    def select(self, rows: Integers | Positions) -> "Sample":
+        own = self.chunk[rows], self.row[rows], self.drawn[rows]
+        return Sample(self.scores.select(rows), *own, self.more)
 
     def design_weights(self, rate: float) -> Vector:
         """The weight that each row stands for. An extreme row stands for itself alone."""
         own = self.scores.weight
-        return np.where(_extreme(self.scores), own, np.maximum(own, 1 / rate))
+        return np.where(_extreme(self.scores, self.more), own, np.maximum(own, 1 / rate))
 
 
 def sample_problem(
@@ -65,17 +75,16 @@ def sample_problem(
     return problem
 
 
-def _extreme(scores: Scores) -> NDArray[np.bool_]:
+def _extreme(scores: Scores, more: Integers) -> NDArray[np.bool_]:
     rows = len(scores.weight)
-    if rows <= 2 * _EXTREMES:
-        return np.ones(rows, dtype=bool)
     extreme = np.zeros(rows, dtype=bool)
-    for column in scores.p:
-        # Selecting among all rows is slow. Limits from a few of them leave only some to look at.
-        few = np.sort(column[:: max(1, rows // (100 * _EXTREMES))])
-        for sign, limit in (1, few[_EXTREMES - 1]), (-1, few[-_EXTREMES]):
-            beyond = np.flatnonzero(column <= limit if sign == 1 else column >= limit)
-            extreme[beyond[np.argsort(sign * column[beyond], kind="stable")[:_EXTREMES]]] = True
+    for column, lowest in zip(scores.p, _EXTREMES + more, strict=True):
+        for signed, count in (column, lowest), (-column, _EXTREMES):
+            # Selecting among all rows is slow. A limit from a few leaves only some to look at.
+            few = signed[:: max(1, rows // (100 * count))]
+            limit = np.partition(few, count)[count] if count < len(few) else np.inf
+            beyond = np.flatnonzero(signed <= limit)
+            extreme[beyond[stable_argsort(signed[beyond])[:count]]] = True
     return extreme
 
 

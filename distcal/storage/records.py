@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import repeat
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,6 +39,18 @@ MOST_LISTED = 1_000
 TABLE_SUFFIX = ".table"
 _TABLE_NAME = re.compile(r"[^/\\]+-[0-9a-f]{12}\.table")
 _IN_EVERY_SUMMARY = {"format_version", "input_fingerprint", "totals_after"}
+
+
+class Listed(list[Fields]):
+    """Rows that remember the columns they were made from, which are far quicker to store.
+
+    A column that is itself a dictionary of columns gives each row an object.
+    """
+
+    def __init__(self, columns: Fields) -> None:
+        each = (Listed(own) if isinstance(own, dict) else own for own in columns.values())
+        super().__init__(map(dict, map(zip, repeat(list(columns)), zip(*each, strict=True))))
+        self.columns = columns
 
 
 def as_json(record: Fields) -> str:
@@ -136,14 +149,19 @@ def _with_tables(stored: Fields, path: Location) -> Fields:
 
 @collection_paused()
 def _as_parquet(rows: list[Fields]) -> bytes:
-    columns = zip(*map(itemgetter(*rows[0]), rows), strict=True)
-    table = pa.table(dict(zip(rows[0], map(_column, columns), strict=True)))
+    if isinstance(rows, Listed):
+        columns = rows.columns
+    else:
+        columns = {name: list(map(itemgetter(name), rows)) for name in rows[0]}
+    table = pa.table({name: _column(values) for name, values in columns.items()})
     pq.write_table(table, file := pa.BufferOutputStream(), use_dictionary=False)
     return bytes(file.getvalue())
 
 
-def _column(values: Sequence[Any]) -> pa.Array:
+def _column(values: Sequence[Any] | Fields) -> pa.Array:
     """Objects become a struct if they all have the same keys, and a map otherwise."""
+    if isinstance(values, dict):
+        return pa.StructArray.from_arrays(list(map(_column, values.values())), list(values))
     column = pa.array(values)
     if not pa.types.is_struct(column.type) or 0 < column.type.num_fields == min(map(len, values)):
         return column

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -89,16 +90,26 @@ class StratumIndex:
         if not self.by:
             return np.zeros(len(table), np.uint32)
         crossed: Any = 0
-        for name, known, size in zip(self.by, self._codes, self._shape, strict=True):
+        for name, known, size, (names, numbers) in zip(
+            self.by, self._codes, self._shape, self._as_arrays, strict=True
+        ):
             texts, indices = _as_texts(table[name])
-            places = pc.index_in(texts, pa.array(known.keys(), texts.type)).fill_null(-1).to_numpy()
-            codes, others = np.fromiter([*known.values(), 0], np.int64)[places], places < 0
+            places = pc.index_in(texts, names).fill_null(-1).to_numpy()
+            codes, others = numbers[places], places < 0
             labels = self.without_missing_codes(name, _stripped(texts.filter(others)))
             codes[others] = [known.get(label, size - 1) for label in labels]
             crossed = crossed * size + codes.take(indices)
         if (count := math.prod(self._shape)) < len(table):  # Looking up is quicker than searching.
             return np.asarray(self._search(np.arange(count)).take(crossed))
         return self._search(crossed)
+
+    @cached_property
+    def _as_arrays(self) -> list[tuple[pa.Array, Integers]]:
+        """Each column's known values and their codes. One more code stands for any other value."""
+        return [
+            (pa.array(known.keys(), "large_string"), np.fromiter([*known.values(), 0], np.int64))
+            for known in self._codes
+        ]
 
     def _search(self, crossed: Integers) -> Positions:
         found = np.searchsorted(self._crossed, crossed).clip(max=self.unknown - 1)
@@ -134,6 +145,7 @@ class StratumIndex:
         """One that also takes 01 for 1 and ohio for Ohio, or None if there is no need."""
         index = copy.copy(self)
         index._codes = []
+        vars(index).pop("_as_arrays", None)
         for k, (name, known) in enumerate(zip(self.by, self._codes, strict=True)):
             rows = {text: row for piece in reversed(pieces) for text, row in piece[k].items()}
             theirs, ours = _alike(known), _alike(rows)

@@ -104,7 +104,7 @@ def as_if_huge(monkeypatch):
 def test_a_huge_table_is_certified_with_no_sort_from_a_sample_that_grows():
     p, w = samples.softmax(100_000, 3), samples.weights(100_000)
     result = distcal.calibrate(
-        p, [0.2, 0.3, 0.5], w, partition_rows=40_000, gap=0.02, order="strict"
+        p, [0.2, 0.3, 0.5], w, partition_rows=40_000, gap=0.005, order="strict"
     )
     assert (result.status, result.path) == ("converged", ["affine", "sample"])
     assert (result.distinct_rows, result.order_check) == (None, "map")
