@@ -18,7 +18,9 @@ Links = NDArray[np.int32]
 
 _RELAXATION = 1.97
 _LEAST_TRADE = 4e-16  # A smaller one could be lost in rounding.
-_HOPELESS = 1.5  # the sweeps so far, times the share of the rows that still wait
+# A stratum is given up once either of these is passed.
+_MOST_WAITING = 1.5  # the sweeps so far, times the share of the rows that still wait
+_MOST_TRADES, _SPARE_TRADES = 2, 1_000  # for each visit, and besides
 
 
 def reflect(
@@ -66,9 +68,13 @@ def _reflect(
         for row in range(first, last):
             queue[row] = row
         head, tail, visits, waiting, size = first, first, 0, last - first, last - first
-        while waiting and visits < most[s] * size and visits / size * waiting < _HOPELESS * size:
+        credit = _SPARE_TRADES
+        while waiting and visits < most[s] * size:
+            if credit < 0 or visits / size * waiting > _MOST_WAITING * size:
+                break
             row, head = queue[head], head + 1 if head + 1 < last else first
             waits[row], waiting, visits = False, waiting - 1, visits + 1
+            credit += _MOST_TRADES
             for j in range(classes):
                 for side in range(2):
                     low, high = (row, links[row, j, 1]) if side else (links[row, j, 0], row)
@@ -77,6 +83,7 @@ def _reflect(
                     fall = (table[low, j] if low >= 0 else 0.0) - table[high, j]
                     if not fall > 0:
                         continue
+                    credit -= 1
                     if swaps[j] and low >= 0 and keys[j, low] == keys[j, high]:
                         _swap(links, j, low, high)
                     else:

@@ -25,7 +25,7 @@ from distcal.solvers.schedule import FEASIBILITY_PENALTY, Pace, first_step_insid
 _STILL_ZERO, _TRIES_KEEPING_ZEROS = 1e-9, 2  # Under KL, the step lifts zeros only as a last resort.
 # Once nothing is pooled, relaxed sweeps leave 0.8 of the error each, and plain ones leave none.
 _PLAIN_SWEEPS = 3
-_MOST_REFLECTED_SWEEPS = 20
+_MOST_REFLECTED_SWEEPS = 12
 _FEW_ROWS = 500  # Larger strata need a round of sweeps before reflections can succeed.
 
 
