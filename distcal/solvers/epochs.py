@@ -23,6 +23,7 @@ from distcal.solvers.schedule import (
     epoch_length,
     first_rho,
     is_stretched,
+    is_too_early,
     is_within,
     memory,
     rebalanced,
@@ -92,8 +93,8 @@ class AdmmSolver:
                 self.save()
                 going = ~best.certified & ~ending & (best.sweeps_left > 0)
 
-    def run_epoch(self) -> EpochEnd:
-        """Sweep under fixed penalties, then offer the bound."""
+    def run_epoch(self, bounds: bool = True) -> EpochEnd:
+        """Sweep under fixed penalties. Then, if it `bounds`, offer the bound."""
         best, problem, start = self.best, self.best.problem, self._epoch_start
         end = min(start + epoch_length(start, best.pace), self._sweeps + best.sweeps_left.min())
         while True:
@@ -119,7 +120,9 @@ class AdmmSolver:
         residuals = problem.residuals(x)
         correction, infeasibility = problem.rows.sum(residual_costs, x, u, self.state).get()
         del x, m  # The bound needs their memory.
-        bound = best.offer_multipliers(u)
+        is_early = is_too_early(problem.row_count, self._sweeps, best.goal.gap, best.pace)
+        bounds = bounds and not (is_early & (best.sweeps_left > 0)).all()
+        bound = best.offer_multipliers(u) if bounds else best.bound
         self._observe(best.progress("solving with admm", residuals.row_error))
         return EpochEnd(residuals.cost, residuals.row_error, bound.value, correction, infeasibility)
 

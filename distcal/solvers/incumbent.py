@@ -112,10 +112,8 @@ class Incumbent:
     def narrowed(self, stack: ExitStack, chosen: Flags, *values: Any) -> Any:
         """As `within`, until the stack closes. It is for loops, so it keeps none of the values."""
         own = stack.enter_context(self.within(chosen))[0]
-        if own is self:
-            return own, *values
         selection = Selection.among(chosen, self.problem.row_count.cumsum())
-        return own, *map(selection.of, values)
+        return own, *(values if own is self else map(selection.of, values))
 
     def resume(self, journal: Journal) -> None:
         """Save to this journal from now on, and go on from what it holds.

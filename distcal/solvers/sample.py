@@ -141,7 +141,7 @@ def _solve(
     bound, cost = bound_at(np.zeros_like(sums)), admm.best.cost
     gaps = [relative_gap(whole.cost, bound.value, whole.weight).item()]
     while min(gaps) > goal and admm.best.sweeps_left:
-        epoch, sweeps = admm.run_epoch(), admm.best.sweeps.item()
+        epoch, sweeps = admm.run_epoch(bounds=False), admm.best.sweeps.item()
         if sweeps >= _FIRST_VERDICT or not admm.best.sweeps_left:
             found = bound_at(admm.u.sum(np.multiply, problem.weight_unit).get())
             bound = bound.best(found)

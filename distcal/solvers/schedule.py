@@ -15,7 +15,8 @@ FEASIBILITY_PENALTY = 1e9  # so large that the objective plays no part
 _RHO_STEP = 1.5
 _RHO_RANGE = (1e-3, 1e9)  # Above it, cancellation in the multipliers spoils the bound.
 _PROGRESS = 0.3
-_LOOSE_GAP, _SWEPT_GAP = 3e-3, 1e-3
+_ROUGH_GAP, _LOOSE_GAP, _SWEPT_GAP = 0.02, 3e-3, 1e-3
+_LARGE_ROWS = 5_000
 _WILD_SWEEPS, _HELD_SWEEPS, _STRETCHED_SWEEPS = 30, 60, 1_000  # Then the iteration is plain ADMM.
 _LEAST_STRETCHED_ROWS = 100  # With fewer, the slope settles as soon as the rest.
 
@@ -78,6 +79,13 @@ def first_rho(rows: Integers, slopes: Vector, pace: Pace) -> Vector:
 
 def is_stretched(rows: Integers, sweeps: int, pace: Pace) -> Flags:
     return (rows >= _LEAST_STRETCHED_ROWS) & (pace.near_affine and sweeps < _STRETCHED_SWEEPS)
+
+
+def is_too_early(rows: Integers, sweeps: int, gap: float, pace: Pace) -> Flags:
+    """Where the bound is not yet worth its time. A large stratum's first ones are far too low."""
+    return (rows >= _LARGE_ROWS) & (
+        pace.near_affine and sweeps <= _WILD_SWEEPS and gap < _ROUGH_GAP
+    )
 
 
 def budget_inside(gap: Vector, epoch: EpochEnd, bound: Vector, pace: Pace) -> Vector:

@@ -54,15 +54,15 @@ class Store:
         folder = self.checkpoint or (self.scratch if remote else None)
         if folder is None:
             return Journal()
-        found = _FolderJournal(
-            folder, chunks, remote, 0.0 if remote else self.seconds_between_saves
-        )
-        found.outlasts_job = self.checkpoint is not None
-        return found
+        seconds = 0.0 if remote else self.seconds_between_saves
+        return _FolderJournal(folder, chunks, remote, seconds, self.checkpoint is not None)
 
 
 class _FolderJournal(Journal):
-    def __init__(self, folder: Location, chunks: Chunked[Any], remote: bool, pause: float) -> None:
+    def __init__(
+        self, folder: Location, chunks: Chunked[Any], remote: bool, pause: float, outlasts_job: bool
+    ) -> None:
+        self.outlasts_job = outlasts_job
         self._folder, self._record = folder, folder / "state.json"
         self._numbers, self._remote = chunks.numbers(), remote
         self._pause, self._due = pause, time.monotonic() + pause
