@@ -72,7 +72,7 @@ def make_feasible(
     with ExitStack() as stack:
         while going.any():
             ready = going & ((problem.row_count < _FEW_ROWS) | (tries.errors.size > 0))
-            if pace.near_affine and ready.any():
+            if pace.reflects and ready.any():
                 with best.within(ready, state, u) as unfinished:
                     going[ready] = ~_offer_reflected(*unfinished)
                 if not (going := going & (best.steps_left > 0)).any():

@@ -138,6 +138,8 @@ def solve_admm(best: Incumbent, profile: Profile, observe: Observer) -> None:
     interior_follows = fits_interior(profile, rows) & (profile.options.solver == "auto")
     most = np.where(interior_follows, np.minimum(patience, goal.max_iter // 2), goal.max_iter)
     best.goal = replace(goal, max_iter=most)
+    if profile.options.solver != "auto":  # By name, it gives one result however the table is cut.
+        best.pace = best.pace._replace(reflects=False)
     AdmmSolver(best, observe).solve()
     best.goal = goal
 

@@ -31,13 +31,14 @@ class Pace(NamedTuple):
     near_affine: bool = False
     """Whether sweeps are steered for strict order in squared distance.
 
-    The optimum is then the affine table at a slightly steeper slope. Sweeps are `stretched` to find
-    that slope, and the last phase ends by reflections.
+    The optimum is then the affine table at a steeper slope, and sweeps are stretched to it.
     """
+    reflects: bool = False
+    """Whether the last phase may end by reflections, which need the table in one chunk."""
 
 
 STEADY, BRISK = Pace(20, (_RHO_STEP, _RHO_STEP), 5), Pace(10, (1.0, 3.0), 2)
-STRETCHED = Pace(10, (1.0, 1.25), 5, near_affine=True)
+STRETCHED = Pace(10, (1.0, 1.25), 5, near_affine=True, reflects=True)
 
 
 def pace_for(gap: float, chunks: int, near_affine: bool) -> Pace:

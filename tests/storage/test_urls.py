@@ -99,7 +99,7 @@ def test_s3_to_s3_on_real_workers(s3, server, tmp_path, monkeypatch):
     )  # asks for a disk cache
 
     def interrupt(progress):
-        if progress.sweeps == 40:
+        if progress.sweeps == 20:
             raise Interrupted
 
     with dask_cluster(tmp_path) as cluster:
@@ -109,7 +109,7 @@ def test_s3_to_s3_on_real_workers(s3, server, tmp_path, monkeypatch):
             s3.run(**job, **saving, progress=interrupt)
         assert not s3.names("out")
         resumed = s3.run(**job, **saving, summary=s3 / "logs/run.json")
-        assert "a checkpoint that had 20 sweeps" in resumed.warnings[0]
+        assert "a checkpoint that had 10 sweeps" in resumed.warnings[0]
         assert (resumed.engine, resumed.partitions) == ("dask", 2)
         plain = distcal.calibrate(p, samples.SHARES, **SWEEPS)
         assert np.array_equal(s3.table("out").filter(like="q_"), plain.q)
