@@ -26,6 +26,7 @@ from distcal.solvers.schedule import (
     is_too_early,
     is_within,
     memory,
+    most_rho,
     rebalanced,
     residual_costs,
     smoothed,
@@ -131,7 +132,9 @@ class AdmmSolver:
 
     def rebalance(self, epoch: EpochEnd, chosen: Flags | bool = True) -> None:
         rho, last = self.schedule.rho, self.schedule.infeasibility
-        np.copyto(rho, rebalanced(rho, epoch, last, self._sweeps, self.best.pace), where=chosen)
+        at = self._sweeps, self.best.pace
+        most = most_rho(self.best.problem, epoch.likely_cost, *at)
+        np.copyto(rho, np.minimum(rebalanced(rho, epoch, last, *at), most), where=chosen)
         np.copyto(last, epoch.infeasibility, where=chosen)
 
     def is_within(self, gap: Vector | float, epoch: EpochEnd) -> Flags:

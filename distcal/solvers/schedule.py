@@ -7,7 +7,7 @@ import numpy as np
 from distcal.kernels.arrays import Flags, Integers, Matrix, Vector
 from distcal.kernels.sums import dots
 from distcal.problem.chunks import Iterate, Rows
-from distcal.problem.problem import row_shortfall
+from distcal.problem.problem import Problem, row_shortfall
 from distcal.solvers.certificate import relative_gap
 
 FIRST_RHO = 3.0
@@ -16,6 +16,7 @@ _RHO_STEP = 1.5
 _RHO_RANGE = (1e-3, 1e9)  # Above it, cancellation in the multipliers spoils the bound.
 _PROGRESS = 0.3
 _ROUGH_GAP, _LOOSE_GAP, _SWEPT_GAP = 0.02, 3e-3, 1e-3
+_FAR = 2  # An optimum is far from the affine table if that costs so many times as much.
 _LARGE_ROWS = 5_000
 _WILD_SWEEPS, _HELD_SWEEPS, _STRETCHED_SWEEPS = 30, 60, 1_000  # Then the iteration is plain ADMM.
 _LEAST_STRETCHED_ROWS = 100  # With fewer, the slope settles as soon as the rest.
@@ -76,6 +77,16 @@ def first_rho(rows: Integers, slopes: Vector, pace: Pace) -> Vector:
     scale = np.where(is_stretched(rows, 0, pace), heavy, pace.near_affine * rows**0.8)
     rho: Vector = np.maximum((1 - slopes) * scale, FIRST_RHO)
     return rho
+
+
+def most_rho(problem: Problem, cost: Vector, sweeps: int, pace: Pace) -> Vector | float:
+    """The first penalties suit an optimum near the affine table. A far lower cost belies that."""
+    if not pace.near_affine or sweeps >= _HELD_SWEEPS:
+        return np.inf
+    affine = problem.distance.affine_cost(problem.rows, problem.affine, problem.moments)
+    part = np.divide(_FAR * cost, affine, out=np.ones(len(cost)), where=affine > 0)
+    first = first_rho(problem.row_count, problem.affine.slopes, pace)
+    return np.maximum(part * first, FIRST_RHO)
 
 
 def is_stretched(rows: Integers, sweeps: int, pace: Pace) -> Flags:
