@@ -157,7 +157,7 @@ def _strata(
         "totals_before": by_class(totals[:, 0]),
         "totals_after": by_class(totals[:, 1]),
     }
-    return Listed(columns)
+    return Listed.of(columns)
 
 
 def _largest(figures: Vector) -> float | None:

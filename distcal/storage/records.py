@@ -42,15 +42,17 @@ _IN_EVERY_SUMMARY = {"format_version", "input_fingerprint", "totals_after"}
 
 
 class Listed(list[Fields]):
-    """Rows that remember the columns they were made from, which are far quicker to store.
+    """Rows that may remember the columns they were made from, which are far quicker to store."""
 
-    A column that is itself a dictionary of columns gives each row an object.
-    """
+    columns: Fields | None = None
 
-    def __init__(self, columns: Fields) -> None:
-        each = (Listed(own) if isinstance(own, dict) else own for own in columns.values())
-        super().__init__(map(dict, map(zip, repeat(list(columns)), zip(*each, strict=True))))
-        self.columns = columns
+    @classmethod
+    def of(cls, columns: Fields) -> "Listed":
+        """A column that is itself a dictionary of columns gives each row an object."""
+        each = (cls.of(own) if isinstance(own, dict) else own for own in columns.values())
+        rows = cls(map(dict, map(zip, repeat(list(columns)), zip(*each, strict=True))))
+        rows.columns = columns
+        return rows
 
 
 def as_json(record: Fields) -> str:
@@ -149,7 +151,7 @@ def _with_tables(stored: Fields, path: Location) -> Fields:
 
 @collection_paused()
 def _as_parquet(rows: list[Fields]) -> bytes:
-    if isinstance(rows, Listed):
+    if isinstance(rows, Listed) and rows.columns is not None:
         columns = rows.columns
     else:
         columns = {name: list(map(itemgetter(name), rows)) for name in rows[0]}

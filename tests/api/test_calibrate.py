@@ -1,3 +1,4 @@
+import dataclasses
 import doctest
 import json
 
@@ -117,3 +118,10 @@ def test_an_array_takes_names_from_columns(expected):
 def test_bad_arguments(arguments, options, message):
     with pytest.raises(distcal.InputError, match=message):
         distcal.calibrate(*arguments, **options)
+
+
+def test_a_result_with_strata_converts_as_any_dataclass(frame):
+    table, totals = frame.assign(region=[0, 1] * 20), dict.fromkeys([0, 1], TOTALS)
+    result = distcal.calibrate(table, totals, by="region", method="rake")
+    summary = distcal.Summary(**result.to_dict())
+    assert dataclasses.asdict(summary)["strata"] == result.strata
